@@ -1,0 +1,48 @@
+cmake_minimum_required(VERSION 3.25)
+
+file(STRINGS python/headrace/_version.py version_line REGEX "^__version__")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(headrace VERSION ${version} LANGUAGES CXX)
+
+option(HEADRACE_PYTHON "Build the Python extension" ${SKBUILD})
+option(HEADRACE_TESTS "Build the engine's tests" OFF)
+option(HEADRACE_BENCHMARKS "Build the engine's benchmarks" OFF)
+option(HEADRACE_PROGRAM "Build the headrace program" ON)
+option(HEADRACE_OPENMP "Compute on several threads" ON)
+set(HEADRACE_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+if(HEADRACE_SANITIZE)
+  add_compile_options(-fsanitize=${HEADRACE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${HEADRACE_SANITIZE})
+endif()
+
+include(cmake/dependencies.cmake)
+include(cmake/bundle.cmake)
+
+# GCC 12 reports overlaps that cannot happen in std::string's operators (GCC bug 105329).
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+
+add_subdirectory(src)
+if(HEADRACE_PROGRAM)
+  add_subdirectory(cli)
+endif()
+if(HEADRACE_PYTHON)
+  add_subdirectory(python/binding)
+endif()
+if(HEADRACE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+if(HEADRACE_BENCHMARKS)
+  add_subdirectory(benchmarks)
+endif()

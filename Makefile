@@ -1,0 +1,59 @@
+# Each target does its own set-up: system packages, .venv and the build.
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+CCACHE := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
+CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING $(CCACHE)
+JOBS ?= $(shell nproc)
+
+.PHONY: build demo test test-all test-sanitizers lint format bench setup clean
+
+build: setup
+	@test -f build/dev/build.ninja || $(CONFIGURE) -B build/dev -DPython_EXECUTABLE=$(BIN)/python \
+		-DHEADRACE_PYTHON=ON -DHEADRACE_TESTS=ON -DHEADRACE_BENCHMARKS=ON
+	$(BIN)/cmake --build build/dev -j $(JOBS) --target headrace_program _engine_stub $(TARGETS)
+	@install -C build/dev/cli/headrace $(BIN)/headrace
+
+setup:
+	@scripts/setup.sh $(GROUPS)
+
+demo: build
+	$(BIN)/python scripts/demo.py
+
+test test-all: TARGETS = engine_tests
+test test-all: GROUPS = test
+test: build
+	build/dev/tests/engine_tests --gtest_brief=1
+	$(BIN)/python -m pytest -q -m "not exhaustive"
+
+test-all: build
+	HEADRACE_EXHAUSTIVE=1 build/dev/tests/engine_tests --gtest_brief=1
+	HEADRACE_EXHAUSTIVE=1 $(BIN)/python -m pytest -q
+
+# OpenMP's runtime is not built for the thread sanitizer, and gives false reports.
+test-sanitizers: setup
+	$(call sanitized,address,-DHEADRACE_SANITIZE=address$(COMMA)undefined)
+	$(call sanitized,thread,-DHEADRACE_SANITIZE=thread -DHEADRACE_OPENMP=OFF)
+
+COMMA := ,
+define sanitized
+	$(CONFIGURE) -B build/$(1) $(2) -DHEADRACE_TESTS=ON -DHEADRACE_PROGRAM=OFF -DCMAKE_BUILD_TYPE=None \
+		-DCMAKE_CXX_FLAGS="-O1 -g1"
+	$(BIN)/cmake --build build/$(1) -j $(JOBS)
+	TSAN_OPTIONS="halt_on_error=1 die_after_fork=0" setarch -R build/$(1)/tests/engine_tests --gtest_brief=1
+endef
+
+lint format: GROUPS = test lint
+lint: build
+	scripts/lint.sh
+
+format: setup
+	scripts/lint.sh --fix
+
+bench: TARGETS = all
+bench: GROUPS = test
+bench: build
+	$(BIN)/python -m benchmarks $(SUITES)
+
+clean:
+	rm -rf build python/headrace/_engine.*

@@ -1,0 +1,21 @@
+"""Runs the suites named, or all of them: `make bench SUITES="streaming"`."""
+
+import importlib
+import pkgutil
+import sys
+
+from benchmarks import suites
+
+
+def main():
+    known = [module.name for module in pkgutil.iter_modules(suites.__path__)]
+    chosen = sys.argv[1:] or known
+    if unknown := sorted(set(chosen) - set(known)):
+        sys.exit(f"There is no suite called {', '.join(unknown)}. Choose from: {', '.join(known)}.")
+    for name in chosen:
+        print(f"\n== {name} ==", flush=True)
+        importlib.import_module(f"benchmarks.suites.{name}").run()
+
+
+if __name__ == "__main__":
+    main()

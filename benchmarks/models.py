@@ -1,0 +1,37 @@
+"""The generated checkpoints that the suites run on."""
+
+import shutil
+
+from benchmarks.harness import DATA, in_new_process
+
+
+def llama_config(layers=22):
+    from transformers import LlamaConfig
+
+    return LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=2048,
+        intermediate_size=5632,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        vocab_size=32000,
+        tie_word_embeddings=False,
+    )
+
+
+def write_llama(folder):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(llama_config(), dtype=torch.bfloat16).save_pretrained(folder)
+
+
+def llama_folder():
+    """A Llama of 1.1B random bf16 weights (2.2 GB), written by transformers on first use."""
+    folder, partial = DATA / "llama-1.1b", DATA / "llama-1.1b.partial"
+    if not folder.exists():
+        shutil.rmtree(partial, ignore_errors=True)
+        in_new_process(write_llama, partial)
+        partial.rename(folder)
+    return folder

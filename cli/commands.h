@@ -1,0 +1,11 @@
+// The program's subcommands, one file each. Each function adds its arguments and its action to the parser. An action
+// reports failure by throwing; to exit with a status and no message, it throws CLI::RuntimeError.
+#pragma once
+
+#include <CLI/App.hpp>
+
+namespace headrace::cli {
+
+void add_run(CLI::App& app);
+
+}  // namespace headrace::cli

@@ -1,0 +1,56 @@
+// Finding and reading safetensors checkpoints, in place.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "headrace/dtype.h"
+#include "headrace/file_system.h"
+#include "headrace/storage.h"
+
+namespace headrace {
+
+// Where one tensor lies. The range is known to be inside the file and to match the shape.
+struct TensorInfo {
+  std::string name;
+  StorageFormat format;
+  Shape shape;  // Of the values, whether or not scales lie among them.
+  std::shared_ptr<const File> file;
+  std::uint64_t offset = 0;  // From the start of the file.
+  std::uint64_t bytes = 0;
+};
+
+struct OpenOptions {
+  std::string variant;                // Such as "fp16". Empty for the default weights.
+  FileSystem* file_system = nullptr;  // Null for the local one. It must outlive the checkpoint's files.
+};
+
+// A validated checkpoint whose files are open. It is immutable, cheap to copy and thread-safe.
+class Checkpoint {
+ public:
+  // Opens a safetensors file, a shard index, or a folder that holds either, and checks every header.
+  // Throws CheckpointError.
+  static Checkpoint open(const std::filesystem::path& path, const OpenOptions& options = {});
+
+  // The file or index that was chosen.
+  const std::filesystem::path& path() const;
+  // In the order of their bytes, file by file.
+  const std::vector<TensorInfo>& tensors() const;
+  // Null if there is no such tensor.
+  const TensorInfo* find(std::string_view name) const;
+  // The headers' `__metadata__`. Where shards disagree, the first wins.
+  const std::map<std::string, std::string>& metadata() const;
+  std::uint64_t total_bytes() const;
+
+ private:
+  struct Contents;
+  explicit Checkpoint(std::shared_ptr<const Contents> contents);
+  std::shared_ptr<const Contents> contents_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,34 @@
+// The forms that a weight can rest in. Everything here is a pure function.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "headrace/dtype.h"
+
+namespace headrace {
+
+inline constexpr std::int64_t kScaleBytes = 4;
+
+// A scaled weight is fp8, and each of its rows (see row_length) is followed by the little-endian float32 that its
+// values are multiplied by. A row thus brings its scale with it, wherever it is read from.
+struct StorageFormat {
+  DType dtype = DType::kF32;
+  bool scaled = false;
+
+  friend bool operator==(const StorageFormat&, const StorageFormat&) = default;
+};
+
+// These two take types of whole bytes.
+std::uint64_t stored_row_bytes(StorageFormat format, std::int64_t columns);
+std::uint64_t stored_bytes(StorageFormat format, const Shape& shape);
+
+// Throws ArgumentError unless `dtype` is one that a user may ask weights to rest in.
+void check_storage_dtype(DType dtype);
+
+// What a tensor that is now in `current` rests in when the user asks for `requested`. Integers are left alone. Vectors
+// (norms and biases), and tensors that the model wants kept wide, are never narrowed. fp8 is scaled.
+StorageFormat choose_storage(StorageFormat current, const Shape& shape, std::optional<DType> requested,
+                             bool keep_wide = false);
+
+}  // namespace headrace

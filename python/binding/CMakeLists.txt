@@ -1,0 +1,18 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+nanobind_add_module(_engine NB_STATIC NB_SUPPRESS_WARNINGS ${sources})
+target_link_libraries(_engine PRIVATE headrace::headrace)
+
+if(SKBUILD)
+  headrace_install_in_wheel(_engine headrace)
+else()
+  # In a checkout the extension and its type stub go straight into the package.
+  set(package "${PROJECT_SOURCE_DIR}/python/headrace")
+  set_target_properties(_engine PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${package}")
+  nanobind_add_stub(_engine_stub MODULE headrace._engine OUTPUT "${package}/_engine.pyi"
+                    PYTHON_PATH "${PROJECT_SOURCE_DIR}/python" DEPENDS _engine)
+endif()

@@ -1,0 +1,40 @@
+// dtype.h, text.h, memory.h and file_system.h.
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include "binding.h"
+#include "headrace/dtype.h"
+#include "headrace/file_system.h"
+#include "headrace/memory.h"
+#include "headrace/text.h"
+
+namespace headrace::binding {
+
+using namespace nb::literals;
+
+void bind_base(nb::module_& module) {
+  nb::enum_<DType> dtypes(module, "DType");
+  for (int i = 0; i < kDTypeCount; ++i) dtypes.value(dtype_name(static_cast<DType>(i)).data(), static_cast<DType>(i));
+  module.def("parse_dtype", &parse_dtype, "text"_a);
+
+  module.def("parse_size", &parse_size, "text"_a, "whole_bytes"_a = nb::none());
+  module.def("format_size", &format_size, "bytes"_a);
+  module.def("printable", &printable, "text"_a);
+
+  nb::class_<AvailableMemory>(module, "AvailableMemory")
+      .def_ro("bytes", &AvailableMemory::bytes)
+      .def_ro("origin", &AvailableMemory::origin);
+  module.def("available_memory", &available_memory, "root"_a = "/");
+  module.def("default_budget", &default_budget, "root"_a = "/");
+  module.def("peak_process_bytes", &peak_process_bytes);
+
+  nb::enum_<IoMode>(module, "IoMode")
+      .value("auto", IoMode::kAuto)
+      .value("direct", IoMode::kDirect)
+      .value("cached", IoMode::kCached);
+  module.def("parse_io_mode", &parse_io_mode, "text"_a);
+}
+
+}  // namespace headrace::binding

@@ -1,0 +1,12 @@
+// The Python extension: one file for each public header, and no logic.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace headrace::binding {
+
+namespace nb = nanobind;
+
+void bind_base(nb::module_& module);
+
+}  // namespace headrace::binding

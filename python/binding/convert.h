@@ -1,0 +1,37 @@
+// Everything that crosses between Python objects and the engine's types.
+#pragma once
+
+#include <nanobind/ndarray.h>
+
+#include <cstddef>
+#include <span>
+
+#include "binding.h"
+#include "headrace/progress.h"
+
+namespace headrace::binding {
+
+// The memory of a contiguous CPU tensor, passed as a DLPack capsule (`headrace._native.buffer`). Its DLPack dtype is
+// not looked at, since older PyTorch releases cannot export every type: a DType is passed beside it.
+using Buffer = nb::ndarray<nb::c_contig, nb::device::cpu>;
+
+inline std::span<std::byte> bytes_of(const Buffer& buffer) {
+  return {static_cast<std::byte*>(buffer.data()), buffer.nbytes()};
+}
+
+// Runs Python's signal handlers, so that Ctrl-C stops a long call. Needs no GIL.
+inline void check_signals() {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+// Checks for Ctrl-C and calls `callback(done, total)` unless it is None. Needs no GIL; `callback` must outlive it.
+inline Progress progress_to(nb::handle callback) {
+  return [callback](std::uint64_t done_bytes, std::uint64_t total_bytes) {
+    const nb::gil_scoped_acquire gil;
+    check_signals();
+    if (!callback.is_none()) callback(done_bytes, total_bytes);
+  };
+}
+
+}  // namespace headrace::binding

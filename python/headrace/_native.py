@@ -1,0 +1,44 @@
+"""The way to the C++ engine, and the conversions between PyTorch's objects and its types."""
+
+from typing import Any
+
+# PyTorch comes first, so that the engine finds its OpenMP runtime already loaded and shares it.
+import torch
+
+from headrace import _engine as engine
+from headrace.errors import ArgumentError
+
+__all__ = ["buffer", "dtype_argument", "engine", "engine_dtype", "size_argument", "torch_dtype"]
+
+_TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in engine.DType if hasattr(torch, dtype.name)}
+_ENGINE_DTYPES = {theirs: ours for ours, theirs in _TORCH_DTYPES.items()}
+
+
+def engine_dtype(dtype: torch.dtype) -> engine.DType:
+    if dtype not in _ENGINE_DTYPES:
+        raise ArgumentError(f"{dtype} has no safetensors type. Convert the tensor to another dtype first.")
+    return _ENGINE_DTYPES[dtype]
+
+
+def torch_dtype(dtype: engine.DType) -> torch.dtype:
+    if dtype not in _TORCH_DTYPES:
+        raise ArgumentError(f"PyTorch {torch.__version__} has no {dtype.name} type. Use weights of another dtype.")
+    found: torch.dtype = _TORCH_DTYPES[dtype]
+    return found
+
+
+def dtype_argument(value: torch.dtype | str) -> torch.dtype:
+    """A dtype as users give it: PyTorch's object, or a name such as "bf16"."""
+    return value if isinstance(value, torch.dtype) else torch_dtype(engine.parse_dtype(str(value)))
+
+
+def size_argument(value: int | float | str, whole_bytes: int | None = None) -> int:
+    """A size as users give it: bytes, or text such as "200MB". A percentage needs `whole_bytes`."""
+    return engine.parse_size(str(value), whole_bytes)
+
+
+def buffer(tensor: torch.Tensor) -> Any:
+    """The memory of a contiguous CPU tensor as a DLPack capsule, good for one call into the engine."""
+    if tensor.element_size() == 1:  # Not every PyTorch release exports the 8-bit floats.
+        tensor = tensor.view(torch.uint8)
+    return torch._C._to_dlpack(tensor)

@@ -1,0 +1,129 @@
+#include "headrace/memory.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <optional>
+#include <sstream>
+#include <string_view>
+#include <vector>
+
+#include "base/arithmetic.h"
+
+namespace headrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The names that differ between the two versions of cgroups.
+struct CgroupVersion {
+  bool unified;
+  std::vector<std::string_view> limits;
+  std::string_view usage;
+  std::string_view stat_prefix;
+};
+
+std::optional<std::uint64_t> number_in(const fs::path& file) {
+  std::uint64_t number = 0;
+  if (std::ifstream(file) >> number) return number;
+  return std::nullopt;  // Absent, or "max".
+}
+
+// The number after `key` in a file of "key number" lines.
+std::optional<std::uint64_t> field_in(const fs::path& file, const std::string& key) {
+  std::ifstream stream(file);
+  for (std::string line; std::getline(stream, line);) {
+    std::istringstream words(line);
+    std::string word;
+    std::uint64_t number = 0;
+    if (words >> word >> number && word == key) return number;
+  }
+  return std::nullopt;
+}
+
+bool lists_memory(const std::string& names) { return ("," + names + ",").find(",memory,") != std::string::npos; }
+
+// This process's cgroup, from lines such as "4:memory:/a/b" (v1) and "0::/a/b" (v2).
+std::optional<fs::path> own_cgroup(const fs::path& root, bool unified) {
+  std::ifstream stream(root / "proc/self/cgroup");
+  for (std::string id, controllers, path;
+       std::getline(stream, id, ':') && std::getline(stream, controllers, ':') && std::getline(stream, path);) {
+    if (unified ? controllers.empty() : lists_memory(controllers)) return path;
+  }
+  return std::nullopt;
+}
+
+struct Mount {
+  fs::path cgroup;  // The cgroup that the mount shows at its top. In a container it is the container's own.
+  fs::path folder;
+};
+
+Mount find_mount(const fs::path& root, bool unified) {
+  std::ifstream stream(root / "proc/self/mountinfo");
+  for (std::string line; std::getline(stream, line);) {
+    const std::size_t separator = line.find(" - ");
+    if (separator == std::string::npos) continue;
+    std::string skipped, cgroup, folder, type, options;
+    std::istringstream(line) >> skipped >> skipped >> skipped >> cgroup >> folder;
+    std::istringstream(line.substr(separator + 3)) >> type >> skipped >> options;
+    if (unified ? type == "cgroup2" : type == "cgroup" && lists_memory(options)) {
+      return {cgroup, root / fs::path(folder).relative_path()};
+    }
+  }
+  return {"/", root / (unified ? "sys/fs/cgroup" : "sys/fs/cgroup/memory")};
+}
+
+void apply_limits(const fs::path& folder, const CgroupVersion& version, AvailableMemory& least) {
+  for (const std::string_view name : version.limits) {
+    const auto limit = number_in(folder / name);
+    if (!limit) continue;
+    const auto stat = [&](const char* key) {
+      return field_in(folder / "memory.stat", std::string(version.stat_prefix) + key).value_or(0);
+    };
+    const std::uint64_t used =
+        minus_or_zero(number_in(folder / version.usage).value_or(0), stat("inactive_file") + stat("active_file"));
+    const std::uint64_t free = minus_or_zero(*limit, used);
+    if (free < least.bytes) least = {free, (folder / name).string()};
+  }
+}
+
+void apply_hierarchy(const fs::path& root, const CgroupVersion& version, AvailableMemory& least) {
+  const auto cgroup = own_cgroup(root, version.unified);
+  if (!cgroup) return;
+  const Mount mount = find_mount(root, version.unified);
+  fs::path folder = mount.folder;
+  apply_limits(folder, version, least);
+  for (const fs::path& name : cgroup->lexically_relative(mount.cgroup)) {
+    if (name == "." || name == "..") return;
+    apply_limits(folder /= name, version, least);
+  }
+}
+
+AvailableMemory machine_memory(const fs::path& root) {
+  const fs::path file = root / "proc/meminfo";
+  if (const auto kibibytes = field_in(file, "MemAvailable:")) return {*kibibytes * kKiB, file.string()};
+  return {static_cast<std::uint64_t>(sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE)), "sysconf"};
+}
+
+}  // namespace
+
+AvailableMemory available_memory(const fs::path& root) {
+  AvailableMemory least = machine_memory(root);
+  apply_hierarchy(root, {true, {"memory.max", "memory.high"}, "memory.current", ""}, least);
+  apply_hierarchy(root, {false, {"memory.limit_in_bytes"}, "memory.usage_in_bytes", "total_"}, least);
+  return least;
+}
+
+AvailableMemory default_budget(const fs::path& root) {
+  AvailableMemory memory = available_memory(root);
+  const std::uint64_t headroom = std::min(std::max(memory.bytes / 5, 1024 * kMiB), memory.bytes / 2);
+  const char* const ranks = std::getenv("LOCAL_WORLD_SIZE");
+  memory.bytes = (memory.bytes - headroom) / std::max(1L, ranks ? std::strtol(ranks, nullptr, 10) : 1);
+  return memory;
+}
+
+std::uint64_t peak_process_bytes() { return field_in("/proc/self/status", "VmHWM:").value_or(0) * kKiB; }
+
+}  // namespace headrace

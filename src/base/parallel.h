@@ -1,0 +1,16 @@
+// Compute threads. They are OpenMP's, so that PyTorch and the engine share one pool.
+#pragma once
+
+#include <functional>
+
+namespace headrace {
+
+// Calls `work(part)` once for each part in [0, parts), each on a thread of its own where that is possible. In a forked
+// child, inside another parallel call, or without OpenMP, the parts run one after another, so they must not wait for
+// each other. The first exception is rethrown once all have finished.
+void run_in_parallel(int parts, const std::function<void(int part)>& work);
+
+// The number of cores that this process may run on.
+int usable_cores();
+
+}  // namespace headrace

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+namespace headrace {
+
+inline constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
+
+// Owns anonymous memory that starts on a huge-page boundary and asks for huge pages. Direct I/O is several times
+// faster into those. Only the pages that are touched take up memory.
+class HugePages {
+ public:
+  // Throws BudgetError if the system refuses.
+  explicit HugePages(std::size_t bytes);
+  HugePages(const HugePages&) = delete;
+  HugePages& operator=(const HugePages&) = delete;
+  ~HugePages();
+
+  std::span<std::byte> bytes() const { return bytes_; }
+
+ private:
+  std::span<std::byte> mapping_;
+  std::span<std::byte> bytes_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,228 @@
+#include "io/local_file.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+
+#include <atomic>
+
+#include "base/arithmetic.h"
+#include "headrace/error.h"
+#include "headrace/text.h"
+#include "io/system_error.h"
+
+namespace headrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Asks the kernel how much of the range is cached (cachestat, Linux 6.5). Where it will not say, samples two pages
+// with reads that may not block.
+bool range_is_cached(int descriptor, std::uint64_t offset, std::uint64_t bytes) {
+  if (bytes == 0) return true;
+  constexpr long kCachestat = 451;
+  const std::uint64_t range[2] = {offset, bytes};
+  std::uint64_t pages[5] = {};  // The first is the number in the cache.
+  if (::syscall(kCachestat, descriptor, range, pages, 0) == 0) {
+    return pages[0] * static_cast<std::uint64_t>(::getpagesize()) >= bytes - bytes / 16;
+  }
+  // A sample that misses is then read into the cache, so each call looks at other pages.
+  static std::atomic<std::uint64_t> samples{0};
+  for (int i = 0; i < 2; ++i) {
+    char byte = 0;
+    const iovec target{&byte, 1};
+    const auto position = static_cast<off_t>(offset + ++samples * 0x9E3779B97F4A7C15U % bytes);
+    if (::preadv2(descriptor, &target, 1, position, RWF_NOWAIT) != 1) return false;
+  }
+  return true;
+}
+
+// A file's buffered descriptor, and a direct one for the same inode where the file system gives one.
+class Descriptors {
+ public:
+  explicit Descriptors(Descriptor buffered, int access) : buffered_(std::move(buffered)) {
+    const std::string self = fmt::format("/proc/self/fd/{}", buffered_.get());
+    direct_ = Descriptor(retry_interrupted([&] { return ::open(self.c_str(), access | O_DIRECT | O_CLOEXEC); }));
+  }
+
+  int buffered() const { return buffered_.get(); }
+
+  // Runs `call` on the descriptor for `transfer`. Some file systems accept O_DIRECT and then refuse each request.
+  template <typename Call>
+  ssize_t request(Transfer transfer, Call call) const {
+    if (transfer == Transfer::kDirect && direct_) {
+      const ssize_t count = retry_interrupted([&] { return call(direct_.get()); });
+      if (count >= 0 || errno != EINVAL) return count;
+    }
+    return retry_interrupted([&] { return call(buffered_.get()); });
+  }
+
+  std::size_t read(std::uint64_t offset, std::span<std::byte> buffer, Transfer transfer, const fs::path& path) const {
+    const ssize_t count = request(transfer, [&](int number) {
+      return ::pread(number, buffer.data(), buffer.size(), static_cast<off_t>(offset));
+    });
+    if (count < 0) throw_file_error("read", path, errno);
+    return static_cast<std::size_t>(count);
+  }
+
+ private:
+  Descriptor buffered_;
+  Descriptor direct_;
+};
+
+// Leave to keep one file open. Files may take half of the process's descriptors; further ones are opened for each read.
+class KeepOpenPermit {
+ public:
+  KeepOpenPermit() {
+    rlimit limit{};
+    granted_ = ::getrlimit(RLIMIT_NOFILE, &limit) != 0 || ++holders() <= limit.rlim_cur / 4;
+    if (!granted_) --holders();
+  }
+  KeepOpenPermit(const KeepOpenPermit&) = delete;
+  ~KeepOpenPermit() {
+    if (granted_) --holders();
+  }
+  explicit operator bool() const { return granted_; }
+
+ private:
+  static std::atomic<rlim_t>& holders() {
+    static std::atomic<rlim_t> count{0};
+    return count;
+  }
+  bool granted_;
+};
+
+class ReadOnlyFile final : public File {
+ public:
+  explicit ReadOnlyFile(const fs::path& path) : path_(path), absolute_path_(fs::absolute(path)) {
+    auto descriptors = open();
+    opened_ = status(*descriptors);
+    if (!S_ISREG(opened_.st_mode)) {
+      throw CheckpointError(fmt::format("{} is {}, not a regular file. Check the path.", printable(path_.string()),
+                                        S_ISDIR(opened_.st_mode) ? "a folder" : "a pipe or a device"));
+    }
+    if (permit_) kept_ = std::move(descriptors);
+  }
+
+  const fs::path& path() const override { return path_; }
+  std::uint64_t size_bytes() const override { return static_cast<std::uint64_t>(opened_.st_size); }
+
+  std::size_t read_some(std::uint64_t offset, std::span<std::byte> buffer, Transfer transfer) const override {
+    return descriptors()->read(offset, buffer, transfer, path_);
+  }
+  void check_unchanged() const override { compare(status(*descriptors())); }
+  bool is_cached(std::uint64_t offset, std::uint64_t bytes) const override {
+    return kept_ && range_is_cached(kept_->buffered(), offset, bytes);
+  }
+
+ private:
+  std::shared_ptr<const Descriptors> open() const {
+    // Without O_NONBLOCK, opening a pipe waits for a writer. It has no effect on regular files.
+    Descriptor descriptor(
+        retry_interrupted([&] { return ::open(absolute_path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK); }));
+    if (!descriptor) throw_file_error("open", path_, errno);
+    return std::make_shared<Descriptors>(std::move(descriptor), O_RDONLY | O_NONBLOCK);
+  }
+
+  std::shared_ptr<const Descriptors> descriptors() const {
+    if (kept_) return kept_;
+    auto descriptors = open();
+    compare(status(*descriptors));
+    return descriptors;
+  }
+
+  struct stat status(const Descriptors& descriptors) const {
+    struct stat now{};
+    if (::fstat(descriptors.buffered(), &now) != 0) throw_file_error("examine", path_, errno);
+    return now;
+  }
+
+  void compare(const struct stat& now) const {
+    if (now.st_ino == opened_.st_ino && now.st_size == opened_.st_size &&
+        now.st_mtim.tv_sec == opened_.st_mtim.tv_sec && now.st_mtim.tv_nsec == opened_.st_mtim.tv_nsec) {
+      return;
+    }
+    const std::string how = now.st_size < opened_.st_size
+                                ? fmt::format(": it was truncated from {} to {} bytes", format_count(size_bytes()),
+                                              format_count(static_cast<std::uint64_t>(now.st_size)))
+                                : "";
+    throw CheckpointError(fmt::format(
+        "{} changed while it was in use{}. Load the model again. To update a file that is in use, write a new one and "
+        "rename it over the old.",
+        printable(path_.string()), how));
+  }
+
+  fs::path path_;
+  fs::path absolute_path_;
+  KeepOpenPermit permit_;
+  std::shared_ptr<const Descriptors> kept_;
+  struct stat opened_{};
+};
+
+class OwnFile final : public WritableFile {
+ public:
+  OwnFile(Descriptor descriptor, fs::path path) : path_(std::move(path)), descriptors_(std::move(descriptor), O_RDWR) {}
+
+  const fs::path& path() const override { return path_; }
+  std::uint64_t size_bytes() const override { return 0; }
+
+  std::size_t read_some(std::uint64_t offset, std::span<std::byte> buffer, Transfer transfer) const override {
+    return descriptors_.read(offset, buffer, transfer, path_);
+  }
+  void check_unchanged() const override {}
+  bool is_cached(std::uint64_t offset, std::uint64_t bytes) const override {
+    return range_is_cached(descriptors_.buffered(), offset, bytes);
+  }
+
+  void write(std::uint64_t offset, std::span<const std::byte> data, Transfer transfer) override {
+    while (!data.empty()) {
+      const ssize_t count = descriptors_.request(
+          transfer, [&](int number) { return ::pwrite(number, data.data(), data.size(), static_cast<off_t>(offset)); });
+      if (count <= 0) throw_file_error("write", path_, count == 0 ? ENOSPC : errno);
+      data = data.subspan(static_cast<std::size_t>(count));
+      offset += static_cast<std::uint64_t>(count);
+    }
+  }
+  void reserve(std::uint64_t offset, std::uint64_t bytes) override {
+    if (bytes > 0 && allocate(0, offset, bytes) != 0 && errno != EOPNOTSUPP && errno != ENOSYS && errno != EINVAL) {
+      throw_file_error(fmt::format("find {} of space for", format_size(bytes)), path_, errno);
+    }
+  }
+  void discard(std::uint64_t offset, std::uint64_t bytes) override {
+    allocate(FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes);
+  }
+  void resize(std::uint64_t bytes) override {
+    if (retry_interrupted([&] { return ::ftruncate(descriptors_.buffered(), static_cast<off_t>(bytes)); }) != 0) {
+      throw_file_error("resize", path_, errno);
+    }
+  }
+  void sync() override {
+    if (retry_interrupted([&] { return ::fsync(descriptors_.buffered()); }) != 0)
+      throw_file_error("sync", path_, errno);
+  }
+
+ private:
+  int allocate(int mode, std::uint64_t offset, std::uint64_t bytes) {
+    return retry_interrupted([&] {
+      return ::fallocate(descriptors_.buffered(), mode, static_cast<off_t>(offset), static_cast<off_t>(bytes));
+    });
+  }
+
+  fs::path path_;
+  Descriptors descriptors_;
+};
+
+}  // namespace
+
+std::shared_ptr<File> open_local_file(const fs::path& path) {
+  if (path.empty()) throw_file_error("open", path, ENOENT);
+  return std::make_shared<ReadOnlyFile>(path);
+}
+
+std::shared_ptr<WritableFile> adopt_writable_file(Descriptor descriptor, fs::path path) {
+  return std::make_shared<OwnFile>(std::move(descriptor), std::move(path));
+}
+
+}  // namespace headrace

@@ -1,0 +1,8 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp)
+add_executable(engine_tests ${sources})
+target_include_directories(engine_tests PRIVATE "${PROJECT_SOURCE_DIR}/src" "${CMAKE_CURRENT_SOURCE_DIR}")
+target_link_libraries(engine_tests PRIVATE headrace::headrace hwy::hwy ${headrace_fmt} nlohmann_json::nlohmann_json
+                                           GTest::gtest_main)
+# Optimising the tests themselves would take longer than running them.
+target_compile_options(engine_tests PRIVATE -O0)
+add_test(NAME engine COMMAND engine_tests)
