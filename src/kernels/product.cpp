@@ -1,0 +1,65 @@
+// The fused product: its checks, its threads, and when a BLAS is better.
+#include <fmt/format.h>
+
+#include "headrace/error.h"
+#include "headrace/kernels.h"
+#include "kernels/simd.h"
+#include "kernels/split.h"
+#include "kernels/stored_matrix.h"
+
+namespace headrace {
+namespace {
+
+// Threads' shares of the outputs are whole register tiles on every target.
+constexpr std::int64_t kOutInStep = 12;
+constexpr std::int64_t kInOutStep = 64;
+
+void check_product(const ConstMatrix& x, const StoredMatrix& weight, Orientation orientation, const Matrix& y) {
+  check_layout(weight);
+  if (!is_kernel_dtype(weight.dtype)) {
+    throw ArgumentError(fmt::format(
+        "Cannot multiply by a weight of {}. Store it as float32, bfloat16, float16, float8_e4m3fn or float8_e5m2.",
+        dtype_name(weight.dtype)));
+  }
+  const bool out_in = orientation == Orientation::kOutIn;
+  const std::int64_t inputs = out_in ? weight.columns : weight.rows;
+  const std::int64_t outputs = out_in ? weight.rows : weight.columns;
+  if (x.rows >= 0 && x.columns == inputs && y.rows == x.rows && y.columns == outputs) return;
+  throw ArgumentError(
+      fmt::format("A weight with {0} inputs and {1} outputs cannot take [{2}, {3}] to [{4}, {5}]. Pass an input of "
+                  "[n, {0}] and an output of [n, {1}].",
+                  inputs, outputs, x.rows, x.columns, y.rows, y.columns));
+}
+
+}  // namespace
+
+void multiply_add(const ConstMatrix& x, const StoredMatrix& weight, Orientation orientation, const Matrix& y,
+                  int threads) {
+  check_product(x, weight, orientation, y);
+  const std::int64_t cost = x.rows * weight.rows * weight.columns;
+  if (cost == 0) return;
+  const bool out_in = orientation == Orientation::kOutIn;
+  // Each output belongs to one thread, so no sum's order depends on their number.
+  const std::int64_t step = out_in ? kOutInStep : kInOutStep;
+  split_over_threads(y.columns, step, cost, threads, [&](std::int64_t begin, std::int64_t end) {
+    const Matrix outputs{y.data + begin, y.rows, end - begin, y.row_stride};
+    StoredMatrix share = weight;
+    if (out_in) {
+      share.data = row_data(weight, begin);
+      share.rows = end - begin;
+      if (weight.scale != nullptr)
+        share.scale = static_cast<const std::byte*>(weight.scale) + begin * weight.row_stride;
+      simd::add_dot_products(x, share, outputs);
+    } else {
+      share.data = static_cast<const std::byte*>(weight.data) + begin * element_bytes(weight.dtype);
+      share.columns = end - begin;
+      simd::add_weighted_rows(x, share, outputs);
+    }
+  });
+}
+
+bool prefers_gemm(std::int64_t x_rows, const StoredMatrix& /*weight*/, Orientation /*orientation*/) {
+  return x_rows > 64;
+}
+
+}  // namespace headrace
