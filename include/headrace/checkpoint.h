@@ -28,6 +28,7 @@ struct TensorInfo {
 struct OpenOptions {
   std::string variant;                // Such as "fp16". Empty for the default weights.
   FileSystem* file_system = nullptr;  // Null for the local one. It must outlive the checkpoint's files.
+  std::string stem;                   // The only stem to look for in a folder (see checkpoint_files.h). Empty for any.
 };
 
 // A validated checkpoint whose files are open. It is immutable, cheap to copy and thread-safe.
@@ -43,7 +44,8 @@ class Checkpoint {
   const std::vector<TensorInfo>& tensors() const;
   // Null if there is no such tensor.
   const TensorInfo* find(std::string_view name) const;
-  // The headers' `__metadata__`. Where shards disagree, the first wins.
+  // The headers' `__metadata__`. Where shards disagree, the first wins. The entries that describe scaled
+  // tensors are left out.
   const std::map<std::string, std::string>& metadata() const;
   std::uint64_t total_bytes() const;
 

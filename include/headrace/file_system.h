@@ -40,6 +40,8 @@ class File {
   virtual std::size_t read_some(std::uint64_t offset, std::span<std::byte> buffer, Transfer transfer) const = 0;
   // Throws if someone has written to a file that was opened for reading.
   virtual void check_unchanged() const = 0;
+  // Whether the path has stopped leading to this file since it was opened for reading.
+  virtual bool is_replaced() const { return false; }
   // Whether the range seems to be in the page cache. Only a hint.
   virtual bool is_cached(std::uint64_t offset, std::uint64_t bytes) const = 0;
 

@@ -8,5 +8,6 @@ namespace headrace::binding {
 namespace nb = nanobind;
 
 void bind_base(nb::module_& module);
+void bind_checkpoint(nb::module_& module);
 
 }  // namespace headrace::binding

@@ -39,4 +39,5 @@ NB_MODULE(_engine, module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
   bind_base(module);
+  bind_checkpoint(module);
 }

@@ -113,6 +113,10 @@ class ReadOnlyFile final : public File {
     return descriptors()->read(offset, buffer, transfer, path_);
   }
   void check_unchanged() const override { compare(status(*descriptors())); }
+  bool is_replaced() const override {
+    struct stat now{};
+    return ::stat(absolute_path_.c_str(), &now) != 0 || now.st_ino != opened_.st_ino;
+  }
   bool is_cached(std::uint64_t offset, std::uint64_t bytes) const override {
     return kept_ && range_is_cached(kept_->buffered(), offset, bytes);
   }

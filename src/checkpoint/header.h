@@ -1,0 +1,33 @@
+// The start of a safetensors file: everything that is checked before its data is trusted. Pure functions.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "checkpoint/json.h"
+
+namespace headrace {
+
+inline constexpr std::uint64_t kLengthBytes = 8;
+
+// Throws a CheckpointError if `start` shows a file to be something that often stands in for a failed download or for a
+// checkpoint: nothing, a Git LFS pointer, a web page, another format.
+void refuse_impostor(std::string_view start, std::string_view label);
+
+// The length of the JSON, known to be within the limit and the file. `start` is the file's first bytes: all, or at
+// least 64. Throws CheckpointError.
+std::uint64_t header_length(std::string_view start, std::uint64_t file_bytes, std::string_view label);
+
+// The tensors come in the order of their bytes, and tile the data exactly. Scaled ones have their true dtype and shape.
+// Throws CheckpointError.
+Header decode_header(std::string_view json, std::uint64_t data_bytes, std::string_view label);
+
+// The bytes before the data, the length included. Throws ArgumentError.
+std::string encode_header(Header header);
+
+// Empty if the shape is impossible, or the values do not fill whole bytes.
+std::optional<std::uint64_t> tensor_bytes(StorageFormat format, const Shape& shape);
+
+}  // namespace headrace
