@@ -146,7 +146,6 @@ struct PaddedTail {
   alignas(64) std::byte bytes[kPair * sizeof(float)] = {};
 };
 
-// Writes kPair values, each divided by the format's gain, and multiplied by `factor` if kScaled.
 template <typename Format, bool kScaled>
 HWY_INLINE void widen_pair(const std::byte* source, Floats factor, float* destination) {
   Floats first;
@@ -154,6 +153,20 @@ HWY_INLINE void widen_pair(const std::byte* source, Floats factor, float* destin
   Format::widen(source, first, second);
   hn::StoreU(kScaled ? hn::Mul(first, factor) : first, kFloats, destination);
   hn::StoreU(kScaled ? hn::Mul(second, factor) : second, kFloats, destination + kLanes);
+}
+
+// Writes `count` values, then zeros up to a multiple of kPair. They are divided by the format's gain, and multiplied by
+// `factor` if kScaled.
+template <typename Format, bool kScaled>
+HWY_INLINE void widen_padded(const std::byte* source, float factor, float* destination, std::int64_t count) {
+  const Floats factors = hn::Set(kFloats, factor);
+  std::int64_t at = 0;
+  for (; at + kPair <= count; at += kPair) {
+    widen_pair<Format, kScaled>(source + at * Format::kBytes, factors, destination + at);
+  }
+  if (HWY_LIKELY(at >= count)) return;
+  const PaddedTail tail(source + at * Format::kBytes, (count - at) * Format::kBytes);
+  widen_pair<Format, kScaled>(tail.bytes, factors, destination + at);
 }
 
 }  // namespace headrace::simd::HWY_NAMESPACE

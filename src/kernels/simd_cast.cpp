@@ -18,17 +18,13 @@ namespace headrace::simd::HWY_NAMESPACE {
 namespace {
 
 template <typename Format, bool kScaled>
-void widen_run(const std::byte* source, float scale, float* destination, std::int64_t count) {
-  const Floats factor = hn::Set(kFloats, scale);
-  std::int64_t at = 0;
-  for (; at + kPair <= count; at += kPair) {
-    widen_pair<Format, kScaled>(source + at * Format::kBytes, factor, destination + at);
-  }
-  if (at >= count) return;
+void widen_run(const std::byte* source, float factor, float* destination, std::int64_t count) {
+  const std::int64_t whole = count / kPair * kPair;
+  widen_padded<Format, kScaled>(source, factor, destination, whole);
+  if (whole >= count) return;
   float last[kPair];
-  widen_pair<Format, kScaled>(PaddedTail(source + at * Format::kBytes, (count - at) * Format::kBytes).bytes, factor,
-                              last);
-  std::memcpy(static_cast<void*>(destination + at), last, (count - at) * sizeof(float));
+  widen_padded<Format, kScaled>(source + whole * Format::kBytes, factor, last, count - whole);
+  std::memcpy(static_cast<void*>(destination + whole), last, (count - whole) * sizeof(float));
 }
 
 // Returns how many lanes were clamped.

@@ -17,20 +17,90 @@ HWY_BEFORE_NAMESPACE();
 namespace headrace::simd::HWY_NAMESPACE {
 namespace {
 
-constexpr int kStreams = 4;
+// Up to this many rows of x meet the weight straight from memory, kStreams of its rows at a time.
 constexpr int kMostDirectRows = kHas32Registers ? 4 : 2;
+constexpr int kStreams = 4;
+
+// For more, a block of kBlockRows by kDepth is widened into the first-level cache, and meets kTileRows at a time.
+constexpr int kBlockRows = kHas32Registers ? 6 : 4;
+constexpr int kTileRows = kHas32Registers ? 4 : 3;
+constexpr std::int64_t kDepth = 1024;
+constexpr std::int64_t kColumnsPerTurn = 4 * kLanes;
+// This many rows of x, kDepth long, stay in the second-level cache.
+constexpr std::int64_t kSlabRows = 132;
+
+#if HWY_TARGET != HWY_SCALAR
+template <typename Tag>
+HWY_INLINE void store_sum_of_blocks(Tag tag, hn::Vec<Tag> blocks, float* totals) {
+  if constexpr (hn::MaxLanes(Tag()) == 4) {
+    hn::StoreU(blocks, tag, totals);
+  } else {
+    const hn::Half<Tag> half;
+    store_sum_of_blocks(half, hn::Add(hn::LowerHalf(half, blocks), hn::UpperHalf(half, blocks)), totals);
+  }
+}
+#endif
+
+// Writes the sum of each vector's lanes. Together they take a third of the instructions that they would apart.
+HWY_INLINE void store_four_totals(Floats a, Floats b, Floats c, Floats d, float* totals) {
+#if HWY_TARGET == HWY_SCALAR
+  for (const Floats sum : {a, b, c, d}) *totals++ = hn::GetLane(sum);
+#else
+  const hn::Repartition<std::uint64_t, FloatTag> twos;
+  const auto ab = hn::BitCast(twos, hn::Add(hn::InterleaveLower(kFloats, a, b), hn::InterleaveUpper(kFloats, a, b)));
+  const auto cd = hn::BitCast(twos, hn::Add(hn::InterleaveLower(kFloats, c, d), hn::InterleaveUpper(kFloats, c, d)));
+  const Floats lower = hn::BitCast(kFloats, hn::InterleaveLower(twos, ab, cd));
+  const Floats upper = hn::BitCast(kFloats, hn::InterleaveUpper(twos, ab, cd));
+  store_sum_of_blocks(kFloats, hn::Add(lower, upper), totals);
+#endif
+}
+
+// The sums of a register tile: kRows of x by kOutputs of the weight.
+template <int kRows, int kOutputs>
+class Tile {
+ public:
+  HWY_INLINE Tile() {
+    HEADRACE_UNROLLED for (Floats& sum : sums_) sum = hn::Zero(kFloats);
+  }
+
+  HWY_INLINE void add(int row, int output, Floats x, Floats weight) {
+    sums_[row * kOutputs + output] = hn::MulAdd(x, weight, sums_[row * kOutputs + output]);
+  }
+
+  // Adds the first `outputs` totals of each row to y, times their scales.
+  HWY_INLINE void finish(const float* scales, std::int64_t outputs, float* y, std::int64_t y_stride) const {
+    float totals[kSums];
+    HEADRACE_UNROLLED for (int at = 0; at < kSums; at += 4) {
+      store_four_totals(sums_[at], sums_[at + 1], sums_[at + 2], sums_[at + 3], totals + at);
+    }
+    for (std::int64_t j = 0; j < outputs; ++j) {
+      HEADRACE_UNROLLED for (int i = 0; i < kRows; ++i) y[i * y_stride + j] += totals[i * kOutputs + j] * scales[j];
+    }
+  }
+
+ private:
+  static constexpr int kSums = (kRows * kOutputs + 3) / 4 * 4;
+  Floats sums_[kSums];
+};
+
+// The columns of x from `first` on, fewer than a pair, followed by zeros.
+template <int kRows>
+struct PaddedInputs {
+  PaddedInputs(const ConstMatrix& x, std::int64_t first) {
+    for (int i = 0; i < kRows; ++i) std::copy_n(x.data + i * x.row_stride + first, x.columns - first, data + i * kPair);
+  }
+  float data[kRows * kPair] = {};
+};
 
 template <typename Format, int kRows>
-HWY_INLINE void add_pair(const std::byte* const (&x)[kRows], const std::byte* const (&weights)[kStreams],
-                         std::int64_t at, Floats (&sums)[kRows][kStreams]) {
-  HEADRACE_UNROLLED for (int j = 0; j < kStreams; ++j) {
-    Floats first;
-    Floats second;
-    Format::widen(weights[j] + at * Format::kBytes, first, second);
-    HEADRACE_UNROLLED for (int i = 0; i < kRows; ++i) {
-      sums[i][j] = hn::MulAdd(first, load_bytes(kFloats, x[i] + at * sizeof(float)), sums[i][j]);
-      sums[i][j] = hn::MulAdd(second, load_bytes(kFloats, x[i] + (at + kLanes) * sizeof(float)), sums[i][j]);
-    }
+HWY_INLINE void add_stored_pair(const float* x, std::int64_t x_stride, const std::byte* stored, int output,
+                                Tile<kRows, kStreams>& tile) {
+  Floats first;
+  Floats second;
+  Format::widen(stored, first, second);
+  HEADRACE_UNROLLED for (int i = 0; i < kRows; ++i) {
+    tile.add(i, output, hn::LoadU(kFloats, x + i * x_stride), first);
+    tile.add(i, output, hn::LoadU(kFloats, x + i * x_stride + kLanes), second);
   }
 }
 
@@ -38,43 +108,95 @@ template <typename Format, int kRows>
 void multiply_direct(const ConstMatrix& x, const StoredMatrix& weight, const Matrix& y) {
   const std::int64_t row_bytes = weight.row_stride * Format::kBytes;
   const std::int64_t whole = weight.columns / kPair * kPair;
-  const std::byte* inputs[kRows];
-  for (int i = 0; i < kRows; ++i) inputs[i] = reinterpret_cast<const std::byte*>(x.data + i * x.row_stride);
+  const std::int64_t tail_bytes = weight.columns % kPair * Format::kBytes;
+  const PaddedInputs<kRows> last_inputs(x, whole);
   for (std::int64_t row = 0; row < weight.rows; row += kStreams) {
-    const std::byte* weights[kStreams];
-    Floats sums[kRows][kStreams];
+    const std::int64_t outputs = std::min<std::int64_t>(kStreams, weight.rows - row);
+    const std::byte* streams[kStreams];
     HEADRACE_UNROLLED for (int j = 0; j < kStreams; ++j) {
-      weights[j] = static_cast<const std::byte*>(weight.data) + std::min(row + j, weight.rows - 1) * row_bytes;
-      HEADRACE_UNROLLED for (int i = 0; i < kRows; ++i) sums[i][j] = hn::Zero(kFloats);
+      streams[j] = static_cast<const std::byte*>(weight.data) + std::min(row + j, weight.rows - 1) * row_bytes;
     }
+    Tile<kRows, kStreams> tile;
     for (std::int64_t at = 0; at < whole; at += kPair) {
       HEADRACE_UNROLLED for (int j = 0; j < kStreams; ++j) {
-        for (std::int64_t line = 0; line < kPair * Format::kBytes; line += kCacheLine) {
-          prefetch(weights[j], at * Format::kBytes + line + kStreams * row_bytes);
-        }
+        prefetch_pair<Format>(streams[j], at, kStreams * row_bytes);
+        add_stored_pair<Format>(x.data + at, x.row_stride, streams[j] + at * Format::kBytes, j, tile);
       }
-      add_pair<Format>(inputs, weights, at, sums);
     }
-    if (whole < weight.columns) {
-      std::byte padded[kRows + kStreams][kPair * sizeof(float)] = {};
-      const std::byte* last[kRows];
-      for (int i = 0; i < kRows; ++i) {
-        std::memcpy(padded[i], inputs[i] + whole * sizeof(float), (weight.columns - whole) * sizeof(float));
-        last[i] = padded[i];
-      }
+    if (tail_bytes > 0) {
       HEADRACE_UNROLLED for (int j = 0; j < kStreams; ++j) {
-        std::memcpy(padded[kRows + j], weights[j] + whole * Format::kBytes, (weight.columns - whole) * Format::kBytes);
-        weights[j] = padded[kRows + j];
+        const PaddedTail tail(streams[j] + whole * Format::kBytes, tail_bytes);
+        add_stored_pair<Format>(last_inputs.data, kPair, tail.bytes, j, tile);
       }
-      add_pair<Format>(last, weights, 0, sums);
     }
-    float totals[kRows][kStreams];
-    HEADRACE_UNROLLED for (int j = 0; j < kStreams; ++j) {
-      HEADRACE_UNROLLED for (int i = 0; i < kRows; ++i) totals[i][j] = hn::GetLane(hn::SumOfLanes(kFloats, sums[i][j]));
-    }
-    for (std::int64_t j = 0; j < std::min<std::int64_t>(kStreams, weight.rows - row); ++j) {
-      const float scale = row_scale(weight, row + j) * Format::kGain;
-      for (int i = 0; i < kRows; ++i) y.data[i * y.row_stride + row + j] += totals[i][j] * scale;
+    float scales[kStreams];
+    for (std::int64_t j = 0; j < outputs; ++j) scales[j] = row_scale(weight, row + j) * Format::kGain;
+    tile.finish(scales, outputs, y.data + row, y.row_stride);
+  }
+}
+
+struct Block {
+  // Rows a multiple of 4 KiB apart would compete for the same cache sets.
+  alignas(kCacheLine) float values[kBlockRows][kDepth + kCacheLine / sizeof(float)];
+  float scales[kBlockRows];
+};
+
+template <typename Format>
+void fill_block(const StoredMatrix& weight, std::int64_t row, std::int64_t first, std::int64_t depth, Block& block) {
+  for (int j = 0; j < kBlockRows; ++j) {
+    const std::int64_t source = std::min(row + j, weight.rows - 1);
+    const std::byte* stored =
+        static_cast<const std::byte*>(weight.data) + (source * weight.row_stride + first) * Format::kBytes;
+    widen_padded<Format, false>(stored, 1, block.values[j], depth);
+    block.scales[j] = row_scale(weight, source) * Format::kGain;
+  }
+}
+
+template <int kRows>
+HWY_INLINE void add_block_vector(const float* x, std::int64_t x_stride, const Block& block, std::int64_t at,
+                                 Tile<kRows, kBlockRows>& tile) {
+  Floats inputs[kRows];
+  HEADRACE_UNROLLED for (int i = 0; i < kRows; ++i) inputs[i] = hn::LoadU(kFloats, x + i * x_stride);
+  HEADRACE_UNROLLED for (int j = 0; j < kBlockRows; ++j) {
+    const Floats weights = hn::Load(kFloats, block.values[j] + at);
+    HEADRACE_UNROLLED for (int i = 0; i < kRows; ++i) tile.add(i, j, inputs[i], weights);
+  }
+}
+
+template <int kRows>
+HWY_NOINLINE void multiply_tile(const ConstMatrix& x, const Block& block, const Matrix& y, Lookahead& lookahead) {
+  const std::int64_t whole = x.columns / kLanes * kLanes;
+  const PaddedInputs<kRows> last_inputs(x, whole);
+  Tile<kRows, kBlockRows> tile;
+  for (std::int64_t at = 0; at < whole; at += kLanes) {
+    if (at % kColumnsPerTurn == 0) lookahead.advance();
+    add_block_vector(x.data + at, x.row_stride, block, at, tile);
+  }
+  if (whole < x.columns) add_block_vector(last_inputs.data, kPair, block, whole, tile);
+  tile.finish(block.scales, y.columns, y.data, y.row_stride);
+}
+
+void multiply_through_blocks(const ConstMatrix& x, const StoredMatrix& weight, const Matrix& y) {
+  const auto fill = with_format(weight.dtype, []<typename Format>(Format) { return &fill_block<Format>; });
+  const std::int64_t width = element_bytes(weight.dtype);
+  const std::int64_t row_bytes = weight.row_stride * width;
+  const std::int64_t even_depth = pieces(pieces(weight.columns, pieces(weight.columns, kDepth)), kPair) * kPair;
+  Block block;
+  for (std::int64_t first = 0; first < weight.columns; first += even_depth) {
+    const std::int64_t depth = std::min(even_depth, weight.columns - first);
+    const std::int64_t turns = pieces(x.rows, kTileRows) * pieces(depth, kColumnsPerTurn);
+    for (std::int64_t row = 0; row < weight.rows; row += kBlockRows) {
+      fill(weight, row, first, depth, block);
+      const std::int64_t outputs = std::min<std::int64_t>(kBlockRows, weight.rows - row);
+      const bool wraps = row + kBlockRows >= weight.rows && first + depth < weight.columns;
+      const std::int64_t next = wraps ? (first + depth) * width : (row + outputs) * row_bytes + first * width;
+      Lookahead lookahead(static_cast<const std::byte*>(weight.data), next, kBlockRows, depth * width, row_bytes, turns);
+      for (std::int64_t i = 0; i < x.rows; i += kTileRows) {
+        with_constant<kTileRows>(x.rows - i, [&](auto rows) {
+          multiply_tile<rows>({x.data + i * x.row_stride + first, rows, depth, x.row_stride}, block,
+                              {y.data + i * y.row_stride + row, rows, outputs, y.row_stride}, lookahead);
+        });
+      }
     }
   }
 }
@@ -82,13 +204,16 @@ void multiply_direct(const ConstMatrix& x, const StoredMatrix& weight, const Mat
 }  // namespace
 
 void add_dot_products(const ConstMatrix& x, const StoredMatrix& weight, const Matrix& y) {
-  for (std::int64_t i = 0; i < x.rows; i += kMostDirectRows) {
-    with_format(weight.dtype, [&]<typename Format>(Format) {
-      with_constant<kMostDirectRows>(x.rows - i, [&](auto rows) {
-        multiply_direct<Format, rows>({x.data + i * x.row_stride, rows, x.columns, x.row_stride}, weight,
-                                      {y.data + i * y.row_stride, rows, y.columns, y.row_stride});
-      });
+  if (x.rows <= kMostDirectRows) {
+    return with_format(weight.dtype, [&]<typename Format>(Format) {
+      with_constant<kMostDirectRows>(x.rows, [&](auto rows) { multiply_direct<Format, rows>(x, weight, y); });
     });
+  }
+  const std::int64_t slab = pieces(pieces(x.rows, pieces(x.rows, kSlabRows)), kTileRows) * kTileRows;
+  for (std::int64_t i = 0; i < x.rows; i += slab) {
+    const std::int64_t rows = std::min(slab, x.rows - i);
+    multiply_through_blocks({x.data + i * x.row_stride, rows, x.columns, x.row_stride}, weight,
+                            {y.data + i * y.row_stride, rows, y.columns, y.row_stride});
   }
 }
 

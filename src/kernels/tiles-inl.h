@@ -12,7 +12,7 @@
 #include "kernels/formats-inl.h"
 
 // A tile's sums stay in registers only if every loop over them is unrolled.
-#define HEADRACE_UNROLLED _Pragma("GCC unroll 8")
+#define HEADRACE_UNROLLED _Pragma("GCC unroll 24")
 
 HWY_BEFORE_NAMESPACE();
 namespace headrace::simd::HWY_NAMESPACE {
@@ -33,6 +33,53 @@ HWY_INLINE void with_constant(std::int64_t count, const Visit& visit) {
 HWY_INLINE void prefetch(const std::byte* base, std::int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + offset), 0, 2);
 }
+
+// Prefetches what lies `distance` bytes beyond the pair that begins at element `at` of a row.
+template <typename Format>
+HWY_INLINE void prefetch_pair(const std::byte* row, std::int64_t at, std::int64_t distance) {
+  for (std::int64_t line = 0; line < kPair * Format::kBytes; line += kCacheLine) {
+    prefetch(row, at * Format::kBytes + line + distance);
+  }
+}
+
+// Prefetches the next block of a weight a few lines at a time, so that memory works while the current one is used.
+class Lookahead {
+ public:
+  // The block is `rows` runs of `run_bytes`, `stride_bytes` apart. It is covered after `turns` calls of advance().
+  Lookahead(const std::byte* base, std::int64_t offset, std::int64_t rows, std::int64_t run_bytes,
+            std::int64_t stride_bytes, std::int64_t turns)
+      : base_(base), row_(offset), stride_bytes_(stride_bytes) {
+    const bool aligned = ((reinterpret_cast<std::intptr_t>(base) + offset) | stride_bytes) % kCacheLine == 0;
+    const std::int64_t lines_per_row = (run_bytes + kCacheLine - 1) / kCacheLine + (aligned ? 0 : 1);
+    run_bytes_ = lines_per_row * kCacheLine;
+    lines_left_ = rows * lines_per_row;
+    lines_per_turn_ = (lines_left_ + turns - 1) / turns;
+  }
+
+  HWY_INLINE void advance() {
+    const std::int64_t lines = std::min(lines_per_turn_, lines_left_);
+    lines_left_ -= lines;
+    for (std::int64_t line = 0; line < lines; ++line) {
+      prefetch(base_, row_ + column_);
+      column_ += kCacheLine;
+      if (column_ == run_bytes_) {
+        column_ = 0;
+        row_ += stride_bytes_;
+      }
+    }
+  }
+
+ private:
+  const std::byte* base_;
+  std::int64_t row_;
+  std::int64_t column_ = 0;
+  std::int64_t stride_bytes_;
+  std::int64_t run_bytes_;
+  std::int64_t lines_left_;
+  std::int64_t lines_per_turn_;
+};
+
+constexpr std::int64_t pieces(std::int64_t count, std::int64_t size) { return (count + size - 1) / size; }
 
 }  // namespace headrace::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
