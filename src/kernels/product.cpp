@@ -43,17 +43,10 @@ void multiply_add(const ConstMatrix& x, const StoredMatrix& weight, Orientation 
   const std::int64_t step = out_in ? kOutInStep : kInOutStep;
   split_over_threads(y.columns, step, cost, threads, [&](std::int64_t begin, std::int64_t end) {
     const Matrix outputs{y.data + begin, y.rows, end - begin, y.row_stride};
-    StoredMatrix share = weight;
     if (out_in) {
-      share.data = row_data(weight, begin);
-      share.rows = end - begin;
-      if (weight.scale != nullptr)
-        share.scale = static_cast<const std::byte*>(weight.scale) + begin * weight.row_stride;
-      simd::add_dot_products(x, share, outputs);
+      simd::add_dot_products(x, block_of(weight, begin, end - begin, 0, weight.columns), outputs);
     } else {
-      share.data = static_cast<const std::byte*>(weight.data) + begin * element_bytes(weight.dtype);
-      share.columns = end - begin;
-      simd::add_weighted_rows(x, share, outputs);
+      simd::add_weighted_rows(x, block_of(weight, 0, weight.rows, begin, end - begin), outputs);
     }
   });
 }

@@ -20,6 +20,9 @@ namespace {
 // Up to this many rows of x meet the weight straight from memory, kStreams of its rows at a time.
 constexpr int kMostDirectRows = kHas32Registers ? 4 : 2;
 constexpr int kStreams = 4;
+// How far ahead they are prefetched into the first-level cache, and into the second.
+constexpr std::int64_t kNearBytes = 512;
+constexpr std::int64_t kFarRows = 8;
 
 // For more, a block of kDepth by kWidth is widened into the first-level cache, and meets kTileRows at a time.
 constexpr int kTileRows = 6;
@@ -80,16 +83,24 @@ HWY_INLINE void add_stored_rows(const ConstMatrix& x, const StoredMatrix& weight
       factors[i][k] = hn::Set(kFloats, x.data[i * x.row_stride + row + k] * scale);
     }
   }
+  const std::int64_t run_bytes = y.columns * Format::kBytes;
+  const std::int64_t near = std::min(kNearBytes, run_bytes);
   std::int64_t at = 0;
   for (; at + kPair <= y.columns; at += kPair) {
-    HEADRACE_UNROLLED for (int k = 0; k < kTerms; ++k) prefetch_pair<Format>(stored, at, (k + kStreams) * row_bytes);
+    // Near the end of these rows, what is needed soon is the start of the next ones.
+    const std::int64_t ahead = at * Format::kBytes + near < run_bytes ? near : near - run_bytes + kTerms * row_bytes;
+    HEADRACE_UNROLLED for (int k = 0; k < kTerms; ++k) {
+      prefetch_pair<Format, Cache::kFirstLevel>(stored + k * row_bytes, at, ahead);
+      prefetch_pair<Format, Cache::kSecondLevel>(stored + k * row_bytes, at, kFarRows * row_bytes);
+    }
     add_stored_pairs<Format>(factors, stored + at * Format::kBytes, row_bytes, y.data + at, y.row_stride);
   }
   if (at >= y.columns) return;
   constexpr std::int64_t kPairBytes = kPair * Format::kBytes;
   std::byte tails[kTerms * kPairBytes] = {};
   for (int k = 0; k < kTerms; ++k) {
-    std::copy_n(stored + k * row_bytes + at * Format::kBytes, (y.columns - at) * Format::kBytes, tails + k * kPairBytes);
+    std::copy_n(stored + k * row_bytes + at * Format::kBytes, (y.columns - at) * Format::kBytes,
+                tails + k * kPairBytes);
   }
   PaddedOutputs<kRows, kPair> padded({y.data + at, kRows, y.columns - at, y.row_stride});
   add_stored_pairs<Format>(factors, tails, kPairBytes, padded.data, kPair);
@@ -122,19 +133,22 @@ HWY_NOINLINE void multiply_tile(const ConstMatrix& x, const float* weights, floa
                                 Lookahead& lookahead) {
   Floats sums[kRows][kTileVectors];
   HEADRACE_UNROLLED for (int i = 0; i < kRows; ++i) {
-    HEADRACE_UNROLLED for (int j = 0; j < kTileVectors; ++j) sums[i][j] = hn::LoadU(kFloats, y + i * y_stride + j * kLanes);
+    HEADRACE_UNROLLED for (int j = 0; j < kTileVectors; ++j) sums[i][j] =
+        hn::LoadU(kFloats, y + i * y_stride + j * kLanes);
   }
   for (std::int64_t k = 0; k < x.columns; ++k) {
     if (k % kRowsPerTurn == 0) lookahead.advance();
     Floats terms[kTileVectors];
-    HEADRACE_UNROLLED for (int j = 0; j < kTileVectors; ++j) terms[j] = hn::Load(kFloats, weights + k * kWidth + j * kLanes);
+    HEADRACE_UNROLLED for (int j = 0; j < kTileVectors; ++j) terms[j] =
+        hn::Load(kFloats, weights + k * kWidth + j * kLanes);
     HEADRACE_UNROLLED for (int i = 0; i < kRows; ++i) {
       const Floats factor = hn::Set(kFloats, x.data[i * x.row_stride + k]);
       HEADRACE_UNROLLED for (int j = 0; j < kTileVectors; ++j) sums[i][j] = hn::MulAdd(factor, terms[j], sums[i][j]);
     }
   }
   HEADRACE_UNROLLED for (int i = 0; i < kRows; ++i) {
-    HEADRACE_UNROLLED for (int j = 0; j < kTileVectors; ++j) hn::StoreU(sums[i][j], kFloats, y + i * y_stride + j * kLanes);
+    HEADRACE_UNROLLED for (int j = 0; j < kTileVectors; ++j)
+        hn::StoreU(sums[i][j], kFloats, y + i * y_stride + j * kLanes);
   }
 }
 

@@ -20,6 +20,9 @@ namespace {
 // Up to this many rows of x meet the weight straight from memory, kStreams of its rows at a time.
 constexpr int kMostDirectRows = kHas32Registers ? 4 : 2;
 constexpr int kStreams = 4;
+// How far ahead they are prefetched into the first-level cache, and into the second.
+constexpr std::int64_t kNearBytes = 768;
+constexpr std::int64_t kFarBytes = 3072;
 
 // For more, a block of kBlockRows by kDepth is widened into the first-level cache, and meets kTileRows at a time.
 constexpr int kBlockRows = kHas32Registers ? 6 : 4;
@@ -59,22 +62,22 @@ HWY_INLINE void store_four_totals(Floats a, Floats b, Floats c, Floats d, float*
 template <int kRows, int kOutputs>
 class Tile {
  public:
-  HWY_INLINE Tile() {
-    HEADRACE_UNROLLED for (Floats& sum : sums_) sum = hn::Zero(kFloats);
-  }
+  HWY_INLINE Tile() { HEADRACE_UNROLLED for (Floats& sum : sums_) sum = hn::Zero(kFloats); }
 
   HWY_INLINE void add(int row, int output, Floats x, Floats weight) {
     sums_[row * kOutputs + output] = hn::MulAdd(x, weight, sums_[row * kOutputs + output]);
   }
 
   // Adds the first `outputs` totals of each row to y, times their scales.
-  HWY_INLINE void finish(const float* scales, std::int64_t outputs, float* y, std::int64_t y_stride) const {
+  HWY_INLINE void finish(const float* scales, std::int64_t outputs, float* y, std::int64_t y_stride,
+                         std::int64_t output_stride) const {
     float totals[kSums];
     HEADRACE_UNROLLED for (int at = 0; at < kSums; at += 4) {
       store_four_totals(sums_[at], sums_[at + 1], sums_[at + 2], sums_[at + 3], totals + at);
     }
     for (std::int64_t j = 0; j < outputs; ++j) {
-      HEADRACE_UNROLLED for (int i = 0; i < kRows; ++i) y[i * y_stride + j] += totals[i * kOutputs + j] * scales[j];
+      HEADRACE_UNROLLED for (int i = 0; i < kRows; ++i) y[i * y_stride + j * output_stride] +=
+          totals[i * kOutputs + j] * scales[j];
     }
   }
 
@@ -110,16 +113,21 @@ void multiply_direct(const ConstMatrix& x, const StoredMatrix& weight, const Mat
   const std::int64_t whole = weight.columns / kPair * kPair;
   const std::int64_t tail_bytes = weight.columns % kPair * Format::kBytes;
   const PaddedInputs<kRows> last_inputs(x, whole);
-  for (std::int64_t row = 0; row < weight.rows; row += kStreams) {
-    const std::int64_t outputs = std::min<std::int64_t>(kStreams, weight.rows - row);
+  // Each stream takes its own part of the rows, since memory is read fastest in long runs.
+  const std::int64_t part = pieces(weight.rows, kStreams);
+  for (std::int64_t row = 0; row < part; ++row) {
+    const std::int64_t outputs = pieces(weight.rows - row, part);
     const std::byte* streams[kStreams];
     HEADRACE_UNROLLED for (int j = 0; j < kStreams; ++j) {
-      streams[j] = static_cast<const std::byte*>(weight.data) + std::min(row + j, weight.rows - 1) * row_bytes;
+      streams[j] = static_cast<const std::byte*>(weight.data) + (j < outputs ? row + j * part : row) * row_bytes;
     }
     Tile<kRows, kStreams> tile;
     for (std::int64_t at = 0; at < whole; at += kPair) {
       HEADRACE_UNROLLED for (int j = 0; j < kStreams; ++j) {
-        prefetch_pair<Format>(streams[j], at, kStreams * row_bytes);
+        prefetch_pair<Format, Cache::kFirstLevel>(streams[j], at, kNearBytes);
+        prefetch_pair<Format, Cache::kSecondLevel>(streams[j], at, kFarBytes);
+      }
+      HEADRACE_UNROLLED for (int j = 0; j < kStreams; ++j) {
         add_stored_pair<Format>(x.data + at, x.row_stride, streams[j] + at * Format::kBytes, j, tile);
       }
     }
@@ -130,8 +138,8 @@ void multiply_direct(const ConstMatrix& x, const StoredMatrix& weight, const Mat
       }
     }
     float scales[kStreams];
-    for (std::int64_t j = 0; j < outputs; ++j) scales[j] = row_scale(weight, row + j) * Format::kGain;
-    tile.finish(scales, outputs, y.data + row, y.row_stride);
+    for (std::int64_t j = 0; j < outputs; ++j) scales[j] = row_scale(weight, row + j * part) * Format::kGain;
+    tile.finish(scales, outputs, y.data + row, y.row_stride, part);
   }
 }
 
@@ -173,7 +181,7 @@ HWY_NOINLINE void multiply_tile(const ConstMatrix& x, const Block& block, const 
     add_block_vector(x.data + at, x.row_stride, block, at, tile);
   }
   if (whole < x.columns) add_block_vector(last_inputs.data, kPair, block, whole, tile);
-  tile.finish(block.scales, y.columns, y.data, y.row_stride);
+  tile.finish(block.scales, y.columns, y.data, y.row_stride, 1);
 }
 
 void multiply_through_blocks(const ConstMatrix& x, const StoredMatrix& weight, const Matrix& y) {
@@ -190,7 +198,8 @@ void multiply_through_blocks(const ConstMatrix& x, const StoredMatrix& weight, c
       const std::int64_t outputs = std::min<std::int64_t>(kBlockRows, weight.rows - row);
       const bool wraps = row + kBlockRows >= weight.rows && first + depth < weight.columns;
       const std::int64_t next = wraps ? (first + depth) * width : (row + outputs) * row_bytes + first * width;
-      Lookahead lookahead(static_cast<const std::byte*>(weight.data), next, kBlockRows, depth * width, row_bytes, turns);
+      Lookahead lookahead(static_cast<const std::byte*>(weight.data), next, kBlockRows, depth * width, row_bytes,
+                          turns);
       for (std::int64_t i = 0; i < x.rows; i += kTileRows) {
         with_constant<kTileRows>(x.rows - i, [&](auto rows) {
           multiply_tile<rows>({x.data + i * x.row_stride + first, rows, depth, x.row_stride}, block,

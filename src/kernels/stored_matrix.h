@@ -18,6 +18,17 @@ inline const std::byte* row_data(const StoredMatrix& matrix, std::int64_t row) {
   return static_cast<const std::byte*>(matrix.data) + row * matrix.row_stride * element_bytes(matrix.dtype);
 }
 
+inline StoredMatrix block_of(const StoredMatrix& matrix, std::int64_t first_row, std::int64_t rows,
+                             std::int64_t first_column, std::int64_t columns) {
+  const auto* const scale = static_cast<const std::byte*>(matrix.scale);
+  return {row_data(matrix, first_row) + first_column * element_bytes(matrix.dtype),
+          matrix.dtype,
+          rows,
+          columns,
+          matrix.row_stride,
+          scale == nullptr ? nullptr : scale + first_row * matrix.row_stride};
+}
+
 inline float row_scale(const StoredMatrix& matrix, std::int64_t row) {
   float scale = 1;
   if (matrix.scale != nullptr) {

@@ -29,16 +29,21 @@ HWY_INLINE void with_constant(std::int64_t count, const Visit& visit) {
   visit(std::integral_constant<int, kMost>());
 }
 
-// Asks for a line to be brought into the second-level cache. The address need not be valid.
-HWY_INLINE void prefetch(const std::byte* base, std::int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + offset), 0, 2);
+enum class Cache : std::uint8_t { kFirstLevel = 3, kSecondLevel = 2 };
+
+// The address need not be valid.
+template <Cache kCache>
+HWY_INLINE void prefetch(const void* base, std::int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + offset), 0,
+                     static_cast<int>(kCache));
 }
 
-// Prefetches what lies `distance` bytes beyond the pair that begins at element `at` of a row.
-template <typename Format>
+// Called for each pair of a row, beginning at element `at`, it prefetches each line once, `distance` bytes ahead.
+template <typename Format, Cache kCache>
 HWY_INLINE void prefetch_pair(const std::byte* row, std::int64_t at, std::int64_t distance) {
+  if (kPair * Format::kBytes < kCacheLine && at * Format::kBytes % kCacheLine != 0) return;
   for (std::int64_t line = 0; line < kPair * Format::kBytes; line += kCacheLine) {
-    prefetch(row, at * Format::kBytes + line + distance);
+    prefetch<kCache>(row, at * Format::kBytes + line + distance);
   }
 }
 
@@ -60,7 +65,7 @@ class Lookahead {
     const std::int64_t lines = std::min(lines_per_turn_, lines_left_);
     lines_left_ -= lines;
     for (std::int64_t line = 0; line < lines; ++line) {
-      prefetch(base_, row_ + column_);
+      prefetch<Cache::kSecondLevel>(base_, row_ + column_);
       column_ += kCacheLine;
       if (column_ == run_bytes_) {
         column_ = 0;
