@@ -27,7 +27,7 @@ class WeightSource {
   // As File::read_at_least.
   virtual void read_at_least(std::uint64_t offset, std::span<std::byte> buffer, std::size_t needed_bytes,
                              Transfer transfer) const = 0;
-  // Whether reading the range costs no more than a copy. Only a hint.
+  // Whether reading the range costs no more than a copy. Only a hint. It must not block, throw or call the store.
   virtual bool is_cached(std::uint64_t /*offset*/, std::uint64_t /*bytes*/) const { return false; }
   // Not null if the bytes are in memory already. They are then used where they are, and take none of the budget.
   virtual const std::byte* address() const { return nullptr; }
@@ -59,8 +59,8 @@ struct StoreStats {
   std::uint64_t bytes_read = 0;
   std::uint64_t bytes_written = 0;
   double stall_seconds = 0;           // Spent by operations waiting for reads.
-  std::uint64_t prefetch_hits = 0;    // Streamed panels whose read had begun before an operation asked.
-  std::uint64_t prefetch_misses = 0;  // Those whose read had not.
+  std::uint64_t prefetch_hits = 0;    // Streamed panels that were read ahead, or foreseen and found in the page cache.
+  std::uint64_t prefetch_misses = 0;  // Those that were not.
 };
 
 // How one operation runs.
@@ -150,6 +150,11 @@ class Weight {
 // Writes rows [first_row, first_row + rows) of a new weight into `destination`, in that weight's format.
 using RowWriter = std::function<void(std::int64_t first_row, std::int64_t rows, std::span<std::byte> destination)>;
 
+struct Conversion {
+  Weight weight;
+  std::uint64_t clamped = 0;  // Finite values that were too large for the new type.
+};
+
 // Holds weights within a budget: a fixed resident set, and a ring that is filled ahead of use in the order that the
 // weights were used before. That order is only a hint. Copies refer to the same store. All methods are thread-safe, and
 // a forked child may go on using the store.
@@ -164,6 +169,9 @@ class WeightStore {
   // Adds a weight that has no place to rest. It stays in memory while it is resident, and is otherwise written to
   // offload_dir, once.
   Weight add(WeightLayout layout, const RowWriter& write_rows);
+
+  // The same, with the values of a weight of any store, converted to `layout.format`. The shapes must be equal.
+  Conversion add_converted(WeightLayout layout, const Weight& source, const Execution& execution);
 
   // Chooses the resident set now, and reads it. Optional: operations do both as they go.
   void load_resident(const Progress& progress = {});

@@ -6,6 +6,7 @@ namespace headrace {
 
 inline constexpr std::uint64_t kKiB = 1024;
 inline constexpr std::uint64_t kMiB = 1024 * kKiB;
+inline constexpr std::uint64_t kCacheLineBytes = 64;
 
 constexpr std::uint64_t divide_up(std::uint64_t value, std::uint64_t divisor) {
   return (value + divisor - 1) / divisor;

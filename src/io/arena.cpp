@@ -1,0 +1,43 @@
+#include "io/arena.h"
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "headrace/file_system.h"
+
+namespace headrace {
+namespace {
+
+std::uint64_t alignment_of(std::uint64_t bytes) {
+  return bytes > Arena::kLargestUnalignedBlock ? kDirectAlignment : kCacheLineBytes;
+}
+
+}  // namespace
+
+Arena::Arena(std::uint64_t bytes) : pages_(bytes), free_(bytes) {}
+
+Block Arena::take_low(std::uint64_t bytes) {
+  bytes = round_up(bytes, kCacheLineBytes);
+  return hold(free_.take_lowest(bytes, alignment_of(bytes)), bytes);
+}
+
+Block Arena::take_high(std::uint64_t bytes, std::uint64_t zone_bytes) {
+  bytes = round_up(bytes, kCacheLineBytes);
+  return hold(free_.take_highest(bytes, alignment_of(bytes), minus_or_zero(size_bytes(), zone_bytes)), bytes);
+}
+
+Block Arena::hold(std::optional<std::uint64_t> offset, std::uint64_t bytes) {
+  if (!offset) return {};
+  held_bytes_ += bytes;
+  peak_bytes_ = std::max(peak_bytes_, held_bytes_);
+  return pages_.bytes().subspan(*offset, bytes);
+}
+
+void Arena::give_back(Block& block) {
+  if (block.empty()) return;
+  free_.give_back(static_cast<std::uint64_t>(block.data() - pages_.bytes().data()), block.size());
+  held_bytes_ -= block.size();
+  block = {};
+}
+
+}  // namespace headrace

@@ -1,0 +1,110 @@
+#include "plan/budget.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+#include <tuple>
+
+#include "headrace/error.h"
+#include "headrace/file_system.h"
+#include "headrace/text.h"
+
+namespace headrace {
+namespace {
+
+// Larger reads are no faster, and a ring of more than a dozen such panels hides no more.
+constexpr std::uint64_t kLargestPanel = 4 * kMiB;
+constexpr std::uint64_t kPanelsPerBudget = 32;
+constexpr std::uint64_t kMostPadding = 2 * kDirectAlignment;
+
+}  // namespace
+
+std::uint64_t slot_bytes(std::uint64_t bytes) {
+  if (bytes <= kLargestBouncedRead) return round_up(bytes, kCacheLineBytes);
+  return round_up(bytes, kDirectAlignment) + kDirectAlignment;
+}
+
+BudgetSplit::BudgetSplit(std::uint64_t budget)
+    : budget_bytes(budget),
+      panel_bytes(std::min(std::bit_floor(budget) / kPanelsPerBudget, kLargestPanel)),
+      scratch_bytes(2 * panel_bytes) {
+  const std::uint64_t step = panel_bytes * kPanelsPerBudget;
+  // Just short of where panels double, residents get two panels less than there, so the coarser cut cannot keep less.
+  resident_bytes = step / 2 + (panel_bytes == kLargestPanel ? budget - step : (budget - step) / 16 * 7);
+  ring_bytes = budget - resident_bytes - scratch_bytes;
+}
+
+std::int64_t BudgetSplit::panel_rows(std::uint64_t row_bytes) const {
+  return static_cast<std::int64_t>(std::max<std::uint64_t>(1, panel_bytes / row_bytes));
+}
+
+std::uint64_t BudgetSplit::cost(std::uint64_t bytes) const {
+  // Small panels are charged for the padding that they would have under a larger budget, for the same reason.
+  return panel_bytes > kLargestBouncedRead ? slot_bytes(bytes) : slot_bytes(bytes) + bytes / 8;
+}
+
+std::uint64_t BudgetSplit::room_for_all(std::uint64_t whole_bytes) const {
+  return minus_or_zero(budget_bytes, whole_bytes + std::min(budget_bytes / 16, 2 * kLargestPanel));
+}
+
+std::uint64_t whole_bytes(const WeightLayout& layout) {
+  return layout.use == WeightUse::kWhole ? stored_bytes({layout.compute_dtype}, layout.shape) : 0;
+}
+
+std::uint64_t budget_needed(std::uint64_t leased_bytes, std::uint64_t row_bytes) {
+  const std::uint64_t fixed = leased_bytes + 2 * kMostPadding;
+  const std::uint64_t panel = std::min(divide_up(fixed, kPanelsPerBudget - 1), kLargestPanel);
+  return std::max(kLeastBudget, fixed + std::max(panel, row_bytes));
+}
+
+void throw_budget_error(std::uint64_t budget_bytes, std::string_view weight, std::uint64_t needed_bytes) {
+  throw BudgetError(fmt::format("A budget of {} is too small{}. The smallest budget that would do is {} ({} bytes).",
+                                format_size(budget_bytes), weight.empty() ? "" : " for " + in_quotes(weight),
+                                format_size_rounded_up(needed_bytes), needed_bytes));
+}
+
+Coldness expected_coldness(WeightUse use) {
+  if (use == WeightUse::kLookup) return kOnlyLookedUp;
+  return use == WeightUse::kRouted ? 2 : 0;
+}
+
+Coldness observed_coldness(WeightUse use, std::uint64_t uses, double usual_uses) {
+  if (uses == 0) return use == WeightUse::kLookup ? kOnlyLookedUp : kUnused;
+  const auto ratio = static_cast<std::uint64_t>(usual_uses / static_cast<double>(uses));
+  return static_cast<Coldness>(std::min<std::uint64_t>(std::bit_width(ratio / 2), kUnused - 1));
+}
+
+std::vector<bool> choose_residents(std::span<const Candidate> panels, const BudgetSplit& split,
+                                   std::uint64_t whole_bytes) {
+  std::uint64_t all_cost = 0;
+  std::uint64_t tables_cost = 0;
+  for (const Candidate& panel : panels) {
+    all_cost += split.cost(panel.bytes);
+    if (panel.coldness == kOnlyLookedUp) tables_cost += split.cost(panel.bytes);
+  }
+  std::vector<bool> resident(panels.size(), all_cost <= split.room_for_all(whole_bytes));
+  if (all_cost <= split.room_for_all(whole_bytes)) return resident;
+  const bool rest_fits = all_cost - tables_cost <= split.room_for_all(whole_bytes);
+  std::uint64_t room = rest_fits ? all_cost : split.room_for_some(whole_bytes);
+
+  // Multiples of the golden ratio: any number of the lowest are spread evenly. Tiny panels cost a request each.
+  const auto rank = [&](std::size_t index) {
+    const Candidate& panel = panels[index];
+    const bool tiny = panel.bytes <= std::min(split.panel_bytes / 4, kLargestBouncedRead);
+    return std::tuple(panel.coldness, !tiny, panel.number * 0x9E3779B97F4A7C15U, index);
+  };
+  std::vector<std::size_t> order(panels.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) { return rank(a) < rank(b); });
+  for (const std::size_t index : order) {
+    const std::uint64_t cost = split.cost(panels[index].bytes);
+    if (cost > room || panels[index].coldness == kOnlyLookedUp) break;
+    room -= cost;
+    resident[index] = true;
+  }
+  return resident;
+}
+
+}  // namespace headrace

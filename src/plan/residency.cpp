@@ -1,0 +1,88 @@
+#include "headrace/residency.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <map>
+
+#include "base/ascii.h"
+#include "plan/budget.h"
+
+namespace headrace {
+namespace {
+
+bool mentions(std::string_view name, std::initializer_list<std::string_view> words) {
+  return std::any_of(words.begin(), words.end(), [&](auto word) { return name.find(word) != std::string_view::npos; });
+}
+
+std::string_view module_of(std::string_view name) {
+  const std::size_t dot = name.rfind('.');
+  return dot == std::string_view::npos ? std::string_view() : name.substr(0, dot);
+}
+
+}  // namespace
+
+WeightUse guess_use(std::string_view name, const Shape& shape) {
+  const std::string path = "." + lower_case(name);
+  if (shape.size() >= 2 && mentions(path, {".experts."})) return WeightUse::kRouted;
+  if (shape.size() != 2) return WeightUse::kWhole;
+  const bool table =
+      mentions(path, {".embed_tokens.", ".embed_in.", ".embed_positions.", "_embeddings.weight", ".wpe."});
+  return table ? WeightUse::kLookup : WeightUse::kProduct;
+}
+
+SmallestBudget smallest_budget(std::span<const WeightLayout> weights) {
+  // One operation may take a module's weight and its bias together.
+  std::map<std::string_view, std::uint64_t> bias_bytes;
+  for (const WeightLayout& weight : weights) {
+    if (weight.name.ends_with("bias")) bias_bytes[module_of(weight.name)] += whole_bytes(weight);
+  }
+  SmallestBudget smallest{kLeastBudget, ""};
+  for (const WeightLayout& weight : weights) {
+    const bool with_bias = weight.use == WeightUse::kWhole && !weight.name.ends_with("bias");
+    const std::uint64_t needed =
+        budget_needed(whole_bytes(weight) + (with_bias ? bias_bytes[module_of(weight.name)] : 0),
+                      stored_row_bytes(weight.format, row_length(weight.shape)));
+    if (needed > smallest.bytes) smallest = {needed, weight.name};
+  }
+  return smallest;
+}
+
+void check_budget(std::span<const WeightLayout> weights, std::uint64_t budget_bytes) {
+  const SmallestBudget smallest = smallest_budget(weights);
+  if (budget_bytes < smallest.bytes) throw_budget_error(budget_bytes, smallest.weight, smallest.bytes);
+}
+
+ResidencyPlan plan_residency(std::span<const WeightLayout> weights, std::uint64_t budget_bytes) {
+  check_budget(weights, budget_bytes);
+  const BudgetSplit split(budget_bytes);
+  std::vector<Candidate> panels;
+  std::vector<std::size_t> owners;
+  std::uint64_t largest_whole_bytes = 0;
+  for (std::size_t index = 0; index < weights.size(); ++index) {
+    const WeightLayout& weight = weights[index];
+    largest_whole_bytes = std::max(largest_whole_bytes, whole_bytes(weight));
+    const std::uint64_t row_bytes = stored_row_bytes(weight.format, row_length(weight.shape));
+    for (std::uint64_t left = stored_bytes(weight.format, weight.shape); left > 0; left -= panels.back().bytes) {
+      const std::uint64_t bytes = std::min(left, split.panel_rows(row_bytes) * row_bytes);
+      panels.push_back({bytes, panels.size(), expected_coldness(weight.use)});
+      owners.push_back(index);
+    }
+  }
+  ResidencyPlan plan;
+  plan.resident_bytes_of.resize(weights.size());
+  const std::vector<bool> resident = choose_residents(panels, split, largest_whole_bytes);
+  for (std::size_t index = 0; index < panels.size(); ++index) {
+    if (resident[index]) {
+      plan.resident_bytes += slot_bytes(panels[index].bytes);
+      plan.resident_bytes_of[owners[index]] += panels[index].bytes;
+    } else if (panels[index].coldness != kOnlyLookedUp) {
+      plan.bytes_read_per_pass += panels[index].bytes;
+    }
+  }
+  const std::uint64_t spare = budget_bytes - plan.resident_bytes;
+  plan.scratch_bytes = std::min(spare, split.scratch_bytes + largest_whole_bytes);
+  plan.staging_bytes = plan.bytes_read_per_pass == 0 ? 0 : std::min(split.ring_bytes, spare - plan.scratch_bytes);
+  return plan;
+}
+
+}  // namespace headrace

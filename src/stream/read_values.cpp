@@ -1,0 +1,130 @@
+// Copying values out of a weight: ranges, whole rows, and a table's entries.
+#include "stream/read_values.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <atomic>
+#include <numeric>
+
+#include "headrace/error.h"
+#include "headrace/text.h"
+#include "kernels/stored_matrix.h"
+#include "stream/pool.h"
+
+namespace headrace {
+namespace {
+
+using detail::Rows;
+using detail::WeightState;
+
+// Reading past this many unwanted bytes costs less than another request.
+constexpr std::uint64_t kLargestGapBytes = 16 * kKiB;
+
+void gather_single_rows(WeightState& weight, std::span<const std::int64_t> indices, std::byte* destination, DType dtype,
+                        const Execution& execution) {
+  std::vector<std::size_t> order(indices.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) { return indices[a] < indices[b]; });
+  const std::int64_t entry_bytes = weight.columns * element_bytes(dtype);
+  detail::Interrupts interrupts(execution.check_interrupt);
+  for (std::size_t begin = 0, end = 0; begin < order.size(); begin = end) {
+    const std::int64_t first_row = indices[order[begin]];
+    detail::Panel& panel = weight.panels[weight.panel_of(first_row)];
+    std::int64_t end_row = first_row + 1;
+    for (; end < order.size(); ++end) {
+      const std::int64_t row = indices[order[end]];
+      if (row >= panel.first_row + panel.rows) break;
+      if (row > end_row && (row - end_row) * weight.row_bytes > kLargestGapBytes) break;
+      end_row = row + 1;
+    }
+    weight.pool->look_up(panel, first_row, end_row, interrupts, [&](const Rows& rows) {
+      for (std::size_t i = begin; i < end; ++i) {
+        const std::int64_t row = indices[order[i]] - first_row;
+        gather_rows(rows.matrix, {&row, 1}, destination + order[i] * entry_bytes, dtype, 1);
+      }
+    });
+    interrupts.poll();
+  }
+}
+
+}  // namespace
+
+void detail::check_values(const WeightState& weight, std::int64_t first, std::int64_t count, DType dtype) {
+  const std::int64_t total = weight.rows * weight.columns;
+  if (first < 0 || count < 0 || first > total || count > total - first) {
+    throw RangeError(fmt::format("{} has {} values, so {} from number {} on cannot be read. Check the range.",
+                                 in_quotes(weight.layout.name), total, count, first));
+  }
+  if (!can_cast(weight.layout.format.dtype, dtype)) {
+    throw ArgumentError(fmt::format("{} is stored as {}, which cannot be read as {}. Ask for its own type.",
+                                    in_quotes(weight.layout.name), dtype_name(weight.layout.format.dtype),
+                                    dtype_name(dtype)));
+  }
+}
+
+void detail::read_values(WeightState& weight, std::int64_t first, std::int64_t count, void* destination, DType dtype,
+                         const Execution& execution, Block staging) {
+  if (count == 0) return;
+  const std::int64_t columns = weight.columns;
+  const auto visit = [&](const Rows& rows) {
+    const std::int64_t start = rows.first_row * columns;
+    const std::int64_t end = std::min(first + count, start + rows.matrix.rows * columns);
+    // A part of a row, then whole rows, then a part of a row.
+    for (std::int64_t at = std::max(first, start); at < end;) {
+      const std::int64_t column = at % columns;
+      const bool whole = column == 0 && end - at >= columns;
+      const StoredMatrix piece = block_of(rows.matrix, (at - start) / columns, whole ? (end - at) / columns : 1, column,
+                                          std::min(columns - column, end - at));
+      convert_rows(piece, static_cast<std::byte*>(destination) + (at - first) * element_bytes(dtype), {dtype},
+                   rows.threads);
+      at += piece.rows * piece.columns;
+    }
+  };
+  weight.pool->walk(weight, first / columns, (first + count - 1) / columns + 1, {true, false, staging}, execution,
+                    visit);
+}
+
+const WeightLayout& Weight::layout() const { return state_->layout; }
+
+void Weight::read(std::int64_t first, std::int64_t count, void* destination, DType dtype,
+                  const Execution& execution) const {
+  detail::check_values(*state_, first, count, dtype);
+  detail::read_values(*state_, first, count, destination, dtype, execution);
+}
+
+std::uint64_t Weight::read_rows(std::int64_t first_row, std::int64_t rows, void* destination, StorageFormat format,
+                                const Execution& execution) const {
+  WeightState& weight = *state_;
+  detail::check_values(weight, first_row * weight.columns, rows * weight.columns, format.dtype);
+  const std::uint64_t row_bytes = stored_row_bytes(format, weight.columns);
+  std::atomic<std::uint64_t> clamped = 0;
+  if (weight.columns == 0) return 0;
+  weight.pool->walk(weight, first_row, first_row + rows, {.in_chunks = true}, execution, [&](const Rows& part) {
+    std::byte* const target = static_cast<std::byte*>(destination) + (part.first_row - first_row) * row_bytes;
+    clamped += convert_rows(part.matrix, target, format, part.threads, Overflow::kClamp);
+  });
+  return clamped;
+}
+
+void Weight::gather(std::span<const std::int64_t> indices, void* destination, DType dtype,
+                    const Execution& execution) const {
+  WeightState& weight = *state_;
+  const std::int64_t entries = weight.layout.shape.empty() ? 0 : weight.layout.shape.front();
+  for (const std::int64_t index : indices) {
+    if (index >= 0 && index < entries) continue;
+    throw RangeError(fmt::format("Index {} is out of range for {}, which has {} rows. Use indices from 0 to {}.", index,
+                                 in_quotes(weight.layout.name), entries, entries - 1));
+  }
+  detail::check_values(weight, 0, 0, dtype);
+  if (weight.rows == 0) return;
+  auto* target = static_cast<std::byte*>(destination);
+  if (weight.rows == entries) return gather_single_rows(weight, indices, target, dtype, execution);
+  const std::int64_t entry_values = weight.rows / entries * weight.columns;
+  for (const std::int64_t index : indices) {
+    detail::read_values(weight, index * entry_values, entry_values, target, dtype, execution);
+    target += entry_values * element_bytes(dtype);
+  }
+}
+
+}  // namespace headrace

@@ -1,0 +1,140 @@
+// A product with a weight that passes through in panels.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+
+#include "headrace/error.h"
+#include "headrace/text.h"
+#include "kernels/stored_matrix.h"
+#include "stream/pool.h"
+
+namespace headrace {
+namespace {
+
+using detail::Rows;
+using detail::WeightState;
+
+// With more rows of x, computing takes so much longer than copying that the processor's cache makes no difference.
+constexpr std::int64_t kMostRowsInChunks = 16;
+
+// The rows and columns of a weight that a view covers.
+struct Region {
+  std::int64_t first_row;
+  std::int64_t rows;
+  std::int64_t first_column;
+  std::int64_t columns;
+  Orientation orientation;
+};
+
+std::optional<Region> region_of(const WeightState& weight, const View& view) {
+  if (view.sizes.size() != 2 || view.strides.size() != 2 || view.offset < 0 || weight.rows == 0) return std::nullopt;
+  if (!is_kernel_dtype(weight.layout.format.dtype)) return std::nullopt;
+  for (const int across : {0, 1}) {
+    const int down = 1 - across;
+    const Region region{view.offset / weight.columns, view.sizes[down], view.offset % weight.columns,
+                        view.sizes[across], across == 0 ? Orientation::kOutIn : Orientation::kInOut};
+    const bool in_step = (region.columns == 1 || view.strides[across] == 1) &&
+                         (region.rows == 1 || view.strides[down] == weight.columns);
+    const bool inside = region.rows > 0 && region.rows <= weight.rows - region.first_row && region.columns > 0 &&
+                        region.columns <= weight.columns - region.first_column;
+    if (in_step && inside) return region;
+  }
+  return std::nullopt;
+}
+
+void check_shapes(const WeightState& weight, const ConstActivations& x, const View& view, const ConstActivations& bias,
+                  const Activations& y) {
+  const bool bias_fits = bias.data == nullptr || (bias.rows == 1 && bias.columns == y.columns);
+  if (x.rows >= 0 && x.rows == y.rows && x.columns == view.sizes[0] && y.columns == view.sizes[1] && bias_fits) return;
+  throw ArgumentError(fmt::format("{} as {} cannot take [{}, {}] to [{}, {}]{}. Check the shapes.",
+                                  in_quotes(weight.layout.name), format_shape(view.sizes), x.rows, x.columns, y.rows,
+                                  y.columns, bias_fits ? "" : fmt::format(" with a bias of {}", bias.columns)));
+}
+
+// Adds the share of the product that rows [offset, offset + rows) of the region make.
+template <typename Multiply>
+void add_share(const ConstMatrix& x, std::int64_t offset, std::int64_t rows, Orientation orientation, const Matrix& y,
+               const Multiply& multiply) {
+  if (orientation == Orientation::kOutIn) {
+    multiply(x, Matrix{y.data + offset, y.rows, rows, y.row_stride});
+  } else {
+    multiply(ConstMatrix{x.data + offset, x.rows, rows, x.row_stride}, y);
+  }
+}
+
+// False if the rows need widening and the scratch cannot hold one.
+bool add_by_gemm(const ConstMatrix& x, const StoredMatrix& part, const Rows& rows, Orientation orientation,
+                 const Matrix& y, Gemm& gemm) {
+  if (part.dtype == DType::kF32) {
+    gemm.multiply_add(x, {static_cast<const float*>(part.data), part.rows, part.columns, part.row_stride}, orientation,
+                      y);
+    return true;
+  }
+  const auto step = static_cast<std::int64_t>(rows.scratch.size() / (part.columns * sizeof(float)));
+  if (step == 0) return false;
+  auto* const wide = reinterpret_cast<float*>(rows.scratch.data());
+  for (std::int64_t row = 0; row < part.rows; row += step) {
+    const std::int64_t count = std::min(step, part.rows - row);
+    convert_rows(block_of(part, row, count, 0, part.columns), wide, {DType::kF32}, rows.threads);
+    add_share(x, row, count, orientation, y, [&](const ConstMatrix& inputs, const Matrix& outputs) {
+      gemm.multiply_add(inputs, {wide, count, part.columns, part.columns}, orientation, outputs);
+    });
+  }
+  return true;
+}
+
+void add_product(WeightState& weight, const ConstMatrix& x, const Region& region, const Matrix& y,
+                 const Execution& execution) {
+  const StorageFormat format = weight.layout.format;
+  const std::int64_t panel_rows = std::min(region.rows, weight.pool->split().panel_rows(weight.row_bytes));
+  const bool by_gemm = execution.gemm != nullptr &&
+                       prefers_gemm(x.rows, {nullptr, format.dtype, panel_rows, region.columns}, region.orientation);
+  const detail::WalkOptions options{
+      .in_chunks = !by_gemm && region.orientation == Orientation::kOutIn && x.rows <= kMostRowsInChunks,
+      .wants_scratch = by_gemm && format.dtype != DType::kF32};
+  weight.pool->walk(
+      weight, region.first_row, region.first_row + region.rows, options, execution, [&](const Rows& rows) {
+        const StoredMatrix part = block_of(rows.matrix, 0, rows.matrix.rows, region.first_column, region.columns);
+        add_share(x, rows.first_row - region.first_row, part.rows, region.orientation, y,
+                  [&](const ConstMatrix& inputs, const Matrix& outputs) {
+                    if (by_gemm && add_by_gemm(inputs, part, rows, region.orientation, outputs, *execution.gemm))
+                      return;
+                    multiply_add(inputs, part, region.orientation, outputs, rows.threads);
+                  });
+      });
+}
+
+}  // namespace
+
+bool Weight::can_multiply(const View& view) const { return region_of(*state_, view).has_value(); }
+
+void Weight::multiply(const ConstActivations& x, const View& view, const ConstActivations& bias, const Activations& y,
+                      const Execution& execution) const {
+  const std::optional<Region> region = region_of(*state_, view);
+  if (!region) {
+    throw ArgumentError(fmt::format("This view of {} cannot be multiplied in panels. Lease the weight instead.",
+                                    in_quotes(state_->layout.name)));
+  }
+  check_shapes(*state_, x, view, bias, y);
+  if (x.rows == 0) return;
+
+  const auto x_count = static_cast<std::size_t>(x.rows * x.columns);
+  const auto y_count = static_cast<std::size_t>(y.rows * y.columns);
+  const auto wide_x = x.dtype == DType::kF32 ? nullptr : std::make_unique_for_overwrite<float[]>(x_count);
+  const auto wide_y = y.dtype == DType::kF32 ? nullptr : std::make_unique_for_overwrite<float[]>(y_count);
+  if (wide_x) cast(x.data, x.dtype, wide_x.get(), DType::kF32, x_count, execution.threads);
+  float* const sums = wide_y ? wide_y.get() : static_cast<float*>(y.data);
+  if (bias.data == nullptr) {
+    std::memset(sums, 0, y_count * sizeof(float));
+  } else {
+    convert_rows({bias.data, bias.dtype, y.rows, y.columns, 0}, sums, {DType::kF32}, execution.threads);
+  }
+  const float* const inputs = wide_x ? wide_x.get() : static_cast<const float*>(x.data);
+  add_product(*state_, {inputs, x.rows, x.columns, x.columns}, *region, {sums, y.rows, y.columns, y.columns},
+              execution);
+  if (wide_y) cast(sums, DType::kF32, y.data, y.dtype, y_count, execution.threads);
+}
+
+}  // namespace headrace
