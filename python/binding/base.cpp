@@ -1,13 +1,16 @@
-// dtype.h, text.h, memory.h and file_system.h.
+// The small headers: dtypes, storage formats, sizes, memory and I/O modes.
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include "binding.h"
 #include "headrace/dtype.h"
 #include "headrace/file_system.h"
+#include "headrace/kernels.h"
 #include "headrace/memory.h"
+#include "headrace/storage.h"
 #include "headrace/text.h"
 
 namespace headrace::binding {
@@ -18,6 +21,17 @@ void bind_base(nb::module_& module) {
   nb::enum_<DType> dtypes(module, "DType");
   for (int i = 0; i < kDTypeCount; ++i) dtypes.value(dtype_name(static_cast<DType>(i)).data(), static_cast<DType>(i));
   module.def("parse_dtype", &parse_dtype, "text"_a);
+  module.def("can_cast", &can_cast, "source"_a, "target"_a);
+  module.def("row_length", &row_length, "shape"_a);
+
+  nb::class_<StorageFormat>(module, "StorageFormat")
+      .def(nb::init<DType, bool>(), "dtype"_a, "scaled"_a = false)
+      .def_ro("dtype", &StorageFormat::dtype)
+      .def_ro("scaled", &StorageFormat::scaled)
+      .def("__eq__", [](const StorageFormat& a, const StorageFormat& b) { return a == b; }, nb::is_operator());
+  module.def("stored_bytes", &stored_bytes, "format"_a, "shape"_a);
+  module.def("check_storage_dtype", &check_storage_dtype, "dtype"_a);
+  module.def("choose_storage", &choose_storage, "current"_a, "shape"_a, "requested"_a.none(), "keep_wide"_a = false);
 
   module.def("parse_size", &parse_size, "text"_a, "whole_bytes"_a = nb::none());
   module.def("format_size", &format_size, "bytes"_a);

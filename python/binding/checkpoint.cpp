@@ -21,8 +21,7 @@ void bind_checkpoint(nb::module_& module) {
 
   nb::class_<TensorInfo>(module, "TensorInfo")
       .def_ro("name", &TensorInfo::name)
-      .def_prop_ro("dtype", [](const TensorInfo& tensor) { return tensor.format.dtype; })
-      .def_prop_ro("scaled", [](const TensorInfo& tensor) { return tensor.format.scaled; })
+      .def_ro("format", &TensorInfo::format, nb::rv_policy::copy)
       .def_ro("shape", &TensorInfo::shape)
       .def_ro("bytes", &TensorInfo::bytes);
 

@@ -19,6 +19,11 @@ inline std::span<std::byte> bytes_of(const Buffer& buffer) {
   return {static_cast<std::byte*>(buffer.data()), buffer.nbytes()};
 }
 
+// The engine's memory as a memoryview. `owner` keeps it alive; without one it is good only during a callback.
+inline nb::object memory_view(const void* data, std::size_t bytes, nb::handle owner = {}) {
+  return nb::ndarray<nb::memview, std::uint8_t>(const_cast<void*>(data), {bytes}, owner).cast(nb::rv_policy::reference);
+}
+
 // Runs Python's signal handlers, so that Ctrl-C stops a long call. Needs no GIL.
 inline void check_signals() {
   const nb::gil_scoped_acquire gil;

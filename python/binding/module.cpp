@@ -40,4 +40,6 @@ NB_MODULE(_engine, module) {
   nb::register_exception_translator(translate);
   bind_base(module);
   bind_checkpoint(module);
+  bind_residency(module);
+  bind_weight_store(module);
 }

@@ -5,17 +5,32 @@ private. Importing this package imports neither PyTorch nor the engine: each nam
 """
 
 import importlib
+from typing import TYPE_CHECKING
 
 from headrace._version import __version__
 from headrace.errors import BudgetError, CheckpointError, HeadraceError
 
-_HOMES: dict[str, str] = {}
+if TYPE_CHECKING:
+    from headrace.loading.entry import load, stream
+    from headrace.streaming.empty import init_empty_weights
+    from headrace.streaming.statistics import stats
+
+_HOMES = {
+    "init_empty_weights": "headrace.streaming.empty",
+    "load": "headrace.loading.entry",
+    "stats": "headrace.streaming.statistics",
+    "stream": "headrace.loading.entry",
+}
 
 __all__ = [
     "BudgetError",
     "CheckpointError",
     "HeadraceError",
     "__version__",
+    "init_empty_weights",
+    "load",
+    "stats",
+    "stream",
 ]
 
 

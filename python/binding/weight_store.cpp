@@ -1,0 +1,151 @@
+// weight_store.h.
+#include "headrace/weight_store.h"
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "binding.h"
+#include "convert.h"
+#include "headrace/error.h"
+
+namespace headrace::binding {
+namespace {
+
+using namespace nb::literals;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// Calls `callback(x, weight, y, out_in)`, where each matrix is (memory, rows, columns, row stride).
+class PythonGemm final : public Gemm {
+ public:
+  explicit PythonGemm(nb::handle callback) : callback_(callback) {}
+
+  void multiply_add(const ConstMatrix& x, const ConstMatrix& weight, Orientation orientation,
+                    const Matrix& y) override {
+    const nb::gil_scoped_acquire gil;
+    callback_(describe(x), describe(weight), describe({y.data, y.rows, y.columns, y.row_stride}),
+              orientation == Orientation::kOutIn);
+  }
+
+ private:
+  static nb::tuple describe(const ConstMatrix& matrix) {
+    const std::size_t bytes = ((matrix.rows - 1) * matrix.row_stride + matrix.columns) * sizeof(float);
+    return nb::make_tuple(memory_view(matrix.data, bytes), matrix.rows, matrix.columns, matrix.row_stride);
+  }
+
+  nb::handle callback_;
+};
+
+Execution on(int threads, Gemm* gemm = nullptr) { return {threads, gemm, check_signals}; }
+
+// The engine trusts its pointers, so their sizes are checked here.
+void* data_for(const Buffer& buffer, std::int64_t count, DType dtype) {
+  if (buffer.nbytes() == static_cast<std::size_t>(count * element_bytes(dtype))) return buffer.data();
+  throw ArgumentError("A tensor's size does not match the weight that it is used with. Check its shape.");
+}
+
+void multiply(const Weight& weight, const Buffer& x, const View& view, const std::optional<Buffer>& bias,
+              const Buffer& y, DType dtype, int threads, nb::handle gemm_callback) {
+  const std::int64_t inputs = view.sizes.at(0);
+  const std::int64_t outputs = view.sizes.at(1);
+  const auto rows = static_cast<std::int64_t>(y.size()) / std::max<std::int64_t>(outputs, 1);
+  PythonGemm gemm(gemm_callback);
+  const nb::gil_scoped_release released;
+  weight.multiply({data_for(x, rows * inputs, dtype), dtype, rows, inputs}, view,
+                  {bias ? data_for(*bias, outputs, dtype) : nullptr, dtype, 1, outputs},
+                  {data_for(y, rows * outputs, dtype), dtype, rows, outputs}, on(threads, &gemm));
+}
+
+void gather(const Weight& weight, const Buffer& indices, const Buffer& destination, DType dtype, int threads) {
+  const Shape& shape = weight.layout().shape;
+  const std::int64_t entry_values = element_count(Shape(shape.begin() + (shape.empty() ? 0 : 1), shape.end()));
+  const auto count = static_cast<std::int64_t>(indices.size());
+  const nb::gil_scoped_release released;
+  weight.gather({static_cast<const std::int64_t*>(data_for(indices, count, DType::kI64)), indices.size()},
+                data_for(destination, count * entry_values, dtype), dtype, on(threads));
+}
+
+using Request = std::tuple<Weight, DType, std::int64_t, std::int64_t, bool>;
+
+nb::object with_leases(WeightStore& store, const std::vector<Request>& wanted, int threads, const nb::callable& use) {
+  std::vector<LeaseRequest> requests;
+  requests.reserve(wanted.size());
+  for (const auto& [weight, dtype, first, count, writable] : wanted) {
+    requests.push_back({&weight, dtype, first, count, writable});
+  }
+  nb::object result;
+  const nb::gil_scoped_release released;
+  store.with_leases(requests, on(threads), [&](const std::vector<Lease>& leases) {
+    const nb::gil_scoped_acquire gil;
+    nb::list views;
+    for (const Lease& lease : leases) {
+      const nb::capsule owner(new Lease(lease), [](void* held) noexcept { delete static_cast<Lease*>(held); });
+      views.append(memory_view(lease.bytes().data(), lease.bytes().size(), owner));
+    }
+    result = use(views);
+  });
+  return result;
+}
+
+}  // namespace
+
+void bind_weight_store(nb::module_& module) {
+  nb::class_<Extent>(module, "Extent").def_ro("bytes", &Extent::bytes);
+  module.def("extent_of", &extent_of, "tensor"_a);
+  module.def(
+      "memory_extent",
+      [](const Buffer& memory) { return memory_extent(bytes_of(memory), std::make_shared<Buffer>(memory)); },
+      "memory"_a);
+
+  nb::class_<StoreStats>(module, "StoreStats")
+      .def_ro("budget_bytes", &StoreStats::budget_bytes)
+      .def_ro("held_bytes", &StoreStats::held_bytes)
+      .def_ro("peak_bytes", &StoreStats::peak_bytes)
+      .def_ro("bytes_read", &StoreStats::bytes_read)
+      .def_ro("bytes_written", &StoreStats::bytes_written)
+      .def_ro("stall_seconds", &StoreStats::stall_seconds)
+      .def_ro("prefetch_hits", &StoreStats::prefetch_hits)
+      .def_ro("prefetch_misses", &StoreStats::prefetch_misses);
+
+  nb::class_<View>(module, "View").def(nb::init<Shape, Shape, std::int64_t>(), "sizes"_a, "strides"_a, "offset"_a);
+
+  nb::class_<Weight>(module, "Weight")
+      .def_prop_ro("layout", &Weight::layout, nb::rv_policy::copy)
+      .def("can_multiply", &Weight::can_multiply, "view"_a)
+      .def("multiply", &multiply, "x"_a, "view"_a, "bias"_a.none(), "y"_a, "dtype"_a, "threads"_a, "gemm"_a)
+      .def("gather", &gather, "indices"_a, "destination"_a, "dtype"_a, "threads"_a)
+      .def(
+          "read",
+          [](const Weight& weight, std::int64_t first, const Buffer& destination, DType dtype, int threads) {
+            const auto count = static_cast<std::int64_t>(destination.nbytes()) / element_bytes(dtype);
+            weight.read(first, count, destination.data(), dtype, on(threads));
+          },
+          "first"_a, "destination"_a, "dtype"_a, "threads"_a, WithoutGil());
+
+  nb::class_<WeightStore>(module, "WeightStore")
+      .def(
+          "__init__",
+          [](WeightStore* self, std::optional<std::uint64_t> budget_bytes, IoMode io,
+             const std::optional<std::filesystem::path>& offload_dir) {
+            new (self) WeightStore({budget_bytes, io, offload_dir.value_or("")});
+          },
+          "budget_bytes"_a = nb::none(), "io"_a = IoMode::kAuto, "offload_dir"_a = nb::none())
+      .def("add", nb::overload_cast<WeightLayout, const std::vector<Extent>&>(&WeightStore::add), "layout"_a,
+           "extents"_a)
+      .def(
+          "add_converted",
+          [](WeightStore& store, const WeightLayout& layout, const Weight& source, int threads) {
+            const Conversion conversion = store.add_converted(layout, source, on(threads));
+            return std::pair(conversion.weight, conversion.clamped);
+          },
+          "layout"_a, "source"_a, "threads"_a, WithoutGil())
+      .def(
+          "load_resident", [](WeightStore& store, nb::handle progress) { store.load_resident(progress_to(progress)); },
+          "progress"_a = nb::none(), WithoutGil())
+      .def("with_leases", &with_leases, "requests"_a, "threads"_a, "use"_a)
+      .def("stats", &WeightStore::stats);
+}
+
+}  // namespace headrace::binding

@@ -1,0 +1,138 @@
+"""`load` and `stream`."""
+
+import os
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from headrace._native import engine
+from headrace.errors import ArgumentError, CheckpointError, HeadraceError
+from headrace.loading import for_diffusers
+from headrace.loading.files import open_checkpoint, read_json_object, without_byte_order_marks
+from headrace.loading.hub import Source, describe
+from headrace.loading.matching import Conventions, match, origin_of
+from headrace.streaming.install import DTypeLike, PathLike, Settings, Size, install
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+# As a model class: whichever generates text for the configuration.
+GENERATES_TEXT = object()
+
+# While it builds a model, transformers changes the default dtype and patches torch.nn.init, for the whole process.
+_building = threading.RLock()
+
+
+def conventions_of(model: torch.nn.Module) -> Conventions:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling is not None and isinstance(model, modeling.PreTrainedModel):
+        from headrace.loading.for_transformers import TransformersConventions
+
+        return TransformersConventions(model)
+    return for_diffusers.DiffusersConventions(model) if hasattr(model, "register_to_config") else Conventions(model)
+
+
+def _build(folder: Path, config: dict[str, Any], source: Source, model_class: Any, dtype: torch.dtype) -> Any:
+    label, name = engine.printable(str(folder / "config.json")), os.fspath(source.name)
+    if config.get("quantization_config"):
+        raise CheckpointError(f"{label} describes a quantized model, which headrace does not run. Use the original.")
+    try:
+        with _building, without_byte_order_marks(folder) as clean:
+            if "_class_name" in config or hasattr(model_class, "register_to_config"):
+                if model_class is GENERATES_TEXT:
+                    raise ArgumentError(f"{label} describes a diffusers model. Open it in Python, with headrace.load.")
+                return for_diffusers.build(config, model_class, name)
+            from headrace.loading import for_transformers
+
+            parsed = for_transformers.read_config(clean, source.trust_remote_code)
+            if model_class is GENERATES_TEXT:
+                model_class = for_transformers.text_class(parsed, label)
+            return for_transformers.build(clean, parsed, model_class, dtype, source.trust_remote_code, name)
+    except HeadraceError:
+        raise
+    except Exception as error:
+        remedy = "Correct it, upgrade the model's library, or pass model_class."
+        if "auto_map" in config and not source.trust_remote_code:
+            remedy = "The model brings its own code: if you trust it, allow that with trust_remote_code."
+        raise CheckpointError(f"No model can be built from {label} ({describe(error)}). {remedy}") from error
+
+
+def load_folder(folder: Path, source: Source, settings: Settings, model_class: Any) -> Any:
+    if (folder / "model_index.json").exists() and not (folder / "config.json").exists():
+        raise CheckpointError(
+            f"{engine.printable(str(folder))} is a diffusers pipeline, not one model. Choose a subfolder, such as "
+            "'unet' or 'transformer'."
+        )
+    config = read_json_object(folder / "config.json")
+    own_file = config.get("transformers_weights")
+    named = isinstance(own_file, str) and Path(own_file).name == own_file and not source.variant
+    stored = open_checkpoint(folder / str(own_file) if named else folder, source.variant)
+    model = _build(folder, config, source, model_class, settings.dtype or torch.float32)
+    install(model, match(conventions_of(model), stored, str(folder), settings.dtype), settings)
+    return model.eval()
+
+
+def load(
+    source: PathLike,
+    *,
+    budget: Size | None = None,
+    host_budget: Size | None = None,
+    dtype: DTypeLike | None = None,
+    storage_dtype: DTypeLike | None = None,
+    device: Any = None,
+    io: str = "auto",
+    offload_dir: PathLike | None = None,
+    model_class: Any = None,
+    variant: str | None = None,
+    subfolder: PathLike | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: PathLike | None = None,
+    local_files_only: bool = False,
+    trust_remote_code: bool = False,
+) -> Any:
+    """Opens a transformers or diffusers model, by Hub name or folder, with at most `budget` of its weights in memory.
+
+    The result is the library's own class, in evaluation mode. `budget` is bytes, or text such as "200MB" or "50%"; by
+    default it is what the machine has free. `dtype` is what the model computes in (float32), and `storage_dtype` what
+    its weights rest in (the file's). `io` is "auto", "direct" or "cached".
+    """
+    settings = Settings.of(budget, host_budget, dtype, storage_dtype, device, io, offload_dir)
+    if not isinstance(source, str | os.PathLike):
+        raise ArgumentError(f"load takes a name or a folder, not a {type(source).__name__}. For a model, use stream.")
+    where = Source(source, variant, subfolder, revision, token, cache_dir, local_files_only, trust_remote_code)
+    return load_folder(where.folder(), where, settings, model_class)
+
+
+def stream(
+    model: Model,
+    checkpoint: PathLike | Mapping[str, torch.Tensor] | None = None,
+    *,
+    budget: Size | None = None,
+    host_budget: Size | None = None,
+    dtype: DTypeLike | None = None,
+    storage_dtype: DTypeLike | None = None,
+    device: Any = None,
+    io: str = "auto",
+    offload_dir: PathLike | None = None,
+) -> Model:
+    """Makes any module keep at most `budget` of its weights in memory, and returns it.
+
+    `checkpoint` is a file, an index, a folder or a state dict. Without one the model keeps its own values, and those
+    that exceed the budget go to `offload_dir`. The other arguments are as for `load`. After an error the model is
+    unchanged.
+    """
+    settings = Settings.of(budget, host_budget, dtype, storage_dtype, device, io, offload_dir)
+    if not isinstance(model, torch.nn.Module):
+        raise ArgumentError(f"stream takes a module, not a {type(model).__name__}. For a name or a folder, use load.")
+    if checkpoint is None:
+        stored, label = None, ""
+    elif isinstance(checkpoint, Mapping):
+        stored, label = {name: origin_of(tensor) for name, tensor in checkpoint.items()}, "The state dict"
+    else:
+        stored, label = open_checkpoint(Path(checkpoint).expanduser()), os.fspath(checkpoint)
+    install(model, match(conventions_of(model), stored, label, settings.dtype), settings)
+    return model

@@ -1,0 +1,206 @@
+"""Building transformers' models, and resolving their checkpoints' names as transformers does."""
+
+import copy
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import conversion_mapping, core_model_loading
+
+from headrace._native import engine
+from headrace.errors import ArgumentError, CheckpointError
+from headrace.loading.files import read_json_object
+from headrace.loading.hub import describe
+from headrace.loading.matching import Conventions, is_persistent, listed
+from headrace.origins import Origin
+from headrace.streaming.empty import init_empty_weights
+from headrace.streaming.install import owner_of
+
+# Buffers that older releases saved, and that models now compute.
+_ONCE_SAVED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
+
+
+def _model_class(config: Any, trust_remote_code: bool) -> Any:
+    architecture = (config.architectures or [""])[0]
+    remote = getattr(config, "auto_map", {}) if trust_remote_code else {}
+    for auto_class, reference in remote.items():
+        if auto_class.startswith("AutoModel") and str(reference).endswith(f".{architecture}"):
+            return getattr(transformers, auto_class)
+    found = getattr(transformers, architecture, None) if architecture else None
+    if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+        return found
+    return _generating_class(config) if "LMHead" in architecture else transformers.AutoModel
+
+
+def _generating_class(config: Any) -> Any:
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
+def text_class(config: Any, label: str) -> Any:
+    auto_class = _generating_class(config)
+    saved_as = (config.architectures or ["a model"])[0]
+    own = getattr(transformers, saved_as, None)
+    known = type(config) in auto_class._model_mapping or auto_class.__name__ in getattr(config, "auto_map", {})
+    if not known or saved_as.endswith("ForMaskedLM") or getattr(own, "main_input_name", "input_ids") != "input_ids":
+        raise ArgumentError(
+            f"{label} describes {engine.printable(saved_as)}, which does not continue text. Open it in Python, with "
+            "headrace.load."
+        )
+    return auto_class
+
+
+def read_config(folder: Path, trust_remote_code: bool) -> Any:
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def build(folder: Path, config: Any, model_class: Any, dtype: torch.dtype, trust_remote_code: bool, name: str) -> Any:
+    model_class = model_class or _model_class(config, trust_remote_code)
+    with init_empty_weights():
+        if issubclass(model_class, transformers.PreTrainedModel):
+            if model_class.config_class is not None and not isinstance(config, model_class.config_class):
+                config = model_class.config_class.from_pretrained(folder)
+            model = model_class._from_config(config, dtype=dtype)
+        else:
+            model = model_class.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+    model.config.name_or_path = model.name_or_path = name
+    if model.can_generate():
+        if (folder / "generation_config.json").exists():
+            read_json_object(folder / "generation_config.json")
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        else:
+            model.generation_config = transformers.GenerationConfig.from_pretrained(
+                folder, config_file_name="config.json", _from_model_config=True
+            )
+    return model
+
+
+def _matches(patterns: Any, name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns or ())
+
+
+class _Conversion:
+    """Stored tensors that transformers turns into one or more parameters."""
+
+    def __init__(self, model: Any, converter: Any, target: str) -> None:
+        self._model, self._converter, self._target = model, converter, target
+        self.parts: dict[str, list[tuple[str, Origin]]] = {pattern: [] for pattern in converter.source_patterns}
+        self._unclaimed: dict[str, torch.Tensor] = {}
+
+    def results(self) -> dict[str, Origin]:
+        try:
+            shapes = self._run(lambda origin: torch.empty(origin.shape, dtype=origin.dtype, device="meta"))
+        except Exception as error:
+            raise CheckpointError(
+                f"The stored parts of {listed([self._target])} do not fit together ({describe(error)}). "
+                "Download the checkpoint again."
+            ) from None
+        if len(shapes) == 1 and (joined := self._in_place(next(iter(shapes.values())).shape)):
+            return dict.fromkeys(shapes, joined)
+        return {
+            name: Origin.computed(empty.shape, empty.dtype, functools.partial(self._claim, name))
+            for name, empty in shapes.items()
+        }
+
+    def _run(self, values_of: Any) -> dict[str, torch.Tensor]:
+        converter = copy.deepcopy(self._converter)
+        for pattern, parts in self.parts.items():
+            for key, origin in parts:
+                converter.add_tensor(self._target, key, pattern, values_of(origin))
+        made = converter.convert(self._target, model=self._model, config=self._model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+
+    def _claim(self, name: str) -> torch.Tensor:
+        if name not in self._unclaimed:
+            self._unclaimed = self._run(Origin.read)
+        return self._unclaimed.pop(name)
+
+    def _in_place(self, shape: torch.Size) -> Origin | None:
+        """Stacking experts, and joining matrices end to end, only put stored rows in another order."""
+        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in self._converter.operations]
+        columns = [[origin for _, origin in parts] for parts in self.parts.values() if parts]
+        if steps == [("MergeModulelist", 0), ("Concatenate", 1)]:
+            pieces = [origin for expert in zip(*columns, strict=True) for origin in expert]
+        elif steps in ([("MergeModulelist", 0)], [("Concatenate", 0)]):
+            pieces = [origin for column in columns for origin in column]
+        else:
+            return None
+        format, row = pieces[0].format, engine.row_length(shape)
+        if any(p.extents is None or p.format != format or engine.row_length(p.shape) != row for p in pieces):
+            return None
+        return Origin.in_place(shape, format, [extent for piece in pieces for extent in piece.extents or ()])
+
+
+class TransformersConventions(Conventions):
+    unties_unequal_weights = True
+    model: Any
+
+    def rename(self, stored: dict[str, Origin]) -> dict[str, Origin]:
+        model, loading = self.model, core_model_loading
+        transforms = conversion_mapping.get_model_conversion_mapping(model)
+        renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
+        converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        expected, prefix = model.state_dict(keep_vars=True), model.base_model_prefix
+        renamed: dict[str, Origin] = {}
+        conversions: dict[str, _Conversion] = {}
+        for key in sorted(stored, key=loading.dot_natural_key):
+            name, pattern = loading.rename_source_key(key, renamings, converters, prefix, expected)
+            if name not in expected and key in expected:
+                name, pattern = key, None
+            if pattern is None or name not in expected:
+                renamed.setdefault(name, stored[key])
+            else:
+                conversion = conversions.setdefault(name, _Conversion(model, by_pattern[pattern], name))
+                conversion.parts[pattern].append((key, stored[key]))
+        for conversion in conversions.values():
+            renamed.update(conversion.results())
+        # Saving reverses these.
+        model._weight_conversions = [each for each in transforms if not hasattr(each, "was_used") or each.was_used()]
+        return renamed
+
+    def may_be_missing(self, name: str) -> bool:
+        return super().may_be_missing(name) or _matches(self.model._keys_to_ignore_on_load_missing, name)
+
+    def may_be_unused(self, name: str) -> bool:
+        return _matches(_ONCE_SAVED, name) or _matches(self.model._keys_to_ignore_on_load_unexpected, name)
+
+    def initial_value(self, name: str, empty: torch.Tensor) -> torch.Tensor | None:
+        """Runs the model's own initialiser on a stand-in for the module, and checks that it set every value."""
+        owner, leaf = owner_of(self.model, name)
+        if is_persistent(self.model, name) and not self.may_be_missing(name):
+            return None
+        unset = torch.nan if empty.is_floating_point() else True if empty.dtype == torch.bool else -(1 << 7)
+        stand_in = copy.copy(owner)
+        for table in ("_parameters", "_buffers"):
+            blanks = {key: old if old is None else old.to("meta") for key, old in getattr(owner, table).items()}
+            if leaf in blanks:
+                blanks[leaf] = torch.full_like(empty, unset, device="cpu")
+            stand_in.__dict__[table] = blanks
+        path = name.split(".")
+        parents = (self.model.get_submodule(".".join(path[:depth])) for depth in reversed(range(len(path))))
+        with torch.no_grad():
+            next(p for p in parents if isinstance(p, transformers.PreTrainedModel))._init_weights(stand_in)
+        value: torch.Tensor = getattr(stand_in, leaf)
+        if value.is_meta or (value.isnan().any() if value.is_floating_point() else (value == unset).all()):
+            return None
+        return value
+
+    def is_kept_wide(self, name: str) -> bool:
+        kept = [*(self.model._keep_in_fp32_modules or ()), *(self.model._keep_in_fp32_modules_strict or ())]
+        return _matches([glob.replace("*", ".*") for glob in kept], name)
+
+    def dtype_of(self, name: str, tensor: torch.Tensor, asked: torch.dtype | None) -> torch.dtype:
+        dtype = asked or torch.float32
+        if _matches([glob.replace("*", ".*") for glob in self.model._get_dtype_plan(dtype)], name):
+            return torch.float32
+        # The constructor's choice stands where it differs from the model's, and for what it computes.
+        own_choice = tensor.dtype != self._built_in or not is_persistent(self.model, name)
+        return tensor.dtype if own_choice and tensor.dtype.itemsize >= 4 else dtype
+
+    @functools.cached_property
+    def _built_in(self) -> torch.dtype:
+        floats = [parameter for parameter in self.model.parameters() if parameter.is_floating_point()]
+        return max(floats, key=torch.Tensor.numel).dtype if floats else torch.float32

@@ -1,0 +1,147 @@
+"""Pairs a model's tensors with their values, and reports what does not fit."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+
+from headrace._native import engine
+from headrace.errors import ArgumentError, CheckpointError
+from headrace.origins import Origin
+from headrace.streaming.cells import CellView
+from headrace.streaming.install import Slot, owner_of
+
+
+class Conventions:
+    """How the models of a library relate to their checkpoints. These are the rules for a plain module."""
+
+    unties_unequal_weights = False
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.model = model
+
+    def rename(self, stored: dict[str, Origin]) -> dict[str, Origin]:
+        """The checkpoint under the model's names."""
+        return stored
+
+    def may_be_missing(self, name: str) -> bool:
+        return name.endswith("num_batches_tracked")
+
+    def may_be_unused(self, name: str) -> bool:
+        return False
+
+    def initial_value(self, name: str, empty: torch.Tensor) -> torch.Tensor | None:
+        """What a tensor that was built without values should hold, if the library knows."""
+        return None
+
+    def is_kept_wide(self, name: str) -> bool:
+        return any(f".{part}." in f".{name}." for part in getattr(self.model, "_keep_in_fp32_modules", None) or ())
+
+    def dtype_of(self, name: str, tensor: torch.Tensor, asked: torch.dtype | None) -> torch.dtype:
+        """For floating-point tensors."""
+        if self.is_kept_wide(name):
+            return torch.float32
+        return asked or (torch.float64 if tensor.dtype == torch.float64 else torch.float32)
+
+
+def listed(names: Iterable[str]) -> str:
+    shown = [f"'{engine.printable(name)}'" for name in names]
+    return ", ".join(shown[:5]) + (f" and {len(shown) - 5} more" if len(shown) > 5 else "")
+
+
+def is_persistent(model: torch.nn.Module, name: str) -> bool:
+    owner, leaf = owner_of(model, name)
+    return leaf not in owner._non_persistent_buffers_set
+
+
+def tied_groups(named: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[list[str], torch.Tensor]]:
+    groups: dict[int, tuple[list[str], torch.Tensor]] = {}
+    for name, tensor in named:
+        groups.setdefault(id(tensor), ([], tensor))[0].append(name)
+    return iter(groups.values())
+
+
+def origin_of(tensor: torch.Tensor) -> Origin:
+    """The values that a tensor has now."""
+    if not isinstance(tensor, CellView):
+        return Origin.of_tensor(tensor)
+    return tensor._cell.origin() if tensor._is_whole() else Origin.computed(tensor.shape, tensor.dtype, tensor._values)
+
+
+def _split_ties(names: list[str], stored: dict[str, Origin], untie: bool) -> list[tuple[list[str], Origin]]:
+    present = [name for name in names if name in stored]
+    if not untie:
+        return [(names, stored[present[-1]])]
+    groups = [(list(names), stored[present[0]])]
+    for name in present[1:]:
+        if not stored[name].equals(groups[0][1]):
+            groups[0][0].remove(name)
+            groups.append(([name], stored[name]))
+    return groups
+
+
+def _all_groups(model: torch.nn.Module) -> Iterator[tuple[list[str], torch.Tensor, bool]]:
+    listings: list[Callable[..., Iterable[tuple[str, torch.Tensor]]]] = [model.named_parameters, model.named_buffers]
+    for listing in listings:
+        for names, tensor in tied_groups(listing(remove_duplicate=False)):
+            if torch.nn.parameter.is_lazy(tensor):
+                raise ArgumentError(f"{listed(names)} has no shape yet. Run the model once before streaming it.")
+            yield names, tensor, listing is listings[0]
+
+
+def match(
+    conventions: Conventions, stored: dict[str, Origin] | None, source: str, asked: torch.dtype | None
+) -> list[Slot]:
+    """The slots that have to change. With no checkpoint, the model keeps its own values."""
+    model, source = conventions.model, engine.printable(source)
+    found = {} if stored is None else conventions.rename(stored)
+    slots, missing, valueless = [], [], []
+    unused = dict.fromkeys(found)
+    for names, tensor, is_parameter in _all_groups(model):
+        dtype = conventions.dtype_of(names[0], tensor, asked) if tensor.is_floating_point() else tensor.dtype
+        expected = stored is not None and any(is_persistent(model, name) for name in names)
+        for name in names:
+            unused.pop(name, None)
+        if expected and any(name in found for name in names):
+            for name in names:
+                if name in found and found[name].shape != tensor.shape and not _is_boxed_scalar(found[name], tensor):
+                    raise CheckpointError(
+                        f"{source} holds {listed([name])} with the shape {list(found[name].shape)}, but the model's "
+                        f"is {list(tensor.shape)}. Use the configuration that the checkpoint was saved with."
+                    )
+            groups = _split_ties(names, found, conventions.unties_unequal_weights)
+        elif expected and not all(conventions.may_be_missing(name) for name in names):
+            missing.append(names[0])
+            continue
+        elif not tensor.is_meta:
+            groups = [(names, origin_of(tensor))] if is_parameter or dtype != tensor.dtype else []
+        elif (value := conventions.initial_value(names[0], tensor)) is not None:
+            groups = [(names, Origin.of_tensor(value))]
+        else:
+            valueless.append(names[0])
+            continue
+        for group, origin in groups:
+            shaped = origin.reshaped(tensor.shape)
+            slots.append(Slot(group, is_parameter, shaped, dtype, conventions.is_kept_wide(group[0])))
+
+    extra = [name for name in unused if not conventions.may_be_unused(name)]
+    if missing:
+        raise CheckpointError(
+            f"{source} lacks {len(missing)} of the tensors of {type(model).__name__}: {listed(missing)}. "
+            + (f"It has others that the model lacks: {listed(extra)}. " if extra else "")
+            + "Use the model class and configuration that it was saved from, or download it again."
+        )
+    if valueless:
+        raise CheckpointError(
+            f"There are no values for {listed(valueless)}: the model has them on the meta device, and "
+            + ("no checkpoint was given. Pass one." if stored is None else f"{source} does not hold them.")
+            + " Buffers that the constructor computes are real if you build under headrace.init_empty_weights()."
+        )
+    if extra:
+        warnings.warn(f"{type(model).__name__} does not use these tensors of {source}: {listed(extra)}.", stacklevel=3)
+    return slots
+
+
+def _is_boxed_scalar(origin: Origin, tensor: torch.Tensor) -> bool:
+    """Old checkpoints hold scalars as vectors of one, which `load_state_dict` accepts."""
+    return tensor.dim() == 0 and origin.shape == (1,)

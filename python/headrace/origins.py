@@ -1,0 +1,77 @@
+"""Where a tensor's values rest before a store has them."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from headrace._native import buffer, engine, engine_dtype, torch_dtype
+
+_PASSING_BUDGET = 8 << 20
+_COMPARED_AT_ONCE = 1 << 20
+
+
+def _passing_weight(shape: Sequence[int], format: engine.StorageFormat, extents: list[engine.Extent]) -> engine.Weight:
+    """A weight in a small store of its own, for reading once."""
+    store = engine.WeightStore(_PASSING_BUDGET + 16 * engine.row_length(shape))
+    return store.add(engine.WeightLayout("", shape, format, engine.WeightUse.lookup, format.dtype), extents)
+
+
+@dataclasses.dataclass(eq=False)
+class Origin:
+    shape: torch.Size
+    format: engine.StorageFormat
+    # Set if a store can use the bytes where they are, for as long as it likes.
+    extents: list[engine.Extent] | None
+    open: Callable[[], engine.Weight]
+
+    @staticmethod
+    def in_place(shape: Sequence[int], format: engine.StorageFormat, extents: list[engine.Extent]) -> "Origin":
+        return Origin(torch.Size(shape), format, extents, lambda: _passing_weight(shape, format, extents))
+
+    @staticmethod
+    def of_file(tensor: engine.TensorInfo) -> "Origin":
+        return Origin.in_place(tensor.shape, tensor.format, [engine.extent_of(tensor)])
+
+    @staticmethod
+    def of_tensor(tensor: torch.Tensor) -> "Origin":
+        return Origin.computed(tensor.shape, tensor.dtype, lambda: tensor)
+
+    @staticmethod
+    def computed(shape: Sequence[int], dtype: torch.dtype, compute: Callable[[], torch.Tensor]) -> "Origin":
+        format = engine.StorageFormat(engine_dtype(dtype))
+
+        def open() -> engine.Weight:
+            values = compute().detach().to("cpu", dtype).resolve_conj().resolve_neg().contiguous()
+            return _passing_weight(shape, format, [engine.memory_extent(buffer(values))] if values.numel() else [])
+
+        return Origin(torch.Size(shape), format, None, open)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """One that holds the values exactly."""
+        return torch.float32 if self.format.scaled else torch_dtype(self.format.dtype)
+
+    def reshaped(self, shape: torch.Size) -> "Origin":
+        return self if shape == self.shape else Origin.computed(shape, self.dtype, self.read)
+
+    def read(self) -> torch.Tensor:
+        return self._read(self.open(), 0, math.prod(self.shape)).view(self.shape)
+
+    def _read(self, weight: engine.Weight, first: int, count: int) -> torch.Tensor:
+        values = torch.empty(count, dtype=self.dtype, device="cpu")
+        if count:
+            weight.read(first, buffer(values), engine_dtype(self.dtype), torch.get_num_threads())
+        return values
+
+    def equals(self, other: "Origin") -> bool:
+        if self.shape != other.shape:
+            return False
+        total, mine, theirs = math.prod(self.shape), self.open(), other.open()
+        for first in range(0, total, _COMPARED_AT_ONCE):
+            count = min(_COMPARED_AT_ONCE, total - first)
+            a, b = self._read(mine, first, count), other._read(theirs, first, count)
+            if not (torch.equal(a, b) if a.dtype == b.dtype else torch.equal(a.double(), b.double())):
+                return False
+        return True

@@ -1,0 +1,1 @@
+"""Handle tensors: parameters whose values rest in a WeightStore."""

@@ -1,0 +1,127 @@
+"""What a handle is: a strided view of a cell, which names one weight in a store."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+
+from headrace._native import buffer, engine, engine_dtype, torch_dtype
+from headrace.origins import Origin
+
+_CPU = torch.device("cpu")
+_numbers = itertools.count()
+_cells: weakref.WeakValueDictionary[int, "Cell"] = weakref.WeakValueDictionary()
+
+
+class Cell:
+    """The current values of one tensor and its views. Weights are immutable, so an edit puts a new one here."""
+
+    def __init__(self, store: engine.WeightStore, weight: engine.Weight, extents: list[engine.Extent] | None) -> None:
+        self.store = store
+        self.set(weight, extents)
+        self.number = next(_numbers)
+        _cells[self.number] = self
+
+    def set(self, weight: engine.Weight, extents: list[engine.Extent] | None) -> None:
+        """`extents` are where the weight rests, if that is outside the store."""
+        layout = weight.layout
+        self.weight, self.extents, self.layout = weight, extents, layout
+        self.shape = torch.Size(layout.shape)
+        self.stored_dtype = torch_dtype(layout.format.dtype)
+
+    def fork(self) -> "Cell":
+        """A cell with the same values, at no cost, which later edits do not share."""
+        return Cell(self.store, self.weight, self.extents)
+
+    def origin(self) -> Origin:
+        weight = self.weight
+        return Origin(self.shape, self.layout.format, self.extents, lambda: weight)
+
+    def holding(self, values: torch.Tensor) -> engine.Weight:
+        """A weight of this name with a copy of `values`."""
+        origin, old = Origin.of_tensor(values), self.layout
+        layout = engine.WeightLayout(old.name, origin.shape, origin.format, old.use, origin.format.dtype)
+        return self.store.add_converted(layout, origin.open(), torch.get_num_threads())[0]
+
+
+def cell_of(id_tensor: torch.Tensor) -> Cell:
+    return _cells[int(id_tensor)]
+
+
+def new_id(cell: Cell) -> torch.Tensor:
+    with torch.inference_mode(False):
+        id_tensor = torch.tensor(cell.number, device="cpu")
+    # Compiled graphs save the id alone for their backward pass.
+    id_tensor.__dict__["_cell"] = cell
+    return id_tensor
+
+
+def span_of(sizes: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from a view's first to its last."""
+    return 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+
+
+class CellView(torch.Tensor):
+    """A tensor with a shape, strides and a dtype, and no data. `Handle` adds the behaviour."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    _id: torch.Tensor
+    _cell: Cell
+    # The tensor's own metadata again: asking PyTorch for it goes through __torch_function__.
+    _sizes: tuple[int, ...]
+    _strides: tuple[int, ...]
+    _offset: int
+    _dtype: torch.dtype
+
+    @classmethod
+    def make(
+        cls,
+        id_tensor: torch.Tensor,
+        cell: Cell,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        offset: int,
+        dtype: torch.dtype,
+    ) -> Self:
+        # An inference tensor could not be a view of a parameter.
+        with torch.inference_mode(False):
+            view: Self = torch.Tensor._make_wrapper_subclass(
+                cls, sizes, strides=strides, storage_offset=offset, dtype=dtype, device=_CPU
+            )
+        view.__dict__.update(
+            _id=id_tensor, _cell=cell, _sizes=tuple(sizes), _strides=tuple(strides), _offset=offset, _dtype=dtype
+        )
+        return view
+
+    @classmethod
+    def of_cell(cls, cell: Cell, dtype: torch.dtype) -> Self:
+        return cls.make(new_id(cell), cell, cell.shape, torch.empty(cell.shape, device="meta").stride(), 0, dtype)
+
+    def _viewed(self, sizes: Sequence[int], strides: Sequence[int], offset: int) -> Self:
+        return self.make(self._id, self._cell, sizes, strides, offset, self._dtype)
+
+    def _forked(self, dtype: torch.dtype) -> Self:
+        cell = self._cell.fork()
+        return self.make(new_id(cell), cell, self._sizes, self._strides, self._offset, dtype)
+
+    def _adopting(self, values: torch.Tensor) -> Self:
+        """A handle to a copy of `values`, in the same store and under the same name."""
+        return self.of_cell(Cell(self._cell.store, self._cell.holding(values), None), values.dtype)
+
+    def _stand_in(self) -> torch.Tensor:
+        """The same view of a meta tensor."""
+        base = torch.empty(self._cell.shape.numel(), dtype=self._dtype, device="meta")
+        return base.as_strided(self._sizes, self._strides, self._offset)
+
+    def _is_whole(self) -> bool:
+        return self._sizes == self._cell.shape and self._offset == 0 and self._stand_in().is_contiguous()
+
+    def _values(self) -> torch.Tensor:
+        """An ordinary tensor with the same values and strides. It is the caller's, and outside the budget."""
+        flat = torch.empty(span_of(self._sizes, self._strides), dtype=self._dtype, device=_CPU)
+        if flat.numel():
+            self._cell.weight.read(self._offset, buffer(flat), engine_dtype(self._dtype), torch.get_num_threads())
+        return flat.as_strided(self._sizes, self._strides)

@@ -1,0 +1,147 @@
+"""Chooses how each operator runs on handles: as a view, fused, from metadata alone, or on leases."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from headrace.streaming import fused
+from headrace.streaming.cells import CellView
+from headrace.streaming.leases import Arguments, Keywords, LeasedCall, call_with
+
+aten = torch.ops.aten
+
+# A route returns None for arguments that it does not take, and the operator then runs on leases.
+Route = Callable[..., Any]
+
+_CASTABLE = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_NEED_NO_VALUES = {
+    *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like, aten.randn_like),
+    *(aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full),
+}
+# Their results would need more than sizes and strides to describe.
+_REINTERPRETING_VIEWS = {
+    *(aten.view.dtype, aten.view_as_real.default, aten.view_as_complex.default),
+    *(aten._conj.default, aten._neg_view.default),
+}
+
+
+def _same_view(handle: CellView) -> CellView:
+    return handle._viewed(handle._sizes, handle._strides, handle._offset)
+
+
+def _transposed(handle: CellView) -> CellView | None:
+    return handle._viewed(handle._sizes[::-1], handle._strides[::-1], handle._offset) if handle.dim() <= 2 else None
+
+
+def _view(func: Any, handle: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(handle, CellView):
+        return None
+    result = call_with(func, (handle._stand_in(), *args), kwargs, CellView._stand_in)
+    if isinstance(result, torch.Tensor):
+        return handle._viewed(result.shape, result.stride(), result.storage_offset())
+    return [handle._viewed(part.shape, part.stride(), part.storage_offset()) for part in result]
+
+
+def _without_values(func: Any, handle: CellView, *args: Any, **kwargs: Any) -> Any:
+    return func(handle._stand_in(), *args, **(kwargs | {"device": kwargs.get("device") or handle.device}))
+
+
+def _on_a_copy(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """For results that are as large as the weight, and the caller's anyway."""
+    return call_with(func, args, kwargs, CellView._values)
+
+
+def _clone(handle: CellView, memory_format: torch.memory_format | None = None) -> torch.Tensor:
+    values, wanted = handle._values(), aten.clone(handle._stand_in(), memory_format=memory_format)
+    return values if values.stride() == wanted.stride() else aten.clone(values, memory_format=memory_format)
+
+
+def _holds_exactly(handle: CellView) -> bool:
+    """Whether the handle's dtype loses nothing of what is stored, so that a further cast may start from that."""
+    stored, shown = handle._cell.stored_dtype, handle._dtype
+    if handle._cell.layout.format.scaled:
+        return shown.itemsize >= 4
+    return stored == shown or shown.itemsize > stored.itemsize
+
+
+def _to_copy(handle: CellView, **options: Any) -> torch.Tensor:
+    wanted = aten._to_copy(handle._stand_in(), **(options | {"device": "meta", "pin_memory": False}))
+    device = options.get("device") or handle.device
+    if device.type == "meta":
+        return wanted  # type: ignore[no-any-return]
+    if device.type != "cpu" or options.get("pin_memory") or wanted.dtype not in _CASTABLE:
+        return aten._to_copy(handle._values(), **options)  # type: ignore[no-any-return]
+    if handle._dtype in _CASTABLE and wanted.stride() == handle._strides and _holds_exactly(handle):
+        return handle._forked(wanted.dtype)
+    values: torch.Tensor = aten._to_copy(handle._values(), **options)
+    return handle._adopting(values) if handle._is_whole() else values
+
+
+def _copy_(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor | None:
+    values = source._values() if isinstance(source, CellView) else source
+    if not isinstance(target, CellView):
+        return target.copy_(values)
+    if not target._is_whole():
+        return None
+    # The old values are not needed, so the weight need not fit in the budget.
+    target._cell.set(target._cell.holding(values.to(target._dtype).expand(target._sizes)), None)
+    return target
+
+
+def _one_at_a_time(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """A `_foreach` operator would otherwise need all its weights at once."""
+    count = len(args[0])
+    if count < 2 or any(isinstance(value, torch.Tensor) and value.dim() for value in args) or "out" in kwargs:
+        return None
+    parts = [
+        func(*(value[index : index + 1] if isinstance(value, list) else value for value in args), **kwargs)
+        for index in range(count)
+    ]
+    return [tensor for part in parts for tensor in part or ()]
+
+
+def _decomposed(func: Any, *args: Any, **kwargs: Any) -> Any:
+    return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+_SPECIAL: dict[Any, Route] = {
+    aten.detach.default: _same_view,
+    aten.alias.default: _same_view,
+    aten.t.default: _transposed,
+    aten.clone.default: _clone,
+    aten._to_copy.default: _to_copy,
+    aten.copy_.default: _copy_,
+    aten.is_same_size.default: lambda a, b: a.shape == b.shape,
+    **fused.FUSED,
+}
+
+
+@functools.cache
+def route_of(func: Any) -> Route | None:
+    name = func.name()
+    if func in _SPECIAL:
+        return _SPECIAL[func]
+    if name == "transformers::grouped_mm_fallback":
+        return fused.grouped_mm
+    if func.overloadpacket in _NEED_NO_VALUES and not func._schema.is_mutable:
+        return functools.partial(_without_values, func)
+    # Under inference_mode these arrive whole.
+    if torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd"):
+        return functools.partial(_decomposed, func)
+    if func in _REINTERPRETING_VIEWS:
+        return functools.partial(_on_a_copy, func)
+    if (func.is_view and func.namespace == "aten") or func is aten._unsafe_view.default:
+        return functools.partial(_view, func)
+    if name.startswith("aten::_foreach_"):
+        return functools.partial(_one_at_a_time, func)
+    return None
+
+
+def dispatch(func: Any, args: Arguments, kwargs: Keywords) -> Any:
+    route = route_of(func)
+    result = None if route is None else route(*args, **kwargs)
+    if result is None and getattr(route, "func", None) is not _decomposed:
+        return LeasedCall(func, args, kwargs).run()
+    return result if func._schema.returns else None

@@ -1,0 +1,164 @@
+"""Operations that run on a weight's stored bytes. Each returns None for arguments that it does not take."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from headrace._native import buffer, engine, engine_dtype
+from headrace.streaming.cells import Cell, CellView
+
+aten = torch.ops.aten
+
+_ACTIVATION_DTYPES = {dtype: engine_dtype(dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)}
+
+_Matrix = tuple[memoryview, int, int, int]
+
+
+def _gemm(x: _Matrix, weight: _Matrix, y: _Matrix, out_in: bool) -> None:
+    inputs, wide, sums = (
+        torch.frombuffer(memory, dtype=torch.float32).as_strided((rows, columns), (stride, 1))
+        for memory, rows, columns, stride in (x, weight, y)
+    )
+    sums.addmm_(inputs, wide.t() if out_in else wide)
+
+
+def multiply_cell(
+    cell: Cell, view: engine.View, x: torch.Tensor, bias: torch.Tensor | None, outputs: int
+) -> torch.Tensor:
+    """x @ view + bias, for any number of leading dimensions."""
+    x = x.contiguous()
+    y = x.new_empty((*x.shape[:-1], outputs))
+    bias_memory = None if bias is None else buffer(bias.contiguous())
+    dtype = _ACTIVATION_DTYPES[x.dtype]
+    cell.weight.multiply(buffer(x), view, bias_memory, buffer(y), dtype, torch.get_num_threads(), _gemm)
+    return y
+
+
+def gather_cell(cell: Cell, indices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    rows = torch.empty((*indices.shape, *cell.shape[1:]), dtype=dtype, device="cpu")
+    if rows.numel():
+        cell.weight.gather(
+            buffer(indices.long().contiguous()), buffer(rows), engine_dtype(dtype), torch.get_num_threads()
+        )
+    return rows
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_neg()
+
+
+def multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, transposed: bool = False) -> Any:
+    """x @ weight + bias, or with the weight's transpose."""
+    if not isinstance(weight, CellView) or isinstance(x, CellView) or len(weight._sizes) != 2:
+        return None
+    sizes, strides = (weight._sizes[::-1], weight._strides[::-1]) if transposed else (weight._sizes, weight._strides)
+    dtype = weight._dtype
+    if dtype not in _ACTIVATION_DTYPES or x.dtype != dtype or not _is_ordinary(x):
+        return None
+    if x.shape[-1:] != sizes[:1] or x.numel() == 0:
+        return None
+    view = engine.View(sizes, strides, weight._offset)
+    if not weight._cell.weight.can_multiply(view):
+        return None
+    if bias is not None:
+        bias = bias._values() if isinstance(bias, CellView) else bias
+        if bias.shape != sizes[1:] or bias.dtype != dtype or not _is_ordinary(bias):
+            return None
+    return multiply_cell(weight._cell, view, x, bias, sizes[1])
+
+
+def _mm(a: torch.Tensor, b: torch.Tensor) -> Any:
+    if a.dim() != 2 or b.dim() != 2:
+        return None
+    if isinstance(b, CellView):
+        return multiply(a._values() if isinstance(a, CellView) else a, b)
+    product = multiply(b.t(), a, transposed=True)
+    return None if product is None else product.t().contiguous()
+
+
+def _addmm(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+    if a.dim() == 2 and beta == 1 and alpha == 1 and (result := multiply(a, b, bias)) is not None:
+        return result
+    if bias.dtype != a.dtype or not (isinstance(a, CellView) or isinstance(b, CellView)):
+        return None
+    if (product := _mm(a, b)) is None:
+        return None
+    addend = (bias._values() if isinstance(bias, CellView) else bias).expand_as(product)
+    return product.mul_(alpha) if beta == 0 else product.mul_(alpha).add_(addend, alpha=beta)
+
+
+def _mv(matrix: torch.Tensor, vector: torch.Tensor) -> Any:
+    return multiply(vector, matrix, transposed=True) if vector.dim() == 1 else None
+
+
+def _entry(stack: CellView, index: int) -> CellView:
+    return stack._viewed(stack._sizes[1:], stack._strides[1:], stack._offset + index * stack._strides[0])
+
+
+def _each(inputs: Sequence[torch.Tensor], stack: CellView) -> list[torch.Tensor] | None:
+    """Each input times its own entry of the stack. An entry with no rows to multiply is not read."""
+    products = []
+    for index, x in enumerate(inputs):
+        product = multiply(x, _entry(stack, index)) if x.shape[0] else x.new_empty((0, stack._sizes[2]))
+        if product is None:
+            return None
+        products.append(product)
+    return products
+
+
+def _bmm(a: torch.Tensor, b: torch.Tensor) -> Any:
+    if not isinstance(b, CellView) or a.dim() != 3 or len(b._sizes) != 3 or not a.shape[0] == b._sizes[0] > 0:
+        return None
+    if b._strides[0] == 0:  # `linear` expands its weight when the input is not contiguous.
+        return multiply(a, _entry(b, 0))
+    products = _each(a.unbind(), b)
+    return None if products is None else torch.stack(products)
+
+
+def grouped_mm(
+    a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor | None = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
+    if not isinstance(b, CellView) or offs is None or bias is not None or out_dtype not in (None, a.dtype):
+        return None
+    if a.dim() != 2 or len(b._sizes) != 3 or offs.shape != b._sizes[:1]:
+        return None
+    *groups, unrouted = a.tensor_split(offs.tolist())
+    products = _each(groups, b)
+    return None if products is None else torch.cat([*products, a.new_zeros((unrouted.shape[0], b._sizes[2]))])
+
+
+def _rows(table: torch.Tensor, indices: torch.Tensor) -> Any:
+    if not isinstance(table, CellView) or isinstance(indices, CellView) or not table._sizes or not table._is_whole():
+        return None
+    if indices.dtype not in (torch.int32, torch.int64) or not _is_ordinary(indices):
+        return None
+    return gather_cell(table._cell, indices, table._dtype)
+
+
+def _embedding(table: torch.Tensor, indices: torch.Tensor, *_for_backward: Any) -> Any:
+    return _rows(table, indices) if table.dim() == 2 else None
+
+
+def _index_select(table: torch.Tensor, dim: int, indices: torch.Tensor) -> Any:
+    return _rows(table, indices.view(-1)) if dim in (0, -table.dim()) and indices.dim() <= 1 else None
+
+
+def _index(table: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Any:
+    first = indices[0] if len(indices) == 1 else None
+    if first is None or table.dim() == 0 or first.dtype not in (torch.int32, torch.int64):
+        return None
+    count = table.shape[0]
+    return _rows(table, torch.where((first < 0) & (first >= -count), first + count, first))
+
+
+FUSED: dict[Any, Callable[..., Any]] = {
+    aten.mm.default: _mm,
+    aten.addmm.default: _addmm,
+    aten.mv.default: _mv,
+    aten.bmm.default: _bmm,
+    aten._grouped_mm.default: grouped_mm,
+    aten.embedding.default: _embedding,
+    aten.index_select.default: _index_select,
+    aten.index.Tensor: _index,
+}

@@ -1,0 +1,147 @@
+"""Puts a model's weights into a new store, and handles in their places."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from headrace._native import dtype_argument, engine, engine_dtype, size_argument
+from headrace.errors import ArgumentError
+from headrace.origins import Origin
+from headrace.streaming.cells import Cell
+from headrace.streaming.handle import Handle
+
+COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+Size = int | float | str
+DTypeLike = torch.dtype | str
+PathLike = str | os.PathLike[str]
+
+
+@dataclasses.dataclass
+class Settings:
+    """The arguments that `load` and `stream` share, checked."""
+
+    budget: Size | None
+    dtype: torch.dtype | None
+    storage_dtype: engine.DType | None
+    io: engine.IoMode
+    offload_dir: Path | None
+    progress: Callable[[int, int], None] | None = None
+
+    @staticmethod
+    def of(
+        budget: Size | None = None,
+        host_budget: Size | None = None,
+        dtype: DTypeLike | None = None,
+        storage_dtype: DTypeLike | None = None,
+        device: Any = None,
+        io: str = "auto",
+        offload_dir: PathLike | None = None,
+    ) -> "Settings":
+        for size in (budget, host_budget):
+            if size is not None:
+                size_argument(size, 0)
+        if str(device).partition(":")[0] not in ("None", "cpu"):
+            raise ArgumentError(f"headrace computes on the CPU, so it cannot use the device {device!r}. Leave it out.")
+        compute = None if dtype is None else dtype_argument(dtype)
+        if compute is not None and compute not in COMPUTE_DTYPES:
+            raise ArgumentError(
+                f"A model cannot compute in {compute}. Use float32, bfloat16 or float16, and storage_dtype for fp8."
+            )
+        storage = None if storage_dtype is None else engine_dtype(dtype_argument(storage_dtype))
+        if storage is not None:
+            engine.check_storage_dtype(storage)
+        folder = None if offload_dir is None else Path(offload_dir).expanduser().absolute()
+        return Settings(budget, compute, storage, engine.parse_io_mode(str(io)), folder)
+
+
+@dataclasses.dataclass
+class Slot:
+    """One tensor of a model, under all its names, and what it is to hold."""
+
+    names: list[str]
+    is_parameter: bool
+    origin: Origin
+    dtype: torch.dtype
+    keep_wide: bool = False
+
+
+def owner_of(model: torch.nn.Module, name: str) -> tuple[torch.nn.Module, str]:
+    path, _, leaf = name.rpartition(".")
+    return model.get_submodule(path), leaf
+
+
+def _use_of(model: torch.nn.Module, slot: Slot) -> engine.WeightUse:
+    guess = engine.guess_use(slot.names[0], slot.origin.shape)
+    if len(slot.origin.shape) != 2 or guess == engine.WeightUse.routed:
+        return guess
+    only_looked_up = all(isinstance(owner_of(model, name)[0], torch.nn.Embedding) for name in slot.names)
+    return engine.WeightUse.lookup if only_looked_up else engine.WeightUse.product
+
+
+def _readable(origin: Origin, dtype: torch.dtype) -> Origin:
+    """The engine converts only among floating types. PyTorch does the rest, once."""
+    if origin.dtype == dtype or engine.can_cast(origin.format.dtype, engine_dtype(dtype)):
+        return origin
+    return Origin.computed(origin.shape, dtype, origin.read)
+
+
+def new_cell(store: engine.WeightStore, layout: engine.WeightLayout, origin: Origin) -> Cell:
+    if origin.extents is not None and layout.format == origin.format:
+        return Cell(store, store.add(layout, origin.extents), origin.extents)
+    weight, clamped = store.add_converted(layout, origin.open(), torch.get_num_threads())
+    if clamped:
+        warnings.warn(
+            f"{layout.name!r} holds {clamped} values too large for {layout.format.dtype.name}, which were clamped. "
+            "Store it as bfloat16 or fp8, which have the range.",
+            stacklevel=2,
+        )
+    return Cell(store, weight, None)
+
+
+def put(model: torch.nn.Module, names: list[str], tensor: torch.Tensor) -> None:
+    for name in names:
+        owner, leaf = owner_of(model, name)
+        # Recurrent layers keep a list of their weights, which only assignment updates.
+        setattr(owner, leaf, tensor)
+
+
+def install(model: torch.nn.Module, slots: list[Slot], settings: Settings) -> None:
+    """The model is changed only once nothing can fail any more."""
+    parameters = [slot for slot in slots if slot.is_parameter]
+    origins = [_readable(slot.origin, slot.dtype) for slot in parameters]
+    layouts = [
+        engine.WeightLayout(
+            slot.names[0],
+            origin.shape,
+            engine.choose_storage(origin.format, origin.shape, settings.storage_dtype, slot.keep_wide),
+            _use_of(model, slot),
+            engine_dtype(slot.dtype),
+        )
+        for slot, origin in zip(parameters, origins, strict=True)
+    ]
+    stored_bytes = sum(engine.stored_bytes(layout.format, layout.shape) for layout in layouts)
+    budget = engine.default_budget().bytes if settings.budget is None else size_argument(settings.budget, stored_bytes)
+    engine.check_budget(layouts, budget)
+
+    store = engine.WeightStore(budget, settings.io, settings.offload_dir)
+    tensors = [(slot, slot.origin.read().to(slot.dtype)) for slot in slots if not slot.is_parameter]
+    converted_bytes = 0
+    for slot, layout, origin in zip(parameters, layouts, origins, strict=True):
+        cell = new_cell(store, layout, origin)
+        old = model.get_parameter(slot.names[0])
+        handle = torch.nn.Parameter(Handle.of_cell(cell, slot.dtype), old.requires_grad)
+        handle.__dict__.update(old.__dict__ | handle.__dict__ | {"_is_hf_initialized": True})
+        tensors.append((slot, handle))
+        if settings.progress and cell.extents is None:
+            converted_bytes += engine.stored_bytes(layout.format, layout.shape)
+            settings.progress(converted_bytes, stored_bytes)
+    store.load_resident(settings.progress)
+    with torch.no_grad():
+        for slot, tensor in tensors:
+            put(model, slot.names, tensor)

@@ -1,0 +1,34 @@
+"""What a streamed model has held and read."""
+
+import dataclasses
+
+import torch
+
+from headrace.errors import ArgumentError
+from headrace.streaming.cells import CellView
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """A snapshot. The counters run from when the model was loaded."""
+
+    budget_bytes: int
+    held_bytes: int
+    peak_bytes: int
+    bytes_read: int
+    bytes_written: int
+    stall_seconds: float
+    prefetch_hits: int
+    prefetch_misses: int
+
+
+def stats(model: torch.nn.Module) -> Stats:
+    """The figures of the store behind a model or a part of one. For parts that were streamed apart, their sums."""
+    parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    stores = {id(p._cell.store): p._cell.store for p in parameters if isinstance(p, CellView)}
+    if not stores:
+        raise ArgumentError(
+            f"This {type(model).__name__} has no streamed weights. Pass a model from headrace.load or headrace.stream."
+        )
+    snapshots = [store.stats() for store in stores.values()]
+    return Stats(*(sum(getattr(each, field.name) for each in snapshots) for field in dataclasses.fields(Stats)))
