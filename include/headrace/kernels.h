@@ -92,7 +92,7 @@ class Gemm {
 
 // Whether widening this weight into scratch memory and calling a BLAS beats `multiply_add`. Only its dtype and shape
 // are looked at.
-bool prefers_gemm(std::int64_t x_rows, const StoredMatrix& weight, Orientation orientation);
+bool prefers_gemm(std::int64_t x_rows, const StoredMatrix& weight);
 
 // Writes row `indices[i]` of `table`, scales applied, as row i of a contiguous matrix of type `to`.
 // Throws RangeError, before writing anything, if an index is not a row.

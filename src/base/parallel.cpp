@@ -1,12 +1,21 @@
 #include "base/parallel.h"
 
+#include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <exception>
 #include <thread>
+
+#include "base/on_exit.h"
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
 
 namespace headrace {
 namespace {
@@ -25,7 +34,8 @@ void run_in_parallel(int parts, const std::function<void(int part)>& work) {
   std::exception_ptr failure;
   std::atomic_flag failed;
 #ifdef _OPENMP
-#pragma omp parallel for num_threads(parts) schedule(static, 1)
+  // libgomp ends the threads that a smaller team leaves out, and PyTorch would have to start them again.
+#pragma omp parallel for num_threads(std::max(parts, omp_get_max_threads())) schedule(static, 1)
 #endif
   for (int part = 0; part < parts; ++part) {
     try {
@@ -35,6 +45,22 @@ void run_in_parallel(int parts, const std::function<void(int part)>& work) {
     }
   }
   if (failure) std::rethrow_exception(failure);
+}
+
+void run_while_others_sleep(const std::function<void()>& work) {
+  // A futex, since std::atomic's wait spins first. Part 0 is the calling thread's, and runs first if parts take turns.
+  std::atomic<int> done = 0;
+  run_in_parallel(2, [&](int part) {
+    if (part > 0) {
+      while (done == 0) syscall(SYS_futex, &done, FUTEX_WAIT_PRIVATE, 0, nullptr, nullptr, 0);
+      return;
+    }
+    const OnExit wake([&] {
+      done = 1;
+      syscall(SYS_futex, &done, FUTEX_WAKE_PRIVATE, 1, nullptr, nullptr, 0);
+    });
+    work();
+  });
 }
 
 int usable_cores() {

@@ -10,6 +10,10 @@ namespace headrace {
 // each other. The first exception is rethrown once all have finished.
 void run_in_parallel(int parts, const std::function<void(int part)>& work);
 
+// Calls `work` on this thread, and meanwhile keeps the other compute threads from spinning. Parallel calls inside it
+// run on this thread alone.
+void run_while_others_sleep(const std::function<void()>& work);
+
 // The number of cores that this process may run on.
 int usable_cores();
 

@@ -51,8 +51,11 @@ void multiply_add(const ConstMatrix& x, const StoredMatrix& weight, Orientation 
   });
 }
 
-bool prefers_gemm(std::int64_t x_rows, const StoredMatrix& /*weight*/, Orientation /*orientation*/) {
-  return x_rows > 64;
+bool prefers_gemm(std::int64_t x_rows, const StoredMatrix& weight) {
+  // Below these, widening costs more than a BLAS gains, and so does calling it.
+  constexpr std::int64_t kFewestRows = 256;
+  constexpr std::int64_t kFewestWeights = 1 << 17;
+  return x_rows >= kFewestRows && weight.rows * weight.columns >= kFewestWeights;
 }
 
 }  // namespace headrace

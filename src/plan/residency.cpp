@@ -24,6 +24,8 @@ std::string_view module_of(std::string_view name) {
 WeightUse guess_use(std::string_view name, const Shape& shape) {
   const std::string path = "." + lower_case(name);
   if (shape.size() >= 2 && mentions(path, {".experts."})) return WeightUse::kRouted;
+  // A convolution's kernel is called "weight". Other tensors of three dimensions are taken for stacks of matrices.
+  if (shape.size() == 3 && !name.ends_with("weight")) return shape[0] > 1 ? WeightUse::kRouted : WeightUse::kProduct;
   if (shape.size() != 2) return WeightUse::kWhole;
   const bool table =
       mentions(path, {".embed_tokens.", ".embed_in.", ".embed_positions.", "_embeddings.weight", ".wpe."});

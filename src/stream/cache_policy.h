@@ -4,36 +4,49 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "base/arithmetic.h"
 #include "headrace/file_system.h"
 
 namespace headrace::detail {
 
 // Filling the cache costs whole cores, and pays only if the bytes are still there on the next pass. Free memory says
-// whether they should be. Whether they were is watched too, since other processes compete for it.
+// whether they should be. Whether they were is watched too, since other processes compete for it: if not, the cache is
+// left alone for some passes, and for twice as many after each further failure.
 class CachePolicy {
  public:
   explicit CachePolicy(IoMode mode) : mode_(mode) {}
 
   bool may_use_cache() const { return mode_ != IoMode::kDirect; }
-  void set_fits(bool streamed_bytes_fit) { fits_ = streamed_bytes_fit; }
+  void set_traffic(std::uint64_t bytes_per_pass, bool fits) {
+    bytes_per_pass_ = bytes_per_pass;
+    fits_ = fits;
+  }
 
   // For bytes that are not in the cache.
-  Transfer choose(bool will_be_read_again) {
+  Transfer choose(std::uint64_t bytes, bool will_be_read_again) {
     if (mode_ != IoMode::kAuto) return mode_ == IoMode::kCached ? Transfer::kBuffered : Transfer::kDirect;
     if (!will_be_read_again || !fits_) return Transfer::kDirect;
-    return trust_ >= 0 || ++distrusted_reads_ % kReadsPerTrial == 0 ? Transfer::kBuffered : Transfer::kDirect;
+    pause_bytes_ = minus_or_zero(pause_bytes_, bytes);
+    return pause_bytes_ == 0 ? Transfer::kBuffered : Transfer::kDirect;
   }
 
   // Of bytes that were left in the cache.
-  void report(bool still_there) { trust_ = std::clamp(trust_ + (still_there ? 1 : -4), -8, 8); }
+  void report(bool still_there) {
+    if (pause_bytes_ > 0) return;
+    trust_ = std::min(trust_ + (still_there ? 1 : -4), 8);
+    if (trust_ >= 0) return;
+    trust_ = 0;
+    pause_bytes_ = pause_passes_ * bytes_per_pass_;
+    pause_passes_ = std::min<std::uint64_t>(2 * pause_passes_, 4096);
+  }
 
  private:
-  static constexpr std::uint64_t kReadsPerTrial = 64;
-
   IoMode mode_;
+  std::uint64_t bytes_per_pass_ = 0;
   bool fits_ = false;
   int trust_ = 0;
-  std::uint64_t distrusted_reads_ = 0;
+  std::uint64_t pause_bytes_ = 0;
+  std::uint64_t pause_passes_ = 32;
 };
 
 }  // namespace headrace::detail

@@ -19,6 +19,7 @@
 
 #include "plan/use_order.h"
 #include "stream/cache_policy.h"
+#include "stream/core_sharing.h"
 #include "stream/interrupts.h"
 #include "stream/panel.h"
 
@@ -40,6 +41,7 @@ struct WalkOptions {
   bool wants_scratch = false;
   // Where to read a panel when there is no other room. A caller that holds leases cannot wait for any.
   Block staging;
+  bool is_light = false;  // The visitor takes little longer than reading the rows from memory.
 };
 
 class Pool {
@@ -144,6 +146,7 @@ class Pool {
   void serve_reads();
 
   // pool_walks.cpp
+  bool wants_a_free_core() const;
   void begin_walk(Lock& lock, Walk& walk);
   // Returns nothing once the panel is pinned and ready, or else the block that the operation should read it into.
   Block begin_step(Lock& lock, Walk& walk, const WalkOptions& options, Interrupts& interrupts);
@@ -183,6 +186,7 @@ class Pool {
   std::vector<Panel*> window_;  // What is expected after the current use, as far as the ring reaches.
   std::vector<Walk*> walks_;
   CachePolicy cache_;
+  CoreSharing cores_;
 
   int steps_ = 0;          // Steps and spills under way: they end without waiting for room.
   int short_of_room_ = 0;  // Threads in make_room. Others hold back meanwhile, so that they cannot starve them.

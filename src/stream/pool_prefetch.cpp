@@ -11,7 +11,7 @@ namespace headrace::detail {
 namespace {
 
 // Enough requests in flight to keep a fast disk busy. They sleep in the kernel, so they need no cores of their own.
-constexpr std::size_t kReaders = 4;
+constexpr std::size_t kReaders = 8;
 constexpr int kMostUsesAhead = 64;
 
 bool is_predictable(const WeightState& weight) { return weight.layout.use != WeightUse::kRouted; }
@@ -125,7 +125,7 @@ void Pool::start_read(Panel& panel, Block slot) {
       throw;
     }
   }
-  panel.transfer = is_cached(panel) ? Transfer::kBuffered : cache_.choose(!panel.resident);
+  panel.transfer = is_cached(panel) ? Transfer::kBuffered : cache_.choose(panel.bytes, !panel.resident);
   panel.left_in_cache = panel.transfer == Transfer::kBuffered && !panel.resident;
   panel.slot = slot;
   panel.state = Panel::State::kQueued;

@@ -117,7 +117,7 @@ void Pool::spill(Lock& lock, Panel& panel) {
   }
   const std::shared_ptr<SpillFile> file = spill_;
   const Extent home = file->take(panel.bytes);
-  const Transfer transfer = panel.bytes > kLargestBouncedRead ? cache_.choose(true) : Transfer::kBuffered;
+  const Transfer transfer = panel.bytes > kLargestBouncedRead ? cache_.choose(panel.bytes, true) : Transfer::kBuffered;
   const std::uint64_t bytes = transfer == Transfer::kDirect ? round_up(panel.bytes, kDirectAlignment) : panel.bytes;
   {
     panel.spilling = true;

@@ -125,7 +125,11 @@ void Pool::await_read(Lock& lock, Panel& panel, Interrupts& interrupts) {
     std::rotate(queue_.begin(), queued, std::next(queued));
   }
   const auto start = Interrupts::Clock::now();
-  const OnExit count([&] { stats_.stall_seconds += seconds_since(start); });
+  const OnExit count([&] {
+    const double seconds = seconds_since(start);
+    stats_.stall_seconds += seconds;
+    cores_.note_stall(seconds);
+  });
   while (panel.state != Panel::State::kReady) {
     if (panel.state == Panel::State::kAbsent) std::rethrow_exception(panel.failure);
     wait(lock, interrupts);
@@ -145,9 +149,18 @@ void Pool::end_step(Walk& walk) {
   changed_.notify_all();
 }
 
+bool Pool::wants_a_free_core() const {
+  const Lock lock(mutex_);
+  return cores_.wants_a_free_core();
+}
+
 void Pool::walk(WeightState& weight, std::int64_t first_row, std::int64_t end_row, const WalkOptions& options,
                 const Execution& execution, const RowVisitor& visit) {
   if (first_row >= end_row) return;
+  if (options.is_light && execution.threads == 2 && wants_a_free_core()) {
+    const Execution alone{1, nullptr, execution.check_interrupt};
+    return run_while_others_sleep([&] { walk(weight, first_row, end_row, options, alone, visit); });
+  }
   Interrupts interrupts(execution.check_interrupt);
   Walk walk{weight, weight.panel_of(first_row), weight.panel_of(end_row - 1) + 1};
   Lock lock(mutex_);
@@ -159,7 +172,7 @@ void Pool::walk(WeightState& weight, std::int64_t first_row, std::int64_t end_ro
     const std::int64_t end = std::min(end_row, panel.first_row + panel.rows);
     const Block own_read = begin_step(lock, walk, options, interrupts);
     const bool cached = !own_read.empty() && is_cached(panel);
-    const Transfer transfer = own_read.empty() || cached ? Transfer::kBuffered : cache_.choose(true);
+    const Transfer transfer = own_read.empty() || cached ? Transfer::kBuffered : cache_.choose(panel.bytes, true);
     const bool visited_in_chunks = cached && options.in_chunks;
     if (!own_read.empty()) {
       panel.cached.reset();
@@ -168,6 +181,7 @@ void Pool::walk(WeightState& weight, std::int64_t first_row, std::int64_t end_ro
     }
     lock.unlock();
 
+    const auto start = Interrupts::Clock::now();
     Rows rows;
     if (own_read.empty()) {
       rows = rows_of(panel, panel.data, begin, end);
@@ -183,6 +197,7 @@ void Pool::walk(WeightState& weight, std::int64_t first_row, std::int64_t end_ro
     if (!visited_in_chunks) visit(rows);
 
     lock.lock();
+    cores_.note_work(seconds_since(start));
     end_step(walk);
     if (walk.streams) prefetch();
     if (interrupts.is_due()) {
@@ -207,7 +222,7 @@ void Pool::look_up(Panel& panel, std::int64_t first_row, std::int64_t end_row, I
     extent = extent_of_rows(panel, first_row, end_row);
     walk.own = take_room(lock, interrupts, weight, slot_bytes(extent.bytes));
     if (!cache_.may_use_cache() || !extent.source->is_cached(extent.offset, extent.bytes))
-      transfer = cache_.choose(false);
+      transfer = cache_.choose(extent.bytes, false);
     stats_.bytes_read += extent.bytes;
   } else if (!panel.borrowed) {
     ++panel.pins;

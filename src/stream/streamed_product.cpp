@@ -18,6 +18,7 @@ using detail::WeightState;
 
 // With more rows of x, computing takes so much longer than copying that the processor's cache makes no difference.
 constexpr std::int64_t kMostRowsInChunks = 16;
+constexpr std::int64_t kMostLightRows = 4;
 
 // The rows and columns of a weight that a view covers.
 struct Region {
@@ -89,11 +90,12 @@ void add_product(WeightState& weight, const ConstMatrix& x, const Region& region
                  const Execution& execution) {
   const StorageFormat format = weight.layout.format;
   const std::int64_t panel_rows = std::min(region.rows, weight.pool->split().panel_rows(weight.row_bytes));
-  const bool by_gemm = execution.gemm != nullptr &&
-                       prefers_gemm(x.rows, {nullptr, format.dtype, panel_rows, region.columns}, region.orientation);
+  const bool by_gemm =
+      execution.gemm != nullptr && prefers_gemm(x.rows, {nullptr, format.dtype, panel_rows, region.columns});
   const detail::WalkOptions options{
       .in_chunks = !by_gemm && region.orientation == Orientation::kOutIn && x.rows <= kMostRowsInChunks,
-      .wants_scratch = by_gemm && format.dtype != DType::kF32};
+      .wants_scratch = by_gemm && format.dtype != DType::kF32,
+      .is_light = x.rows <= kMostLightRows};
   weight.pool->walk(
       weight, region.first_row, region.first_row + region.rows, options, execution, [&](const Rows& rows) {
         const StoredMatrix part = block_of(rows.matrix, 0, rows.matrix.rows, region.first_column, region.columns);

@@ -77,11 +77,14 @@ def owner_of(model: torch.nn.Module, name: str) -> tuple[torch.nn.Module, str]:
 
 
 def _use_of(model: torch.nn.Module, slot: Slot) -> engine.WeightUse:
-    guess = engine.guess_use(slot.names[0], slot.origin.shape)
-    if len(slot.origin.shape) != 2 or guess == engine.WeightUse.routed:
-        return guess
-    only_looked_up = all(isinstance(owner_of(model, name)[0], torch.nn.Embedding) for name in slot.names)
-    return engine.WeightUse.lookup if only_looked_up else engine.WeightUse.product
+    """Sets aside room for a whole matrix only where that is sure to be needed, so that no guess refuses a budget."""
+    use, rank = engine.WeightUse, len(slot.origin.shape)
+    owners = [owner_of(model, name)[0] for name in slot.names]
+    if rank < 2 or any(isinstance(owner, torch.nn.modules.conv._ConvNd) for owner in owners):
+        return use.whole
+    if all(isinstance(owner, torch.nn.Embedding) for owner in owners):
+        return use.lookup
+    return use.routed if engine.guess_use(slot.names[0], slot.origin.shape) == use.routed else use.product
 
 
 def _readable(origin: Origin, dtype: torch.dtype) -> Origin:
