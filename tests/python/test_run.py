@@ -1,0 +1,91 @@
+"""`headrace run`."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from support.models import PROGRAM, run_program, transformers_model
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A model with a tokenizer of single bytes, so that it prints control characters and halves of letters."""
+    folder = tmp_path_factory.mktemp("a model's folder")
+    transformers_model("llama")[0].save_pretrained(folder)
+    symbols = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *(f"word{n}" for n in range(44))]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: n for n, symbol in enumerate(symbols)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    template = "{% for turn in messages %}Q: {{ turn.content }}{% endfor %} A:"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template).save_pretrained(folder)
+    return folder
+
+
+def greedy(folder, text, count):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    prompt = torch.tensor([tokenizer(text).input_ids])
+    new = transformers_model("llama")[0].generate(prompt, max_new_tokens=count)[0, prompt.shape[1] :].tolist()
+    return new, tokenizer.decode(new)
+
+
+def test_json_holds_the_greedy_tokens_of_the_chat_turn(folder):
+    prompt = 'é "$(echo)" a=b'
+    done = run_program("run", folder, "--prompt", prompt, "--budget", "100KB", "--max-new-tokens", 9, "--json")
+    result = json.loads(done.stdout)
+    assert (result["token_ids"], result["text"]) == greedy(folder, f"Q: {prompt} A:", 9)
+    assert 0 < result["stats"]["peak_bytes"] <= result["stats"]["budget_bytes"] == 100_000
+    assert done.returncode == 0
+
+
+def test_text_is_printable_and_the_summary_goes_to_standard_error(folder):
+    done = run_program("run", folder, "--prompt", "-", "--no-chat-template", "--max-new-tokens", 60, input="hello")
+    text = greedy(folder, "hello", 60)[1]
+    assert any(ord(c) < 32 and c not in "\n\t" for c in text)
+    assert not any(ord(c) < 32 and c not in "\n\t" for c in done.stdout)
+    remaining = iter(done.stdout)
+    assert all(c in remaining for c in text if c.isprintable())
+    assert done.stderr.startswith("60 tokens, ")
+    assert all(words in done.stderr for words in ("tokens/s", "peak", "budget", "read"))
+
+
+def test_ctrl_c_stops_it_without_a_traceback(folder):
+    command = [PROGRAM, "run", folder, "--max-new-tokens", "2000", "--budget", "70KB"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=30)[1] == b""
+    assert process.returncode == -signal.SIGINT
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--budget", "plenty"], "'plenty'"),
+        (["--max-new-tokens", "0"], "--max-new-tokens"),
+        (["--budget", "1KB"], "smallest budget"),
+        (["--variant", "fp16"], "no variant 'fp16'"),
+    ],
+)
+def test_bad_arguments_get_one_line(folder, arguments, cause):
+    done = run_program("run", folder, *arguments, "--json")
+    assert done.returncode > 0
+    assert done.stdout == ""
+    assert cause in done.stderr
+    assert len(done.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"), [(None, "does not exist"), ("gpt2", "tokenizer"), ("vit", "not continue text")]
+)
+def test_unusable_models_get_one_line(kind, cause, tmp_path):
+    if kind:
+        transformers_model(kind)[0].save_pretrained(tmp_path / "model")
+    done = run_program("run", tmp_path / "model")
+    assert done.returncode > 0
+    assert cause in done.stderr
+    assert len(done.stderr.splitlines()) == 1

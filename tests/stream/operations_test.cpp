@@ -1,0 +1,205 @@
+// What a store's operations compute, and what they refuse.
+#include "support/errors.h"
+#include "support/scratch_folder.h"
+#include "support/test_weight.h"
+
+namespace headrace::testing {
+namespace {
+
+constexpr std::uint64_t kKiB = 1024;
+
+struct PlainGemm final : Gemm {
+  void multiply_add(const ConstMatrix& x, const ConstMatrix& weight, Orientation orientation,
+                    const Matrix& y) override {
+    ++calls;
+    headrace::multiply_add(x, {weight.data, DType::kF32, weight.rows, weight.columns, weight.row_stride}, orientation,
+                           y, 1);
+  }
+  int calls = 0;
+};
+
+TEST(Store, MultipliesViewsOfWeightsLargerThanTheBudget) {
+  for (const StorageFormat format : {StorageFormat{DType::kF32}, {DType::kBF16}, {DType::kF8E4M3, true}}) {
+    for (const bool cached : {false, true}) {
+      WeightStore store({64 * kKiB});
+      const TestWeight w(store, {"w", {701, 131}, format}, 1001);
+      w.source->cached = cached;
+      for (const View& view : {w.as_linear(), View{{701, 131}, {131, 1}}, View{{50, 300}, {1, 131}, 131 * 7 + 20},
+                               View{{300, 50}, {131, 1}, 131 * 401 + 81}, View{{131, 1}, {1, 9}, 131 * 700}}) {
+        EXPECT_TRUE(w.multiplies(view, 1, {2}));
+        EXPECT_TRUE(w.multiplies(view, 5, {2}));
+      }
+      EXPECT_LE(store.stats().peak_bytes, 64 * kKiB);
+    }
+  }
+}
+
+TEST(Store, ReadsLargePanelsInPlaceFromAnyOffset) {
+  for (const std::size_t lead : {0, 4094, 4097}) {
+    WeightStore store({4096 * kKiB, IoMode::kDirect});
+    const TestWeight w(store, {"w", {300, 512}}, lead);
+    EXPECT_TRUE(w.multiplies());
+    const LeaseRequest request{&w.weight, DType::kF32, 3, 100};
+    EXPECT_TRUE(w.holds(store.lease({&request, 1}, {}).front().bytes(), 3));
+    EXPECT_EQ(w.source->buffered_reads, 0);
+  }
+}
+
+TEST(Store, HandsManyRowsToTheGemm) {
+  WeightStore store({128 << 20});
+  const TestWeight w(store, {"w", {600, 512}, {DType::kBF16}});
+  constexpr std::int64_t kRows = 2048;
+  const std::vector<float> x = random_floats(kRows * 512, 1);
+  std::vector<float> y(kRows * 600);
+  PlainGemm gemm;
+  w.weight.multiply({x.data(), DType::kF32, kRows, 512}, w.as_linear(), {}, {y.data(), DType::kF32, kRows, 600},
+                    {2, &gemm});
+  EXPECT_GT(gemm.calls, 0);
+  const auto expected = reference_product({x.end() - 512, x.end()}, w.stored.values, 512, 600, {1, 512});
+  EXPECT_LT(largest_difference({y.end() - 600, y.end()}, expected), 1e-3);
+}
+
+TEST(Store, TakesNarrowActivationsAndABias) {
+  for (const DType dtype : {DType::kBF16, DType::kF16}) {
+    WeightStore store({64 * kKiB});
+    const TestWeight w(store, {"w", {200, 100}});
+    const RandomRows x({dtype}, 3, 100, 1);
+    const RandomRows bias({dtype}, 1, 200, 2);
+    std::vector<std::uint16_t> y(3 * 200);
+    w.weight.multiply({x.bytes.data(), dtype, 3, 100}, w.as_linear(), {bias.bytes.data(), dtype, 1, 200},
+                      {y.data(), dtype, 3, 200}, {});
+    const auto expected = reference_product({x.values.begin(), x.values.end()}, w.stored.values, 100, 200, {1, 100});
+    for (std::size_t i = 0; i < y.size(); ++i) {
+      const double sum = expected[i] + bias.values[i % 200];
+      ASSERT_NEAR(value_at(y.data(), dtype, i), sum, 1e-5 + std::ldexp(std::abs(sum), -mantissa_bits(dtype)));
+    }
+  }
+}
+
+TEST(Store, RefusesViewsThatAreNotBlocks) {
+  WeightStore store({64 * kKiB});
+  const TestWeight w(store, {"w", {10, 64}});
+  for (const View& view :
+       {View{{64, 11}, {1, 64}}, View{{32, 10}, {2, 64}}, View{{64, 2}, {1, 64}, 1}, View{{640}, {1}}}) {
+    EXPECT_FALSE(w.weight.can_multiply(view));
+    EXPECT_TRUE(throws<ArgumentError>([&] { w.weight.multiply({}, view, {}, {}, {}); }, {"'w'"}));
+  }
+}
+
+TEST(Store, GathersRowsWithoutReadingTheTable) {
+  WeightStore store({256 * kKiB});
+  const TestWeight table(store, {"table", {5000, 64}, {DType::kBF16}, WeightUse::kLookup});
+  store.load_resident();
+  const std::vector<std::int64_t> indices{4999, 0, 2500, 0, 1};
+  std::vector<float> rows(5 * 64);
+  table.weight.gather(indices, rows.data(), DType::kF32, {});
+  for (std::size_t i = 0; i < indices.size(); ++i) {
+    EXPECT_TRUE(table.holds(std::as_bytes(std::span(rows).subspan(i * 64, 64)), indices[i] * 64));
+  }
+  EXPECT_EQ(store.stats().bytes_read, 4 * 64 * 2);
+  const std::int64_t beyond = 5000;
+  EXPECT_TRUE(
+      throws<RangeError>([&] { table.weight.gather({&beyond, 1}, rows.data(), DType::kF32, {}); }, {"'table'"}));
+}
+
+TEST(Store, LeasesCountUntilTheyEndAndDisplaceResidents) {
+  WeightStore store({256 * kKiB});
+  const TestWeight big(store, {"big", {400, 128}, {DType::kF16}});
+  store.load_resident();
+  const std::uint64_t resident_bytes = store.stats().held_bytes;
+  const LeaseRequest request{&big.weight};
+  {
+    const std::vector<Lease> leases = store.lease({&request, 1}, {});
+    EXPECT_TRUE(big.holds(leases.front().bytes()));
+    EXPECT_GE(store.stats().held_bytes, 200 * kKiB);
+    EXPECT_TRUE(throws<BudgetError>([&] { store.lease({&request, 1}, {}); }, {"'big'", "still alive"}));
+    EXPECT_TRUE(big.multiplies());
+  }
+  EXPECT_LE(store.stats().held_bytes, resident_bytes);
+  EXPECT_LE(store.stats().peak_bytes, 256 * kKiB);
+}
+
+TEST(Store, TheBudgetThatAnErrorNamesIsEnough) {
+  const auto lease_both = [](std::uint64_t budget) {
+    WeightStore store({budget});
+    const TestWeight large(store, {"large", {1100, 1000}, {DType::kBF16}});
+    const TestWeight small(store, {"small", {1000}});
+    store.load_resident();
+    const std::vector<LeaseRequest> requests{{&small.weight}, {&large.weight}};
+    const std::vector<Lease> leases = store.lease(requests, {});
+    return small.holds(leases[0].bytes()) && large.holds(leases[1].bytes());
+  };
+  try {
+    lease_both(1024 * kKiB);
+    FAIL() << "4.4 MB were leased from 1 MiB";
+  } catch (const BudgetError& error) {
+    const std::string message = error.what();
+    EXPECT_NE(message.find("'large'"), std::string::npos);
+    EXPECT_TRUE(lease_both(std::stoull(message.substr(message.rfind('(') + 1))));
+  }
+}
+
+TEST(Store, AWritableLeaseDoesNotReachTheWeight) {
+  WeightStore store({1024 * kKiB});
+  const TestWeight w(store, {"w", {8, 8}});
+  store.load_resident();
+  const LeaseRequest request{&w.weight, DType::kF32, 0, -1, true};
+  std::ranges::fill(store.lease({&request, 1}, {}).front().bytes(), std::byte{0});
+  EXPECT_TRUE(w.multiplies());
+}
+
+TEST(Store, WeightsWithNoFileAreWrittenOnceAndOnlyIfTheyDoNotFit) {
+  const ScratchFolder folder;
+  for (const std::uint64_t budget : {128 * kKiB, 4096 * kKiB}) {
+    WeightStore other({64 * kKiB});
+    WeightStore store({budget, IoMode::kDirect, folder.path()});
+    std::vector<TestWeight> blocks = equal_blocks(other, 8, {128, 128});
+    for (TestWeight& block : blocks) block.weight = store.add_converted(block.weight.layout(), block.weight, {}).weight;
+    for (int pass = 0; pass < 5; ++pass) {
+      for (const TestWeight& block : blocks) ASSERT_TRUE(block.multiplies());
+    }
+    const StoreStats stats = store.stats();
+    EXPECT_LE(stats.peak_bytes, budget);
+    EXPECT_LE(stats.bytes_written, budget > 512 * kKiB ? 0 : 512 * kKiB);
+    EXPECT_GE(stats.bytes_written + budget, 512 * kKiB);
+    blocks.clear();
+    EXPECT_EQ(store.stats().held_bytes, 0);
+  }
+}
+
+TEST(Store, AFailedSpillLosesNothing) {
+  const ScratchFolder folder;
+  WeightStore other({64 * kKiB});
+  WeightStore store({128 * kKiB, IoMode::kAuto, folder.write("file", "") / "folder"});
+  TestWeight kept(other, {"kept", {64, 64}});
+  kept.weight = store.add_converted(kept.weight.layout(), kept.weight, {}).weight;
+  const TestWeight large(other, {"large", {512, 128}});
+  EXPECT_TRUE(
+      throws<CheckpointError>([&] { store.add_converted(large.weight.layout(), large.weight, {}); }, {"folder"}));
+  EXPECT_TRUE(kept.multiplies());
+}
+
+TEST(Store, UsesMemoryThatIsLentToItInPlace) {
+  WeightStore store({64 * kKiB});
+  TestWeight w(store, {"w", {512, 128}});
+  w.weight = store.add(w.weight.layout(), {memory_extent(w.stored.bytes, nullptr)});
+  EXPECT_TRUE(w.multiplies());
+  const LeaseRequest request{&w.weight};
+  EXPECT_EQ(store.lease({&request, 1}, {}).front().bytes().data(), w.stored.bytes.data());
+  EXPECT_EQ(store.stats().peak_bytes, 0);
+}
+
+TEST(Store, AFailedReadIsReportedAndCanBeRetried) {
+  WeightStore store({128 * kKiB});
+  const std::vector<TestWeight> blocks = equal_blocks(store, 4, {128, 128});
+  blocks[1].source->broken = true;
+  EXPECT_TRUE(throws<CheckpointError>([&] { store.load_resident(); }, {"broken"}));
+  EXPECT_TRUE(blocks[0].multiplies());
+  EXPECT_TRUE(throws<CheckpointError>([&] { blocks[1].multiplies(); }, {"broken"}));
+  blocks[1].source->broken = false;
+  EXPECT_TRUE(blocks[2].multiplies());
+  EXPECT_TRUE(blocks[1].multiplies());
+}
+
+}  // namespace
+}  // namespace headrace::testing
