@@ -1,0 +1,128 @@
+"""Timing a language model a token at a time, and checking what it computed."""
+
+import statistics
+import time
+
+from benchmarks.harness import DATA, drop_from_page_cache, fill_page_cache
+
+CONTEXT, UNTIMED_STEPS, TIMED_STEPS = 8, 3, 9
+
+
+def tokens(count):
+    import torch
+
+    return torch.randint(32000, (1, count), generator=torch.Generator().manual_seed(count))
+
+
+def error_of(values, reference):
+    return float((values.float() - reference).norm() / reference.norm())
+
+
+def plain_model(folder):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def accelerate_model(folder, budget_bytes, dtype, offload_folder):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=getattr(torch, dtype),
+        device_map="auto",
+        max_memory={"cpu": budget_bytes},
+        offload_folder=offload_folder,
+    )
+
+
+class Decoder:
+    """Feeds a fixed text through a model's KV cache."""
+
+    def __init__(self, model):
+        import torch
+
+        self.model, self.position, self.seconds = model, CONTEXT, []
+        self.text = tokens(CONTEXT + UNTIMED_STEPS + TIMED_STEPS)
+        with torch.no_grad():
+            self.output = model(self.text[:, :CONTEXT], use_cache=True)
+
+    def step(self, before=None, charge_before=False):
+        import torch
+
+        start = time.perf_counter()
+        if before:
+            before()
+        start = start if charge_before else time.perf_counter()
+        with torch.no_grad():
+            token = self.text[:, self.position : self.position + 1]
+            self.output = self.model(token, past_key_values=self.output.past_key_values, use_cache=True)
+        self.seconds.append(time.perf_counter() - start)
+        self.position += 1
+
+    def result(self, folder):
+        """The median step, and the last logits' relative error against plain PyTorch in fp32."""
+        import torch
+
+        error = error_of(self.output.logits[0, -1], torch.load(reference_file(folder))["next"])
+        return {"seconds": statistics.median(self.seconds[UNTIMED_STEPS:]), "error": error}
+
+
+def time_next_token(model, folder, cache, files, charge_drop=False):
+    """`cache` is "cold" or "warm", for the folders in `files`. A model that reads ahead is charged for the time that
+    dropping takes, since it goes on reading meanwhile."""
+    prepare = drop_from_page_cache if cache == "cold" else fill_page_cache
+    for each in files:
+        prepare(each)
+    decoder = Decoder(model)
+    for _ in range(UNTIMED_STEPS + TIMED_STEPS):
+        decoder.step((lambda: [prepare(each) for each in files]) if cache == "cold" else None, charge_drop)
+    return decoder.result(folder)
+
+
+def time_in_turns(models, folder):
+    """Resident models take their steps in turn, so that a noisy moment falls on all of them."""
+    decoders = {name: Decoder(model) for name, model in models.items()}
+    for _ in range(UNTIMED_STEPS + TIMED_STEPS):
+        for decoder in decoders.values():
+            decoder.step()
+    return {name: decoder.result(folder) for name, decoder in decoders.items()}
+
+
+def reference_file(folder):
+    return DATA / f"{str(folder).rstrip('/').rpartition('/')[2]}.reference.pt"
+
+
+def write_reference(folder):
+    import torch
+
+    if not reference_file(folder).exists():
+        with torch.no_grad():
+            logits = plain_model(folder)(tokens(CONTEXT + UNTIMED_STEPS + TIMED_STEPS)).logits
+        torch.save({"next": logits[0, -1].clone()}, reference_file(folder))
+
+
+def checked(result, tolerance):
+    if not result["error"] <= tolerance:
+        raise RuntimeError(f"The timed logits are off by {result['error']:.2g}, and {tolerance:g} is allowed.")
+    return result["seconds"]
+
+
+def time_accelerate_offload(folder, budget_bytes, dtype):
+    import tempfile
+
+    with tempfile.TemporaryDirectory(dir=DATA) as offload_folder:
+        model = accelerate_model(folder, budget_bytes, dtype, offload_folder)
+        return {cache: time_next_token(model, folder, cache, [folder, offload_folder]) for cache in ("warm", "cold")}
+
+
+def best_accelerate_offload(folder, budget_bytes):
+    """Seconds and dtype, warm and cold, of accelerate's disk offload in whichever dtype is faster."""
+    from benchmarks.harness import in_new_process
+
+    runs = {
+        dtype: in_new_process(time_accelerate_offload, folder, budget_bytes, dtype) for dtype in ("bfloat16", "float32")
+    }
+    return {cache: min((checked(run[cache], 0.1), dtype) for dtype, run in runs.items()) for cache in ("warm", "cold")}

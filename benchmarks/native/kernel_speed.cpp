@@ -1,0 +1,80 @@
+// The fused product on weights far larger than the caches, beside the fastest plain read of the same memory.
+#include <benchmark/benchmark.h>
+
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+#include "base/parallel.h"
+#include "headrace/kernels.h"
+#include "io/huge_pages.h"
+
+namespace {
+
+using namespace headrace;
+
+constexpr std::size_t kBytes = std::size_t{1} << 30;
+constexpr std::int64_t kColumns = 2048;
+constexpr std::size_t kPanelBytes = std::size_t{4} << 20;
+
+const std::byte* weights() {
+  static const HugePages pages(kBytes);
+  // An ordinary number in every dtype.
+  static const void* const filled = std::memset(pages.bytes().data(), 0x3C, kBytes);
+  return static_cast<const std::byte*>(filled);
+}
+
+// Touches each cache line once, in several streams at a time, and does no arithmetic to speak of.
+std::uint64_t touch(const std::byte* data, std::size_t bytes, std::size_t streams, std::size_t prefetch_bytes) {
+  const std::size_t run = bytes / streams;
+  std::uint64_t sum = 0;
+  for (std::size_t at = 0; at < run; at += 64) {
+    for (std::size_t stream = 0; stream < streams; ++stream) {
+      const std::byte* const line = data + stream * run + at;
+      if (prefetch_bytes > 0 && at + prefetch_bytes < run) __builtin_prefetch(line + prefetch_bytes, 0, 2);
+      sum += static_cast<std::uint64_t>(*line);
+    }
+  }
+  return sum;
+}
+
+void memory(benchmark::State& state) {
+  const std::byte* const data = weights();
+  const int threads = usable_cores();
+  const std::size_t share = kBytes / threads;
+  while (state.KeepRunning()) {
+    run_in_parallel(threads, [&](int part) {
+      benchmark::DoNotOptimize(touch(data + part * share, share, state.range(0), state.range(1)));
+    });
+  }
+  state.SetBytesProcessed(state.iterations() * kBytes);
+}
+BENCHMARK(memory)->ArgsProduct({{1, 4, 8}, {0, 2048}})->ArgNames({"streams", "prefetch"})->UseRealTime();
+
+// A panel a call, as the store does it.
+void product(benchmark::State& state, DType dtype, Orientation orientation) {
+  const std::byte* const data = weights();
+  const std::int64_t x_rows = state.range(0);
+  const auto rows = static_cast<std::int64_t>(kPanelBytes) / (kColumns * element_bytes(dtype));
+  const std::int64_t inputs = orientation == Orientation::kOutIn ? kColumns : rows;
+  const std::int64_t outputs = rows + kColumns - inputs;
+  const std::vector<float> x(x_rows * inputs, 1.0F);
+  std::vector<float> y(x_rows * outputs);
+  while (state.KeepRunning()) {
+    for (std::size_t at = 0; at < kBytes; at += kPanelBytes) {
+      multiply_add({x.data(), x_rows, inputs, inputs}, stored_rows(data + at, {dtype}, rows, kColumns), orientation,
+                   {y.data(), x_rows, outputs, outputs}, usable_cores());
+    }
+  }
+  state.SetBytesProcessed(state.iterations() * kBytes);
+}
+BENCHMARK_CAPTURE(product, bf16, DType::kBF16, Orientation::kOutIn)->Arg(1)->UseRealTime();
+BENCHMARK_CAPTURE(product, bf16_in_out, DType::kBF16, Orientation::kInOut)->Arg(1)->UseRealTime();
+BENCHMARK_CAPTURE(product, fp32, DType::kF32, Orientation::kOutIn)->Arg(1)->UseRealTime();
+BENCHMARK_CAPTURE(product, fp16, DType::kF16, Orientation::kOutIn)->Arg(1)->UseRealTime();
+BENCHMARK_CAPTURE(product, e4m3, DType::kF8E4M3, Orientation::kOutIn)->Arg(1)->UseRealTime();
+BENCHMARK_CAPTURE(product, e5m2, DType::kF8E5M2, Orientation::kOutIn)->Arg(1)->UseRealTime();
+
+}  // namespace
+
+BENCHMARK_MAIN();
