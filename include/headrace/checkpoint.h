@@ -45,8 +45,10 @@ class Checkpoint {
   // Null if there is no such tensor.
   const TensorInfo* find(std::string_view name) const;
   // The headers' `__metadata__`. Where shards disagree, the first wins. The entries that describe scaled
-  // tensors are left out.
+  // tensors and ties are left out.
   const std::map<std::string, std::string>& metadata() const;
+  // Further names of tensors that are stored once: from each such name to the stored tensor's.
+  const std::map<std::string, std::string>& ties() const;
   std::uint64_t total_bytes() const;
 
  private:

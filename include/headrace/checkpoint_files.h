@@ -31,6 +31,9 @@ CheckpointEntry choose_checkpoint(const std::filesystem::path& folder, const std
 // The same for a folder on disk. A path to a file or an index stands for itself.
 CheckpointEntry find_checkpoint(const std::filesystem::path& path, const OpenOptions& options = {});
 
+// For a file that PyTorch is to read. Throws CheckpointError if it is missing, or is what a failed download leaves.
+void check_not_an_impostor(const std::filesystem::path& path);
+
 struct IndexedShard {
   std::string file_name;  // Known to be a bare name: the file lies beside the index.
   std::vector<std::string> tensor_names;

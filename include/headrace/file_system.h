@@ -53,6 +53,12 @@ class File {
   void read(std::uint64_t offset, std::span<std::byte> buffer) const {
     read_at_least(offset, buffer, buffer.size(), Transfer::kBuffered);
   }
+  // The caller has checked the size.
+  std::string read_all() const {
+    std::string contents(size_bytes(), '\0');
+    read(0, std::as_writable_bytes(std::span(contents)));
+    return contents;
+  }
 };
 
 // A file of our own making. Threads may write to separate ranges at once.
@@ -62,9 +68,6 @@ class WritableFile : public File {
   virtual void write(std::uint64_t offset, std::span<const std::byte> data, Transfer transfer) = 0;
   // Claims disk space for a range, where the file system can, so that a full disk shows before the work is done.
   virtual void reserve(std::uint64_t offset, std::uint64_t bytes) = 0;
-  // Gives the disk space of a range back, where the file system can. Never throws.
-  virtual void discard(std::uint64_t offset, std::uint64_t bytes) = 0;
-  virtual void resize(std::uint64_t bytes) = 0;
   // Returns once the contents are on the disk.
   virtual void sync() = 0;
 };
@@ -91,6 +94,11 @@ class FileSystem {
   virtual void create_folders(const std::filesystem::path& folder) = 0;
   // Replaces `to` in one step.
   virtual void rename(const std::filesystem::path& from, const std::filesystem::path& to) = 0;
+  // Gives a file a second name, which must not exist yet. False if the file system has no hard links.
+  virtual bool try_link(const std::filesystem::path& from, const std::filesystem::path& to) = 0;
+  // Null if someone else holds the folder's lock. It ends with the result, or with the process. Where the file system
+  // has no locks, everyone gets one.
+  virtual std::shared_ptr<void> try_lock(const std::filesystem::path& folder) = 0;
   // Removes a file or an empty folder. One that is already gone is no error.
   virtual void remove(const std::filesystem::path& path) = 0;
   // Returns once the folder's names are on the disk.

@@ -3,6 +3,8 @@
 
 #include "headrace/checkpoint.h"
 #include "headrace/checkpoint_files.h"
+#include "headrace/checkpoint_reader.h"
+#include "headrace/checkpoint_writer.h"
 #include "headrace/dtype.h"
 #include "headrace/error.h"
 #include "headrace/file_system.h"

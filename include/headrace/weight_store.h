@@ -137,9 +137,10 @@ class Weight {
 
   // Writes `count` values from `first` on into the caller's memory, a panel at a time.
   void read(std::int64_t first, std::int64_t count, void* destination, DType dtype, const Execution& execution) const;
-  // Writes whole rows in `format`, which may be scaled. Values too large for it are clamped; returns their number.
-  std::uint64_t read_rows(std::int64_t first_row, std::int64_t rows, void* destination, StorageFormat format,
-                          const Execution& execution) const;
+  // Writes the bytes from `offset` on that the weight would have in `format`: whole values, or whole rows if it is
+  // scaled. Values too large for it are clamped; returns their number.
+  std::uint64_t read_as(StorageFormat format, std::uint64_t offset, std::span<std::byte> destination,
+                        const Execution& execution) const;
 
  private:
   friend class WeightStore;

@@ -35,6 +35,7 @@ void bind_checkpoint(nb::module_& module) {
       .def_prop_ro("path", &Checkpoint::path)
       .def_prop_ro("tensors", &Checkpoint::tensors, nb::rv_policy::copy)
       .def_prop_ro("metadata", &Checkpoint::metadata)
+      .def_prop_ro("ties", &Checkpoint::ties)
       .def_prop_ro("total_bytes", &Checkpoint::total_bytes)
       .def(
           "find",
@@ -62,6 +63,8 @@ void bind_checkpoint(nb::module_& module) {
         return find_checkpoint(path, {variant, nullptr, stem});
       },
       "path"_a, "variant"_a = "", "stem"_a = "", without_gil);
+
+  module.def("check_not_an_impostor", &check_not_an_impostor, "path"_a);
 
   nb::class_<IndexedShard>(module, "IndexedShard")
       .def_ro("file_name", &IndexedShard::file_name)

@@ -42,4 +42,5 @@ NB_MODULE(_engine, module) {
   bind_checkpoint(module);
   bind_residency(module);
   bind_weight_store(module);
+  bind_checkpoint_io(module);
 }

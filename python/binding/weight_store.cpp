@@ -4,6 +4,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -93,6 +94,11 @@ nb::object with_leases(WeightStore& store, const std::vector<Request>& wanted, i
 
 void bind_weight_store(nb::module_& module) {
   nb::class_<Extent>(module, "Extent").def_ro("bytes", &Extent::bytes);
+  nb::class_<File>(module, "File")
+      .def_static(
+          "open", [](const std::filesystem::path& path) { return local_file_system().open(path); }, "path"_a)
+      .def_prop_ro("size_bytes", &File::size_bytes);
+  module.def("file_extent", &file_extent, "file"_a, "offset"_a, "bytes"_a);
   module.def("extent_of", &extent_of, "tensor"_a);
   module.def(
       "memory_extent",

@@ -59,8 +59,7 @@ std::vector<IndexedShard> read_open_index(const File& file) {
         fmt::format("{} is not a valid shard index: it has {}, and the limit is {}. Download it again.", label,
                     format_size(file.size_bytes()), format_size(kLargestJsonBytes)));
   }
-  std::string text;
-  read_up_to(file, file.size_bytes(), text);
+  const std::string text = file.read_all();
   refuse_impostor(text, label);
   return parse_index_json(text, label);
 }
@@ -143,7 +142,7 @@ CheckpointEntry entry_of_file(const fs::path& path, const std::string& variant) 
   const fs::path extension = path.extension();
   const bool is_pickle =
       (parsed && parsed->is_pickle) || extension == ".pt" || extension == ".pth" || extension == ".ckpt";
-  const bool standard = parsed && (parsed->stem == kTransformersStem || parsed->stem == kDiffusersStem);
+  const bool standard = parsed && is_standard_stem(parsed->stem);
   return {path, extension == ".json", is_pickle, standard ? parsed->stem : ""};
 }
 
@@ -162,6 +161,13 @@ CheckpointEntry find_checkpoint(const fs::path& path, const OpenOptions& options
   return entry;
 }
 
+void check_not_an_impostor(const fs::path& path) {
+  const auto file = local_file_system().open(path);
+  std::string start;
+  read_up_to(*file, std::min<std::uint64_t>(file->size_bytes(), 256), start);
+  if (!start.starts_with("PK") && !start.starts_with('\x80')) refuse_impostor(start, label_of(path));
+}
+
 std::vector<IndexedShard> read_index(const fs::path& index, FileSystem* file_system) {
   return read_open_index(*or_local(file_system).open(index));
 }
@@ -170,6 +176,7 @@ struct Checkpoint::Contents {
   fs::path path;
   Header header;
   std::unordered_map<std::string_view, const TensorInfo*> by_name;
+  std::map<std::string, std::string> ties;
   std::uint64_t total_bytes = 0;
 };
 
@@ -185,6 +192,11 @@ Checkpoint Checkpoint::open(const fs::path& path, const OpenOptions& options) {
       contents->by_name.emplace(tensor.name, &tensor);
       contents->total_bytes += tensor.bytes;
     }
+    // One shard, opened alone, knows of ties to tensors in the others.
+    contents->ties = extract_ties(contents->header.metadata, label_of(entry.path));
+    std::erase_if(contents->ties, [&](const auto& tie) {
+      return contents->by_name.contains(tie.first) || !contents->by_name.contains(tie.second);
+    });
     return Checkpoint(std::move(contents));
   }
   throw CheckpointError(
@@ -196,6 +208,7 @@ Checkpoint::Checkpoint(std::shared_ptr<const Contents> contents) : contents_(std
 const fs::path& Checkpoint::path() const { return contents_->path; }
 const std::vector<TensorInfo>& Checkpoint::tensors() const { return contents_->header.tensors; }
 const std::map<std::string, std::string>& Checkpoint::metadata() const { return contents_->header.metadata; }
+const std::map<std::string, std::string>& Checkpoint::ties() const { return contents_->ties; }
 std::uint64_t Checkpoint::total_bytes() const { return contents_->total_bytes; }
 
 const TensorInfo* Checkpoint::find(std::string_view name) const {

@@ -22,7 +22,9 @@ static_assert(std::endian::native == std::endian::little, "Tensors are used as t
 
 const std::string kScaledVersionKey = "headrace.scaled.version";
 const std::string kScaledTensorKey = "headrace.scaled.tensor.";
-constexpr std::string_view kScaledVersion = "1";
+const std::string kTiedVersionKey = "headrace.tied.version";
+const std::string kTiedTensorKey = "headrace.tied.tensor.";
+constexpr std::string_view kVersion = "1";
 
 [[noreturn]] void refuse_header(std::string_view label, std::string_view cause) {
   throw CheckpointError(fmt::format("{} has a broken header: {}. Download it again, or save it again.", label, cause));
@@ -119,13 +121,16 @@ void unveil_scaled(TensorInfo& tensor, const std::string& description, std::stri
   tensor.shape = std::move(shape);
 }
 
+// False if there is none.
+bool extract_version(std::map<std::string, std::string>& metadata, const std::string& key, std::string_view label) {
+  const auto version = metadata.extract(key);
+  if (!version || version.mapped() == kVersion) return !version.empty();
+  throw CheckpointError(fmt::format("{} has {} {}, and this release reads version {}. Upgrade headrace.", label, key,
+                                    in_quotes(version.mapped()), kVersion));
+}
+
 void unveil_scaled_tensors(Header& header, std::string_view label) {
-  const auto version = header.metadata.extract(kScaledVersionKey);
-  if (version && version.mapped() != kScaledVersion) {
-    throw CheckpointError(
-        fmt::format("{} holds scaled fp8 of version {}, and this release reads version {}. Upgrade headrace.", label,
-                    in_quotes(version.mapped()), kScaledVersion));
-  }
+  const bool version = extract_version(header.metadata, kScaledVersionKey, label);
   for (std::size_t i = 0; version && i < header.tensors.size(); ++i) {
     const auto entry = header.metadata.extract(kScaledTensorKey + header.tensors[i].name);
     if (entry) unveil_scaled(header.tensors[i], entry.mapped(), label);
@@ -191,7 +196,7 @@ std::string encode_header(Header header) {
   }
   for (TensorInfo& tensor : header.tensors) {
     if (!tensor.format.scaled) continue;
-    header.metadata[kScaledVersionKey] = kScaledVersion;
+    header.metadata[kScaledVersionKey] = kVersion;
     header.metadata[kScaledTensorKey + tensor.name] =
         fmt::format("{} {}", header_name(tensor.format.dtype), fmt::join(tensor.shape, " "));
     tensor.format = {DType::kU8};
@@ -221,6 +226,27 @@ std::optional<std::uint64_t> tensor_bytes(StorageFormat format, const Shape& sha
     return can_be_scaled(format.dtype, shape) ? std::optional(stored_bytes(format, shape)) : std::nullopt;
   const auto bits = static_cast<std::uint64_t>(count * element_bits(format.dtype));
   return bits % 8 == 0 ? std::optional(bits / 8) : std::nullopt;
+}
+
+std::uint64_t unit_bytes(StorageFormat format, const Shape& shape) {
+  return stored_row_bytes(format, format.scaled ? row_length(shape) : 1);
+}
+
+void encode_ties(const std::map<std::string, std::string>& ties, std::map<std::string, std::string>& metadata) {
+  for (const auto& [alias, name] : ties) {
+    metadata[kTiedVersionKey] = kVersion;
+    metadata[kTiedTensorKey + alias] = name;
+  }
+}
+
+std::map<std::string, std::string> extract_ties(std::map<std::string, std::string>& metadata, std::string_view label) {
+  std::map<std::string, std::string> ties;
+  if (!extract_version(metadata, kTiedVersionKey, label)) return ties;
+  for (auto at = metadata.lower_bound(kTiedTensorKey); at != metadata.end() && at->first.starts_with(kTiedTensorKey);) {
+    ties[at->first.substr(kTiedTensorKey.size())] = at->second;
+    at = metadata.erase(at);
+  }
+  return ties;
 }
 
 }  // namespace headrace

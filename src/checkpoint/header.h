@@ -30,4 +30,14 @@ std::string encode_header(Header header);
 // Empty if the shape is impossible, or the values do not fill whole bytes.
 std::optional<std::uint64_t> tensor_bytes(StorageFormat format, const Shape& shape);
 
+// The least that can be converted alone: a row with its scale, or else an element.
+std::uint64_t unit_bytes(StorageFormat format, const Shape& shape);
+
+// In the metadata of weights that were saved along with changed companions.
+inline const std::string kCompanionsKey = "headrace.companions.v1";
+
+void encode_ties(const std::map<std::string, std::string>& ties, std::map<std::string, std::string>& metadata);
+// Takes the entries that describe ties out of `metadata`. Throws CheckpointError.
+std::map<std::string, std::string> extract_ties(std::map<std::string, std::string>& metadata, std::string_view label);
+
 }  // namespace headrace

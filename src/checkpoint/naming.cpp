@@ -79,8 +79,7 @@ std::vector<Candidate> candidates_among(const std::vector<std::string>& names, s
     auto parsed = parse_weights_name(name);
     if (!parsed) continue;
     if (parsed->is_pickle && parsed->stem == "pytorch_model") parsed->stem = kTransformersStem;
-    const bool standard = only_stem.empty() ? parsed->stem == kTransformersStem || parsed->stem == kDiffusersStem
-                                            : parsed->stem == only_stem;
+    const bool standard = only_stem.empty() ? is_standard_stem(parsed->stem) : parsed->stem == only_stem;
     if (standard || (only_stem.empty() && !parsed->is_pickle)) found.push_back({*parsed, name, standard});
   }
   std::stable_sort(found.begin(), found.end(), [](const auto& a, const auto& b) { return a.rank() < b.rank(); });
@@ -135,12 +134,18 @@ std::optional<WeightsName> parse_weights_name(std::string_view name) {
   return parsed;
 }
 
+bool is_standard_stem(std::string_view stem) { return stem == kTransformersStem || stem == kDiffusersStem; }
+
 std::string single_name(std::string_view stem, std::string_view variant) {
   return fmt::format("{}{}.safetensors", stem, dotted(variant));
 }
 
 std::string index_name(std::string_view stem, std::string_view variant) {
   return fmt::format("{}.safetensors.index{}.json", stem, dotted(variant));
+}
+
+std::string old_index_name(std::string_view stem, std::string_view variant) {
+  return fmt::format("{}.safetensors{}.index.json", stem, dotted(variant));
 }
 
 std::string shard_name(std::string_view stem, std::string_view variant, std::size_t number, std::size_t count) {

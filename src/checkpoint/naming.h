@@ -23,8 +23,11 @@ struct WeightsName {
 // Empty for hidden files, and for those that are not named as weights.
 std::optional<WeightsName> parse_weights_name(std::string_view name);
 
+bool is_standard_stem(std::string_view stem);
+
 std::string single_name(std::string_view stem, std::string_view variant);
 std::string index_name(std::string_view stem, std::string_view variant);
+std::string old_index_name(std::string_view stem, std::string_view variant);
 // `number` counts from 1.
 std::string shard_name(std::string_view stem, std::string_view variant, std::size_t number, std::size_t count);
 

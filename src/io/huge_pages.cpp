@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstdint>
@@ -29,5 +30,13 @@ HugePages::HugePages(std::size_t bytes) {
 }
 
 HugePages::~HugePages() { ::munmap(mapping_.data(), mapping_.size()); }
+
+void prefer_huge_pages(std::span<std::byte> memory) {
+  if (memory.size() < kHugePageBytes / 4) return;
+  // Rounded outwards, so that neighbouring allocations merge into one range and can share a huge page.
+  const auto start = reinterpret_cast<std::uintptr_t>(memory.data());
+  const std::uintptr_t first_page = round_down(start, static_cast<std::uint64_t>(::getpagesize()));
+  ::madvise(reinterpret_cast<void*>(first_page), start + memory.size() - first_page, MADV_HUGEPAGE);
+}
 
 }  // namespace headrace

@@ -24,4 +24,7 @@ class HugePages {
   std::span<std::byte> bytes_;
 };
 
+// Asks that someone else's memory, if it is large, get huge pages when it is first touched.
+void prefer_huge_pages(std::span<std::byte> memory);
+
 }  // namespace headrace

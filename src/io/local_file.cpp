@@ -190,16 +190,11 @@ class OwnFile final : public WritableFile {
     }
   }
   void reserve(std::uint64_t offset, std::uint64_t bytes) override {
-    if (bytes > 0 && allocate(0, offset, bytes) != 0 && errno != EOPNOTSUPP && errno != ENOSYS && errno != EINVAL) {
+    const auto allocate = [&] {
+      return ::fallocate(descriptors_.buffered(), 0, static_cast<off_t>(offset), static_cast<off_t>(bytes));
+    };
+    if (bytes > 0 && retry_interrupted(allocate) != 0 && errno != EOPNOTSUPP && errno != ENOSYS && errno != EINVAL) {
       throw_file_error(fmt::format("find {} of space for", format_size(bytes)), path_, errno);
-    }
-  }
-  void discard(std::uint64_t offset, std::uint64_t bytes) override {
-    allocate(FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes);
-  }
-  void resize(std::uint64_t bytes) override {
-    if (retry_interrupted([&] { return ::ftruncate(descriptors_.buffered(), static_cast<off_t>(bytes)); }) != 0) {
-      throw_file_error("resize", path_, errno);
     }
   }
   void sync() override {
@@ -208,12 +203,6 @@ class OwnFile final : public WritableFile {
   }
 
  private:
-  int allocate(int mode, std::uint64_t offset, std::uint64_t bytes) {
-    return retry_interrupted([&] {
-      return ::fallocate(descriptors_.buffered(), mode, static_cast<off_t>(offset), static_cast<off_t>(bytes));
-    });
-  }
-
   fs::path path_;
   Descriptors descriptors_;
 };

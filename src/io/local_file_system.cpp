@@ -1,5 +1,6 @@
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
@@ -31,6 +32,12 @@ fs::path temporary_folder_on_disk() {
   throw CheckpointError(
       "Weights must be written to a disk, but none of TMPDIR, /var/tmp, /tmp and the home folder is a writable folder "
       "on one. Name a folder with offload_dir.");
+}
+
+Descriptor open_folder(const fs::path& folder) {
+  Descriptor descriptor(retry_interrupted([&] { return ::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC); }));
+  if (!descriptor) throw_file_error("open", folder, errno);
+  return descriptor;
 }
 
 class LocalFileSystem final : public FileSystem {
@@ -88,15 +95,25 @@ class LocalFileSystem final : public FileSystem {
     if (::rename(from.c_str(), to.c_str()) != 0) throw_file_error("replace", to, errno);
   }
 
+  bool try_link(const fs::path& from, const fs::path& to) override { return ::link(from.c_str(), to.c_str()) == 0; }
+
+  std::shared_ptr<void> try_lock(const fs::path& folder) override {
+    // Unlocked by hand, since a forked child would keep the descriptor open.
+    const std::shared_ptr<Descriptor> lock(new Descriptor(open_folder(folder)), [](Descriptor* held) {
+      ::flock(held->get(), LOCK_UN);
+      delete held;
+    });
+    return ::flock(lock->get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK ? nullptr : lock;
+  }
+
   void remove(const fs::path& path) override {
     if (::remove(path.c_str()) != 0 && errno != ENOENT) throw_file_error("remove", path, errno);
   }
 
   void sync_folder(const fs::path& folder) override {
-    const Descriptor descriptor(
-        retry_interrupted([&] { return ::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC); }));
+    const Descriptor descriptor = open_folder(folder);
     // Some network file systems cannot sync a folder, and say so with EINVAL.
-    if (!descriptor || (retry_interrupted([&] { return ::fsync(descriptor.get()); }) != 0 && errno != EINVAL)) {
+    if (retry_interrupted([&] { return ::fsync(descriptor.get()); }) != 0 && errno != EINVAL) {
       throw_file_error("sync", folder, errno);
     }
   }

@@ -138,7 +138,7 @@ class Pool {
   // pool_prefetch.cpp
   bool is_claimed(const Panel& panel) const;
   void foresee(const Use& use);
-  std::optional<Use> next_declared(std::size_t after) const;
+  std::optional<Use> next_declared(const Use& after) const;
   void prune_ring(Lock& lock);
   void prefetch();
   bool is_cached(Panel& panel);

@@ -31,9 +31,12 @@ bool Pool::is_claimed(const Panel& panel) const {
   });
 }
 
-std::optional<Use> Pool::next_declared(std::size_t after) const {
+std::optional<Use> Pool::next_declared(const Use& after) const {
+  // Whoever reads a weight in parts, such as a save, goes on with the rest.
+  const WeightState* const last = places_[after.weight].weight;
+  if (last != nullptr && after.end < last->panels.size()) return Use{after.weight, after.end, last->panels.size()};
   for (std::size_t step = 1; step <= places_.size(); ++step) {
-    const std::size_t place = (after + step) % places_.size();
+    const std::size_t place = (after.weight + step) % places_.size();
     const WeightState* const weight = places_[place].weight;
     if (weight == nullptr || !is_predictable(*weight) || weight->layout.use == WeightUse::kLookup) continue;
     const auto& panels = weight->panels;
@@ -50,7 +53,7 @@ void Pool::foresee(const Use& use) {
   RecentUses recent = order_.recent();
   std::uint64_t bytes = 0;
   for (int ahead = 0; ahead < kMostUsesAhead && bytes < split_.ring_bytes; ++ahead) {
-    const auto next = order_.has_seen_past(recent.last) ? order_.predict(recent) : next_declared(recent.last.weight);
+    const auto next = order_.has_seen_past(recent.last) ? order_.predict(recent) : next_declared(recent.last);
     if (!next) return;
     recent = recent.then(*next);
     WeightState* const weight = places_[next->weight].weight;

@@ -63,9 +63,10 @@ void detail::check_values(const WeightState& weight, std::int64_t first, std::in
   }
 }
 
-void detail::read_values(WeightState& weight, std::int64_t first, std::int64_t count, void* destination, DType dtype,
-                         const Execution& execution, Block staging) {
-  if (count == 0) return;
+std::uint64_t detail::read_values(WeightState& weight, std::int64_t first, std::int64_t count, void* destination,
+                                  DType dtype, const Execution& execution, Block staging, Overflow overflow) {
+  if (count == 0) return 0;
+  std::atomic<std::uint64_t> clamped = 0;
   const std::int64_t columns = weight.columns;
   const auto visit = [&](const Rows& rows) {
     const std::int64_t start = rows.first_row * columns;
@@ -76,13 +77,14 @@ void detail::read_values(WeightState& weight, std::int64_t first, std::int64_t c
       const bool whole = column == 0 && end - at >= columns;
       const StoredMatrix piece = block_of(rows.matrix, (at - start) / columns, whole ? (end - at) / columns : 1, column,
                                           std::min(columns - column, end - at));
-      convert_rows(piece, static_cast<std::byte*>(destination) + (at - first) * element_bytes(dtype), {dtype},
-                   rows.threads);
+      clamped += convert_rows(piece, static_cast<std::byte*>(destination) + (at - first) * element_bytes(dtype),
+                              {dtype}, rows.threads, overflow);
       at += piece.rows * piece.columns;
     }
   };
   weight.pool->walk(weight, first / columns, (first + count - 1) / columns + 1, {true, false, staging}, execution,
                     visit);
+  return clamped;
 }
 
 const WeightLayout& Weight::layout() const { return state_->layout; }
@@ -93,16 +95,25 @@ void Weight::read(std::int64_t first, std::int64_t count, void* destination, DTy
   detail::read_values(*state_, first, count, destination, dtype, execution);
 }
 
-std::uint64_t Weight::read_rows(std::int64_t first_row, std::int64_t rows, void* destination, StorageFormat format,
-                                const Execution& execution) const {
+std::uint64_t Weight::read_as(StorageFormat format, std::uint64_t offset, std::span<std::byte> destination,
+                              const Execution& execution) const {
   WeightState& weight = *state_;
-  detail::check_values(weight, first_row * weight.columns, rows * weight.columns, format.dtype);
-  const std::uint64_t row_bytes = stored_row_bytes(format, weight.columns);
+  const std::int64_t unit_values = format.scaled ? weight.columns : 1;
+  const std::uint64_t unit = stored_row_bytes(format, unit_values);
+  if (offset % unit != 0 || destination.size() % unit != 0) {
+    throw ArgumentError(
+        fmt::format("{} is read in steps of {} bytes. Align the range.", in_quotes(weight.layout.name), unit));
+  }
+  const auto first = static_cast<std::int64_t>(offset / unit);
+  const auto count = static_cast<std::int64_t>(destination.size() / unit);
+  detail::check_values(weight, first * unit_values, count * unit_values, format.dtype);
+  if (!format.scaled) {
+    return detail::read_values(weight, first, count, destination.data(), format.dtype, execution, {}, Overflow::kClamp);
+  }
   std::atomic<std::uint64_t> clamped = 0;
-  if (weight.columns == 0) return 0;
-  weight.pool->walk(weight, first_row, first_row + rows, {.in_chunks = true}, execution, [&](const Rows& part) {
-    std::byte* const target = static_cast<std::byte*>(destination) + (part.first_row - first_row) * row_bytes;
-    clamped += convert_rows(part.matrix, target, format, part.threads, Overflow::kClamp);
+  weight.pool->walk(weight, first, first + count, {.in_chunks = true}, execution, [&](const Rows& part) {
+    clamped += convert_rows(part.matrix, &destination[(part.first_row - first) * unit], format, part.threads,
+                            Overflow::kClamp);
   });
   return clamped;
 }

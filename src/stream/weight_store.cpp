@@ -125,7 +125,7 @@ Conversion WeightStore::add_converted(WeightLayout layout, const Weight& source,
   detail::Interrupts interrupts(execution.check_interrupt);
   std::uint64_t clamped = 0;
   Weight weight = add(std::move(layout), [&](std::int64_t first_row, std::int64_t rows, std::span<std::byte> target) {
-    clamped += source.read_rows(first_row, rows, target.data(), format, execution);
+    clamped += source.read_as(format, first_row * (target.size() / rows), target, execution);
     interrupts.poll();
   });
   return {std::move(weight), clamped};

@@ -1,0 +1,61 @@
+// checkpoint_reader.h and checkpoint_writer.h.
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "binding.h"
+#include "convert.h"
+#include "headrace/checkpoint_reader.h"
+#include "headrace/checkpoint_writer.h"
+#include "headrace/weight_store.h"
+
+namespace headrace::binding {
+namespace {
+
+using namespace nb::literals;
+using Texts = std::map<std::string, std::string>;
+
+std::vector<std::uint64_t> read(const std::vector<std::tuple<TensorInfo, DType, Buffer>>& wanted, int threads) {
+  std::vector<TensorRead> reads;
+  reads.reserve(wanted.size());
+  for (const auto& [tensor, dtype, memory] : wanted) reads.push_back({&tensor, dtype, bytes_of(memory)});
+  const nb::gil_scoped_release released;
+  return read_tensors(reads, {IoMode::kAuto, threads, progress_to(nb::none())});
+}
+
+// Each tensor comes with a function that returns its values as a Weight, and the format to read that in.
+using Outgoing = std::tuple<std::string, StorageFormat, Shape, nb::callable, StorageFormat>;
+
+std::map<std::string, std::uint64_t> save(const std::filesystem::path& folder, const std::vector<Outgoing>& given,
+                                          std::uint64_t max_shard_bytes, const std::string& variant,
+                                          const std::string& stem, const Texts& ties, const Texts& companions) {
+  std::vector<OutgoingTensor> tensors;
+  for (const Outgoing& each : given) {
+    tensors.push_back({std::get<0>(each), std::get<1>(each), std::get<2>(each), [&each]() -> ByteWriter {
+                         const nb::gil_scoped_acquire gil;
+                         return [weight = nb::cast<Weight>(std::get<3>(each)()), format = std::get<4>(each)](
+                                    std::uint64_t offset, std::span<std::byte> destination) {
+                           return weight.read_as(format, offset, destination, {1, nullptr, check_signals});
+                         };
+                       }});
+  }
+  const nb::gil_scoped_release released;
+  return save_checkpoint(folder, tensors,
+                         {max_shard_bytes, variant, stem, {}, ties, companions, nullptr, progress_to(nb::none())})
+      .clamped;
+}
+
+}  // namespace
+
+void bind_checkpoint_io(nb::module_& module) {
+  module.def("read_tensors", &read, "reads"_a, "threads"_a);
+  module.def("save_checkpoint", &save, "folder"_a, "tensors"_a, "max_shard_bytes"_a, "variant"_a, "stem"_a, "ties"_a,
+             "companions"_a);
+  module.def(
+      "pending_companions", [](const Checkpoint& checkpoint) { return pending_companions(checkpoint); },
+      "checkpoint"_a);
+}
+
+}  // namespace headrace::binding
