@@ -1,4 +1,5 @@
 #include <CLI/CLI.hpp>
+#include <csignal>
 #include <cstdio>
 #include <exception>
 #include <sstream>
@@ -25,6 +26,8 @@ int dispatch(int argc, char** argv) {
   app.set_version_flag("--version", "headrace " + std::string(headrace::version()));
   app.require_subcommand(0, 1);
   headrace::cli::add_run(app);
+  headrace::cli::add_inspect(app);
+  headrace::cli::add_convert(app);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
@@ -44,6 +47,8 @@ int dispatch(int argc, char** argv) {
 }  // namespace
 
 int main(int argc, char** argv) {
+  // A limit on file sizes should end in a message, and a tidy folder.
+  std::signal(SIGXFSZ, SIG_IGN);
   try {
     return dispatch(argc, argv);
   } catch (const headrace::ArgumentError& error) {

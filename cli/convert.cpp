@@ -1,0 +1,80 @@
+// `headrace convert`: reshards, casts and renames a checkpoint.
+#include <fmt/format.h>
+
+#include <memory>
+
+#include "commands.h"
+#include "headrace/checkpoint_writer.h"
+#include "headrace/error.h"
+#include "headrace/text.h"
+#include "terminal.h"
+
+namespace headrace::cli {
+namespace {
+
+struct Arguments {
+  std::string source;
+  std::string destination;
+  std::string storage_dtype;
+  std::string max_shard_size = "5GB";
+  std::string source_variant;
+  ConvertOptions options;
+};
+
+std::string variant_to_read(const Arguments& arguments, bool was_named) {
+  if (was_named) return arguments.source_variant;
+  try {
+    find_checkpoint(arguments.source, {arguments.options.variant});
+    return arguments.options.variant;
+  } catch (const CheckpointError&) {
+    return "";
+  }
+}
+
+void convert(Arguments& arguments, const CLI::App& command) {
+  ConvertOptions& options = arguments.options;
+  options.max_shard_bytes = parse_size(arguments.max_shard_size);
+  if (command.count("--storage-dtype") > 0)
+    check_storage_dtype(options.storage_dtype.emplace(parse_dtype(arguments.storage_dtype)));
+  if (arguments.destination.ends_with(".safetensors")) {
+    throw ArgumentError(fmt::format("{} looks like a file, and DEST is a folder. Give the folder to write into.",
+                                    in_quotes(arguments.destination)));
+  }
+  const Checkpoint source =
+      Checkpoint::open(arguments.source, {variant_to_read(arguments, command.count("--source-variant") > 0)});
+  SaveResult result;
+  {
+    ProgressBar bar("Converting");
+    options.progress = bar.callback();
+    result = convert_checkpoint(source, arguments.destination, options);
+  }
+  for (const auto& [name, count] : result.clamped) {
+    fmt::print(stderr, "headrace: warning: {} holds {} values too large for its new type, which were clamped.\n",
+               in_quotes(name), format_count(count));
+  }
+  print(fmt::format("Wrote {}: {} tensors, {} (from {}).\n", printable(result.path.string()),
+                    format_count(source.tensors().size()), format_size(Checkpoint::open(result.path).total_bytes()),
+                    format_size(source.total_bytes())));
+}
+
+}  // namespace
+
+void add_convert(CLI::App& app) {
+  CLI::App& command = *app.add_subcommand("convert", "Reshard, cast or rename a checkpoint, in bounded memory");
+  const auto arguments = std::make_shared<Arguments>();
+  const auto option = [&](const std::string& name, auto& value, const std::string& type, const std::string& help) {
+    return command.add_option(name, value, help)->type_name(type);
+  };
+  option("SOURCE", arguments->source, "", "A safetensors file, an index or a folder")->required();
+  option("DEST", arguments->destination, "", "The folder to write into, which may be the source's")->required();
+  option("--storage-dtype", arguments->storage_dtype, "T",
+         "fp32, bf16, fp16, e4m3 or e5m2; norms and biases stay wide");
+  option("--keep-wide", arguments->options.keep_wide, "NAME", "Do not narrow modules of this name; may be repeated")
+      ->allow_extra_args(false);
+  option("--max-shard-size", arguments->max_shard_size, "SIZE", "The most in one file (default: 5GB)");
+  option("--variant", arguments->options.variant, "V", "The variant to write, and to read if the source has it");
+  option("--source-variant", arguments->source_variant, "V", "The variant to read; '' is the default one");
+  command.callback([arguments, &command] { convert(*arguments, command); });
+}
+
+}  // namespace headrace::cli

@@ -1,0 +1,115 @@
+// `headrace inspect`: what a checkpoint holds.
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <map>
+#include <memory>
+
+#include "commands.h"
+#include "headrace/checkpoint_reader.h"
+#include "headrace/text.h"
+#include "terminal.h"
+#include "tree.h"
+
+namespace headrace::cli {
+namespace {
+
+struct Arguments {
+  std::string path;
+  std::string variant;
+  bool check = false;
+  bool json = false;
+};
+
+using Findings = std::vector<NonFinite>;
+
+bool is_clean(const NonFinite& found) { return found.nans == 0 && found.infinities == 0; }
+
+std::string json_object(const std::map<std::string, std::string>& entries) {
+  std::vector<std::string> members;
+  members.reserve(entries.size());
+  for (const auto& [key, value] : entries) members.push_back(json_string(key) + ": " + json_string(value));
+  return fmt::format("{{{}}}", fmt::join(members, ", "));
+}
+
+std::uint64_t count_values(const Checkpoint& checkpoint) {
+  std::uint64_t count = 0;
+  for (const TensorInfo& tensor : checkpoint.tensors()) count += element_count(tensor.shape);
+  return count;
+}
+
+std::string as_json(const Checkpoint& checkpoint, const Findings& findings) {
+  const std::vector<TensorInfo>& tensors = checkpoint.tensors();
+  std::string text = fmt::format(
+      R"({{"path": {}, "tensor_count": {}, "value_count": {}, "total_bytes": {}, "metadata": {}, "ties": {}, "tensors": [)",
+      json_string(checkpoint.path().string()), tensors.size(), count_values(checkpoint), checkpoint.total_bytes(),
+      json_object(checkpoint.metadata()), json_object(checkpoint.ties()));
+  std::string file;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const TensorInfo& tensor = tensors[i];
+    if (i == 0 || tensor.file != tensors[i - 1].file) file = json_string(tensor.file->path().filename().string());
+    fmt::format_to(std::back_inserter(text),
+                   R"({}{{"name": {}, "dtype": "{}", "scaled": {}, "shape": [{}], "bytes": {}, "file": {})",
+                   i == 0 ? "\n" : ",\n", json_string(tensor.name), header_name(tensor.format.dtype),
+                   tensor.format.scaled, fmt::join(tensor.shape, ", "), tensor.bytes, file);
+    if (!findings.empty())
+      text += fmt::format(R"(, "nans": {}, "infinities": {})", findings[i].nans, findings[i].infinities);
+    text += '}';
+  }
+  return text + "\n]}\n";
+}
+
+std::string as_text(const Checkpoint& checkpoint) {
+  constexpr std::size_t kLongestValue = 200;
+  const std::vector<TensorInfo>& tensors = checkpoint.tensors();
+  std::size_t files = 1;
+  for (std::size_t i = 1; i < tensors.size(); ++i) files += tensors[i].file != tensors[i - 1].file ? 1 : 0;
+  std::string text = fmt::format("{}\n{} tensors, {} values, {} in {} file{}\n", printable(checkpoint.path().string()),
+                                 format_count(tensors.size()), format_count(count_values(checkpoint)),
+                                 format_size(checkpoint.total_bytes()), files, files == 1 ? "" : "s");
+  for (const auto& [key, value] : checkpoint.metadata()) {
+    text += fmt::format("{}: {}{}\n", printable(key), printable(value.substr(0, kLongestValue)),
+                        value.size() > kLongestValue ? "..." : "");
+  }
+  for (const auto& [alias, name] : checkpoint.ties())
+    text += fmt::format("{} is {}\n", printable(alias), printable(name));
+  return text + "\n" + draw_tree(tensors, {}, [](const TreeLine& line) {
+           const std::string size = fmt::format("{:>9}", format_size(line.bytes));
+           if (line.tensor == nullptr) return size;
+           return fmt::format("{}  {}{} {}", size, line.tensor->format.scaled ? "scaled " : "",
+                              header_name(line.tensor->format.dtype), format_shape(line.tensor->shape));
+         });
+}
+
+std::string describe(const Checkpoint& checkpoint, const Findings& findings) {
+  std::string text;
+  for (std::size_t i = 0; i < findings.size(); ++i) {
+    if (is_clean(findings[i])) continue;
+    text += fmt::format("{}: {} NaN, {} infinite\n", printable(checkpoint.tensors()[i].name),
+                        format_count(findings[i].nans), format_count(findings[i].infinities));
+  }
+  return "\n" + (text.empty() ? "Every byte was read, and every value is finite.\n" : text);
+}
+
+void inspect(const Arguments& arguments) {
+  const Checkpoint checkpoint = Checkpoint::open(arguments.path, {arguments.variant});
+  Findings findings;
+  if (arguments.check) findings = check_tensors(checkpoint.tensors(), {.progress = ProgressBar("Checking").callback()});
+  print(arguments.json ? as_json(checkpoint, findings)
+                       : as_text(checkpoint) + (arguments.check ? describe(checkpoint, findings) : ""));
+  if (!std::all_of(findings.begin(), findings.end(), is_clean)) throw CLI::RuntimeError(1);
+}
+
+}  // namespace
+
+void add_inspect(CLI::App& app) {
+  CLI::App& command = *app.add_subcommand("inspect", "Show a checkpoint's tensors, from its headers alone");
+  const auto arguments = std::make_shared<Arguments>();
+  command.add_option("PATH", arguments->path, "A safetensors file, an index or a folder")->required()->type_name("");
+  command.add_option("--variant", arguments->variant, "Show these weights, such as fp16")->type_name("V");
+  command.add_flag("--check", arguments->check, "Read every byte, and exit with 1 if there are NaNs or infinities");
+  command.add_flag("--json", arguments->json, "Print one JSON object");
+  command.callback([arguments] { inspect(*arguments); });
+}
+
+}  // namespace headrace::cli
