@@ -11,13 +11,19 @@ from headrace._version import __version__
 from headrace.errors import BudgetError, CheckpointError, HeadraceError
 
 if TYPE_CHECKING:
+    from headrace.checkpoints.reading import load_state_dict
+    from headrace.checkpoints.writing import save_state_dict
     from headrace.loading.entry import load, stream
+    from headrace.loading.saving import save
     from headrace.streaming.empty import init_empty_weights
     from headrace.streaming.statistics import stats
 
 _HOMES = {
     "init_empty_weights": "headrace.streaming.empty",
     "load": "headrace.loading.entry",
+    "load_state_dict": "headrace.checkpoints.reading",
+    "save": "headrace.loading.saving",
+    "save_state_dict": "headrace.checkpoints.writing",
     "stats": "headrace.streaming.statistics",
     "stream": "headrace.loading.entry",
 }
@@ -29,6 +35,9 @@ __all__ = [
     "__version__",
     "init_empty_weights",
     "load",
+    "load_state_dict",
+    "save",
+    "save_state_dict",
     "stats",
     "stream",
 ]

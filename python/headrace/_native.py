@@ -1,5 +1,7 @@
 """The way to the C++ engine, and the conversions between PyTorch's objects and its types."""
 
+import os
+import warnings
 from typing import Any
 
 # PyTorch comes first, so that the engine finds its OpenMP runtime already loaded and shares it.
@@ -8,7 +10,23 @@ import torch
 from headrace import _engine as engine
 from headrace.errors import ArgumentError
 
-__all__ = ["buffer", "dtype_argument", "engine", "engine_dtype", "size_argument", "torch_dtype"]
+__all__ = [
+    "DTypeLike",
+    "PathLike",
+    "Size",
+    "buffer",
+    "dtype_argument",
+    "engine",
+    "engine_dtype",
+    "size_argument",
+    "storage_argument",
+    "torch_dtype",
+    "warn_of_clamping",
+]
+
+Size = int | float | str
+DTypeLike = torch.dtype | str
+PathLike = str | os.PathLike[str]
 
 _TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in engine.DType if hasattr(torch, dtype.name)}
 _ENGINE_DTYPES = {theirs: ours for ours, theirs in _TORCH_DTYPES.items()}
@@ -27,12 +45,29 @@ def torch_dtype(dtype: engine.DType) -> torch.dtype:
     return found
 
 
-def dtype_argument(value: torch.dtype | str) -> torch.dtype:
+def dtype_argument(value: DTypeLike) -> torch.dtype:
     """A dtype as users give it: PyTorch's object, or a name such as "bf16"."""
     return value if isinstance(value, torch.dtype) else torch_dtype(engine.parse_dtype(str(value)))
 
 
-def size_argument(value: int | float | str, whole_bytes: int | None = None) -> int:
+def storage_argument(value: DTypeLike | None) -> engine.DType | None:
+    if value is None:
+        return None
+    dtype = engine_dtype(dtype_argument(value))
+    engine.check_storage_dtype(dtype)
+    return dtype
+
+
+def warn_of_clamping(name: str, count: int, dtype: engine.DType) -> None:
+    if count:
+        warnings.warn(
+            f"{name!r} holds {count} values too large for {dtype.name}, which were clamped. Use bfloat16, or fp8 as "
+            "storage_dtype, which have the range.",
+            stacklevel=3,
+        )
+
+
+def size_argument(value: Size, whole_bytes: int | None = None) -> int:
     """A size as users give it: bytes, or text such as "200MB". A percentage needs `whole_bytes`."""
     return engine.parse_size(str(value), whole_bytes)
 

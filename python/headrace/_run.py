@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from headrace.errors import ArgumentError, CheckpointError, HeadraceError
+from headrace.errors import ArgumentError, CheckpointError, HeadraceError, describe
 
 _DEFAULT_PROMPT = "Once upon a time"
 _TOKENIZER_FILES = (
@@ -77,8 +77,6 @@ def _progress_bar() -> Iterator[Callable[[int, int], None]]:
 def _open_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     import transformers
 
-    from headrace.loading.hub import describe
-
     remedy = "Save the model's tokenizer into the same folder."
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -136,7 +134,7 @@ def _run(options: dict[str, str], output: TextIO) -> None:
     import torch
 
     from headrace.loading.entry import GENERATES_TEXT, load_folder
-    from headrace.loading.files import without_byte_order_marks
+    from headrace.loading.files import clean_view
     from headrace.loading.hub import Source
     from headrace.streaming.install import Settings
     from headrace.streaming.statistics import stats
@@ -149,7 +147,7 @@ def _run(options: dict[str, str], output: TextIO) -> None:
     folder = source.folder(also=_TOKENIZER_FILES)
     with _progress_bar() as settings.progress:
         model = load_folder(folder, source, settings, GENERATES_TEXT)
-    with without_byte_order_marks(folder) as clean:
+    with clean_view(folder) as clean:
         tokenizer = _open_tokenizer(clean, trusted)
 
     prompt = _encode(tokenizer, options)

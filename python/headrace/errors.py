@@ -19,3 +19,10 @@ class ArgumentError(HeadraceError, ValueError):
 
 class RangeError(HeadraceError, IndexError):
     """A row number, such as a token id, lies outside its table."""
+
+
+def describe(error: BaseException) -> str:
+    """Another library's error, on one printable line."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    text = f"{type(error).__name__}: {' '.join(lines[:2])}"[:400].rstrip(". :")
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from headrace._native import buffer, engine, engine_dtype, torch_dtype
+from headrace.errors import CheckpointError
 
 _PASSING_BUDGET = 8 << 20
 _COMPARED_AT_ONCE = 1 << 20
@@ -14,6 +15,8 @@ _COMPARED_AT_ONCE = 1 << 20
 
 def _passing_weight(shape: Sequence[int], format: engine.StorageFormat, extents: list[engine.Extent]) -> engine.Weight:
     """A weight in a small store of its own, for reading once."""
+    if format.dtype == engine.DType.float4_e2m1fn_x2:
+        format = engine.StorageFormat(engine.DType.uint8)
     store = engine.WeightStore(_PASSING_BUDGET + 16 * engine.row_length(shape))
     return store.add(engine.WeightLayout("", shape, format, engine.WeightUse.lookup, format.dtype), extents)
 
@@ -25,6 +28,7 @@ class Origin:
     # Set if a store can use the bytes where they are, for as long as it likes.
     extents: list[engine.Extent] | None
     open: Callable[[], engine.Weight]
+    info: engine.TensorInfo | None = None  # Set if it is one tensor of a safetensors file.
 
     @staticmethod
     def in_place(shape: Sequence[int], format: engine.StorageFormat, extents: list[engine.Extent]) -> "Origin":
@@ -32,7 +36,16 @@ class Origin:
 
     @staticmethod
     def of_file(tensor: engine.TensorInfo) -> "Origin":
-        return Origin.in_place(tensor.shape, tensor.format, [engine.extent_of(tensor)])
+        shape = tensor.shape
+        if tensor.format.dtype == engine.DType.float4_e2m1fn_x2:  # PyTorch counts pairs, and the format single values.
+            if shape[-1] % 2:
+                raise CheckpointError(
+                    f"{tensor.name!r} has rows of {shape[-1]} 4-bit values. PyTorch needs pairs: save it from there."
+                )
+            shape[-1] //= 2
+        origin = Origin.in_place(shape, tensor.format, [engine.extent_of(tensor)])
+        origin.info = tensor
+        return origin
 
     @staticmethod
     def of_tensor(tensor: torch.Tensor) -> "Origin":
@@ -43,7 +56,7 @@ class Origin:
         format = engine.StorageFormat(engine_dtype(dtype))
 
         def open() -> engine.Weight:
-            values = compute().detach().to("cpu", dtype).resolve_conj().resolve_neg().contiguous()
+            values = compute().detach().cpu().resolve_conj().resolve_neg().contiguous()
             return _passing_weight(shape, format, [engine.memory_extent(buffer(values))] if values.numel() else [])
 
         return Origin(torch.Size(shape), format, None, open)
@@ -66,8 +79,8 @@ class Origin:
         return values
 
     def equals(self, other: "Origin") -> bool:
-        if self.shape != other.shape:
-            return False
+        if self is other or self.shape != other.shape:
+            return self is other
         total, mine, theirs = math.prod(self.shape), self.open(), other.open()
         for first in range(0, total, _COMPARED_AT_ONCE):
             count = min(_COMPARED_AT_ONCE, total - first)

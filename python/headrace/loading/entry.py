@@ -1,7 +1,6 @@
 """`load` and `stream`."""
 
 import os
-import sys
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,13 +8,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from headrace._native import engine
-from headrace.errors import ArgumentError, CheckpointError, HeadraceError
+from headrace._native import DTypeLike, PathLike, Size, engine
+from headrace.checkpoints.reading import open_checkpoint
+from headrace.errors import ArgumentError, CheckpointError, HeadraceError, describe
 from headrace.loading import for_diffusers
-from headrace.loading.files import open_checkpoint, read_json_object, without_byte_order_marks
-from headrace.loading.hub import Source, describe
-from headrace.loading.matching import Conventions, match, origin_of
-from headrace.streaming.install import DTypeLike, PathLike, Settings, Size, install
+from headrace.loading.conventions import conventions_of
+from headrace.loading.files import clean_view, read_json_object
+from headrace.loading.hub import Source
+from headrace.loading.matching import match
+from headrace.streaming.cells import origin_of
+from headrace.streaming.install import Settings, install
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -26,21 +28,13 @@ GENERATES_TEXT = object()
 _building = threading.RLock()
 
 
-def conventions_of(model: torch.nn.Module) -> Conventions:
-    modeling = sys.modules.get("transformers.modeling_utils")
-    if modeling is not None and isinstance(model, modeling.PreTrainedModel):
-        from headrace.loading.for_transformers import TransformersConventions
-
-        return TransformersConventions(model)
-    return for_diffusers.DiffusersConventions(model) if hasattr(model, "register_to_config") else Conventions(model)
-
-
-def _build(folder: Path, config: dict[str, Any], source: Source, model_class: Any, dtype: torch.dtype) -> Any:
+def _build(folder: Path, pending: dict[str, Path], source: Source, model_class: Any, dtype: torch.dtype) -> Any:
     label, name = engine.printable(str(folder / "config.json")), os.fspath(source.name)
+    config = read_json_object(pending.get("config.json", folder / "config.json"))
     if config.get("quantization_config"):
         raise CheckpointError(f"{label} describes a quantized model, which headrace does not run. Use the original.")
     try:
-        with _building, without_byte_order_marks(folder) as clean:
+        with _building, clean_view(folder, pending) as clean:
             if "_class_name" in config or hasattr(model_class, "register_to_config"):
                 if model_class is GENERATES_TEXT:
                     raise ArgumentError(f"{label} describes a diffusers model. Open it in Python, with headrace.load.")
@@ -69,9 +63,12 @@ def load_folder(folder: Path, source: Source, settings: Settings, model_class: A
     config = read_json_object(folder / "config.json")
     own_file = config.get("transformers_weights")
     named = isinstance(own_file, str) and Path(own_file).name == own_file and not source.variant
-    stored = open_checkpoint(folder / str(own_file) if named else folder, source.variant)
-    model = _build(folder, config, source, model_class, settings.dtype or torch.float32)
-    install(model, match(conventions_of(model), stored, str(folder), settings.dtype), settings)
+    diffusers_own = "_class_name" in config and any(folder.glob(f"{engine.DIFFUSERS_STEM}*"))
+    stored = open_checkpoint(
+        folder / str(own_file) if named else folder, source.variant, engine.DIFFUSERS_STEM if diffusers_own else ""
+    )
+    model = _build(folder, stored.pending_files, source, model_class, settings.dtype or torch.float32)
+    install(model, match(conventions_of(model), stored.tensors, str(folder), settings.dtype), settings)
     return model.eval()
 
 
@@ -133,6 +130,6 @@ def stream(
     elif isinstance(checkpoint, Mapping):
         stored, label = {name: origin_of(tensor) for name, tensor in checkpoint.items()}, "The state dict"
     else:
-        stored, label = open_checkpoint(Path(checkpoint).expanduser()), os.fspath(checkpoint)
+        stored, label = open_checkpoint(checkpoint).tensors, os.fspath(checkpoint)
     install(model, match(conventions_of(model), stored, label, settings.dtype), settings)
     return model

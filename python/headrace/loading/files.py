@@ -1,8 +1,9 @@
-"""A model's folder: its JSON files and its checkpoint."""
+"""The JSON files in a model's folder."""
 
 import codecs
 import contextlib
 import json
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,6 @@ from typing import Any
 
 from headrace._native import engine
 from headrace.errors import CheckpointError
-from headrace.origins import Origin
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
@@ -31,27 +31,25 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def _has_byte_order_mark(path: Path) -> bool:
-    with contextlib.suppress(OSError), path.open("rb") as file:
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
         return file.read(4).startswith(_BYTE_ORDER_MARKS)
-    return False
 
 
 @contextlib.contextmanager
-def without_byte_order_marks(folder: Path) -> Iterator[Path]:
-    """The folder, or a stand-in for it if an editor left marks that other libraries' JSON readers refuse."""
-    marked = [path for path in folder.glob("*.json") if path.is_file() and _has_byte_order_mark(path)]
-    if not marked:
+def clean_view(folder: Path, pending: dict[str, Path] | None = None) -> Iterator[Path]:
+    """The folder, or a stand-in where other libraries find `pending` files in place and no byte order marks."""
+    paths = {path.name: path for path in folder.iterdir()} | (pending or {})
+    marked = {name for name, path in paths.items() if name.endswith(".json") and _has_byte_order_mark(path)}
+    if not marked and not pending:
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix="headrace-") as clean:
-        for path in folder.iterdir():
-            if path in marked:
+        for name, path in paths.items():
+            if name in marked:
                 data = path.read_bytes()
-                Path(clean, path.name).write_bytes(data.decode(json.detect_encoding(data), "replace").encode())
+                Path(clean, name).write_bytes(data.decode(json.detect_encoding(data), "replace").encode())
             else:
-                Path(clean, path.name).symlink_to(path.absolute())
+                Path(clean, name).symlink_to(path.absolute())
         yield Path(clean)
-
-
-def open_checkpoint(path: Path, variant: str | None = None) -> dict[str, Origin]:
-    return {tensor.name: Origin.of_file(tensor) for tensor in engine.Checkpoint.open(path, variant or "").tensors}

@@ -6,8 +6,6 @@ import torch
 
 from headrace._native import engine
 from headrace.errors import CheckpointError
-from headrace.loading.matching import Conventions
-from headrace.origins import Origin
 from headrace.streaming.empty import init_empty_weights
 
 
@@ -30,13 +28,3 @@ def build(config: dict[str, Any], model_class: Any, name: str) -> torch.nn.Modul
         model = model_class.from_config(config)
     model.register_to_config(_name_or_path=name)
     return model  # type: ignore[no-any-return]
-
-
-class DiffusersConventions(Conventions):
-    model: Any
-
-    def rename(self, stored: dict[str, Origin]) -> dict[str, Origin]:
-        renamed = dict(stored)
-        if hasattr(self.model, "_fix_state_dict_keys_on_load"):
-            self.model._fix_state_dict_keys_on_load(renamed)
-        return renamed

@@ -3,6 +3,7 @@
 import copy
 import functools
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,10 @@ import transformers
 from transformers import conversion_mapping, core_model_loading
 
 from headrace._native import engine
-from headrace.errors import ArgumentError, CheckpointError
+from headrace.errors import ArgumentError, CheckpointError, describe
+from headrace.loading.conventions import Conventions, Tensors
 from headrace.loading.files import read_json_object
-from headrace.loading.hub import describe
-from headrace.loading.matching import Conventions, is_persistent, listed
+from headrace.loading.matching import is_persistent, listed
 from headrace.origins import Origin
 from headrace.streaming.empty import init_empty_weights
 from headrace.streaming.install import owner_of
@@ -133,6 +134,13 @@ class _Conversion:
         return Origin.in_place(shape, format, [extent for piece in pieces for extent in piece.extents or ()])
 
 
+class _KeepViews(torch.overrides.TorchFunctionMode):
+    """Taking stacked experts apart would otherwise copy them all at once."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is torch.Tensor.contiguous else func(*args, **(kwargs or {}))
+
+
 class TransformersConventions(Conventions):
     unties_unequal_weights = True
     model: Any
@@ -199,6 +207,32 @@ class TransformersConventions(Conventions):
         # The constructor's choice stands where it differs from the model's, and for what it computes.
         own_choice = tensor.dtype != self._built_in or not is_persistent(self.model, name)
         return tensor.dtype if own_choice and tensor.dtype.itemsize >= 4 else dtype
+
+    def for_saving(self, tensors: Tensors, ties: dict[str, str]) -> tuple[Tensors, dict[str, str]]:
+        """A tie that the model declares is stored under its source's name. Any other is stored twice."""
+        declared = self.model.all_tied_weights_keys
+        homes = {name: name for name in tensors} | ties
+        left_out = {name for name, source in declared.items() if homes.get(name) == homes.get(source)}
+        left_out.update(self.model._keys_to_ignore_on_save or ())
+        with _KeepViews():
+            kept = {name: tensors[home] for name, home in homes.items() if name not in left_out}
+            return core_model_loading.revert_weight_conversion(self.model, kept), {}
+
+    def companions(self, saved_dtype: torch.dtype | None) -> dict[str, str]:
+        config = copy.deepcopy(self.model.config)
+        config.architectures = [type(self.model).__name__]
+        for part in (config, *(getattr(config, key, None) for key in config.sub_configs)):
+            if part is not None:
+                part.dtype = saved_dtype or self.model.dtype
+        files = {"config.json": config.to_json_string()}
+        if self.model.can_generate():
+            files["generation_config.json"] = self.model.generation_config.to_json_string()
+        if self.model._auto_class is not None:
+            with tempfile.TemporaryDirectory() as folder:
+                transformers.dynamic_module_utils.custom_object_save(self.model, folder, config=config)
+                files |= {path.name: path.read_text() for path in Path(folder).glob("*.py")}
+            files["config.json"] = config.to_json_string()
+        return files
 
     @functools.cached_property
     def _built_in(self) -> torch.dtype:

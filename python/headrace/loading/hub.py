@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from headrace._native import engine
-from headrace.errors import CheckpointError
+from headrace.errors import CheckpointError, describe
 
 _SMALL_FILES = ("config.json", "generation_config.json")
 
@@ -89,9 +89,3 @@ class Source:
         for shard in engine.read_index(chosen) if entry.is_index else ():
             fetch(shard.file_name)
         return chosen.parents[len(inside.parts)]
-
-
-def describe(error: BaseException) -> str:
-    """Another library's error, on one line."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return engine.printable(f"{type(error).__name__}: {' '.join(lines[:2])}"[:400]).rstrip(". :")

@@ -7,41 +7,10 @@ import torch
 
 from headrace._native import engine
 from headrace.errors import ArgumentError, CheckpointError
+from headrace.loading.conventions import Conventions
 from headrace.origins import Origin
-from headrace.streaming.cells import CellView
+from headrace.streaming.cells import origin_of
 from headrace.streaming.install import Slot, owner_of
-
-
-class Conventions:
-    """How the models of a library relate to their checkpoints. These are the rules for a plain module."""
-
-    unties_unequal_weights = False
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        self.model = model
-
-    def rename(self, stored: dict[str, Origin]) -> dict[str, Origin]:
-        """The checkpoint under the model's names."""
-        return stored
-
-    def may_be_missing(self, name: str) -> bool:
-        return name.endswith("num_batches_tracked")
-
-    def may_be_unused(self, name: str) -> bool:
-        return False
-
-    def initial_value(self, name: str, empty: torch.Tensor) -> torch.Tensor | None:
-        """What a tensor that was built without values should hold, if the library knows."""
-        return None
-
-    def is_kept_wide(self, name: str) -> bool:
-        return any(f".{part}." in f".{name}." for part in getattr(self.model, "_keep_in_fp32_modules", None) or ())
-
-    def dtype_of(self, name: str, tensor: torch.Tensor, asked: torch.dtype | None) -> torch.dtype:
-        """For floating-point tensors."""
-        if self.is_kept_wide(name):
-            return torch.float32
-        return asked or (torch.float64 if tensor.dtype == torch.float64 else torch.float32)
 
 
 def listed(names: Iterable[str]) -> str:
@@ -59,13 +28,6 @@ def tied_groups(named: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[lis
     for name, tensor in named:
         groups.setdefault(id(tensor), ([], tensor))[0].append(name)
     return iter(groups.values())
-
-
-def origin_of(tensor: torch.Tensor) -> Origin:
-    """The values that a tensor has now."""
-    if not isinstance(tensor, CellView):
-        return Origin.of_tensor(tensor)
-    return tensor._cell.origin() if tensor._is_whole() else Origin.computed(tensor.shape, tensor.dtype, tensor._values)
 
 
 def _split_ties(names: list[str], stored: dict[str, Origin], untie: bool) -> list[tuple[list[str], Origin]]:

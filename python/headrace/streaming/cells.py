@@ -119,9 +119,22 @@ class CellView(torch.Tensor):
     def _is_whole(self) -> bool:
         return self._sizes == self._cell.shape and self._offset == 0 and self._stand_in().is_contiguous()
 
+    def _holds_exactly(self) -> bool:
+        """Whether the dtype that it shows loses nothing of what is stored."""
+        if self._cell.layout.format.scaled:
+            return self._dtype.itemsize >= 4
+        return self._cell.stored_dtype == self._dtype or self._dtype.itemsize > self._cell.stored_dtype.itemsize
+
     def _values(self) -> torch.Tensor:
         """An ordinary tensor with the same values and strides. It is the caller's, and outside the budget."""
         flat = torch.empty(span_of(self._sizes, self._strides), dtype=self._dtype, device=_CPU)
         if flat.numel():
             self._cell.weight.read(self._offset, buffer(flat), engine_dtype(self._dtype), torch.get_num_threads())
         return flat.as_strided(self._sizes, self._strides)
+
+
+def origin_of(tensor: torch.Tensor) -> Origin:
+    """The values that a tensor has now."""
+    if not isinstance(tensor, CellView):
+        return Origin.of_tensor(tensor)
+    return tensor._cell.origin() if tensor._is_whole() else Origin.computed(tensor.shape, tensor.dtype, tensor._values)

@@ -40,7 +40,7 @@ def _view(func: Any, handle: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         return None
     result = call_with(func, (handle._stand_in(), *args), kwargs, CellView._stand_in)
     if isinstance(result, torch.Tensor):
-        return handle._viewed(result.shape, result.stride(), result.storage_offset())
+        return handle._viewed(result.shape, result.stride(), int(result.storage_offset()))
     return [handle._viewed(part.shape, part.stride(), part.storage_offset()) for part in result]
 
 
@@ -58,14 +58,6 @@ def _clone(handle: CellView, memory_format: torch.memory_format | None = None) -
     return values if values.stride() == wanted.stride() else aten.clone(values, memory_format=memory_format)
 
 
-def _holds_exactly(handle: CellView) -> bool:
-    """Whether the handle's dtype loses nothing of what is stored, so that a further cast may start from that."""
-    stored, shown = handle._cell.stored_dtype, handle._dtype
-    if handle._cell.layout.format.scaled:
-        return shown.itemsize >= 4
-    return stored == shown or shown.itemsize > stored.itemsize
-
-
 def _to_copy(handle: CellView, **options: Any) -> torch.Tensor:
     wanted = aten._to_copy(handle._stand_in(), **(options | {"device": "meta", "pin_memory": False}))
     device = options.get("device") or handle.device
@@ -73,7 +65,7 @@ def _to_copy(handle: CellView, **options: Any) -> torch.Tensor:
         return wanted  # type: ignore[no-any-return]
     if device.type != "cpu" or options.get("pin_memory") or wanted.dtype not in _CASTABLE:
         return aten._to_copy(handle._values(), **options)  # type: ignore[no-any-return]
-    if handle._dtype in _CASTABLE and wanted.stride() == handle._strides and _holds_exactly(handle):
+    if handle._dtype in _CASTABLE and wanted.stride() == handle._strides and handle._holds_exactly():
         return handle._forked(wanted.dtype)
     values: torch.Tensor = aten._to_copy(handle._values(), **options)
     return handle._adopting(values) if handle._is_whole() else values

@@ -34,7 +34,7 @@ def _place(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) ->
 @functools.cache
 def _watch_registrations() -> None:
     """The hook stays, idle: removing it could break a registration that another thread is in the middle of."""
-    module_hooks.register_module_parameter_registration_hook(_place)
+    module_hooks.register_module_parameter_registration_hook(_place)  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager

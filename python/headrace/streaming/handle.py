@@ -54,7 +54,7 @@ class Handle(CellView):
         with torch._C.DisableTorchFunctionSubclass():
             return dispatch(func, args, kwargs or {})
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         with torch._C.DisableTorchFunctionSubclass():
             return torch.Tensor.data.__get__(self)  # type: ignore[attr-defined, no-any-return]
@@ -101,7 +101,7 @@ class Handle(CellView):
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return self._as_ordinary().__array__(dtype)
 
-    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+    def __dlpack__(self, **options: Any) -> Any:
         return self._as_ordinary().__dlpack__(**options)
 
     def data_ptr(self) -> int:

@@ -1,25 +1,30 @@
 """Puts a model's weights into a new store, and handles in their places."""
 
 import dataclasses
-import os
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from headrace._native import dtype_argument, engine, engine_dtype, size_argument
+from headrace._native import (
+    DTypeLike,
+    PathLike,
+    Size,
+    dtype_argument,
+    engine,
+    engine_dtype,
+    size_argument,
+    storage_argument,
+    warn_of_clamping,
+)
+from headrace.checkpoints.reading import read_all
 from headrace.errors import ArgumentError
 from headrace.origins import Origin
 from headrace.streaming.cells import Cell
 from headrace.streaming.handle import Handle
 
 COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-
-Size = int | float | str
-DTypeLike = torch.dtype | str
-PathLike = str | os.PathLike[str]
 
 
 @dataclasses.dataclass
@@ -53,11 +58,8 @@ class Settings:
             raise ArgumentError(
                 f"A model cannot compute in {compute}. Use float32, bfloat16 or float16, and storage_dtype for fp8."
             )
-        storage = None if storage_dtype is None else engine_dtype(dtype_argument(storage_dtype))
-        if storage is not None:
-            engine.check_storage_dtype(storage)
         folder = None if offload_dir is None else Path(offload_dir).expanduser().absolute()
-        return Settings(budget, compute, storage, engine.parse_io_mode(str(io)), folder)
+        return Settings(budget, compute, storage_argument(storage_dtype), engine.parse_io_mode(str(io)), folder)
 
 
 @dataclasses.dataclass
@@ -91,19 +93,14 @@ def _readable(origin: Origin, dtype: torch.dtype) -> Origin:
     """The engine converts only among floating types. PyTorch does the rest, once."""
     if origin.dtype == dtype or engine.can_cast(origin.format.dtype, engine_dtype(dtype)):
         return origin
-    return Origin.computed(origin.shape, dtype, origin.read)
+    return Origin.computed(origin.shape, dtype, lambda: origin.read().to(dtype))
 
 
 def new_cell(store: engine.WeightStore, layout: engine.WeightLayout, origin: Origin) -> Cell:
     if origin.extents is not None and layout.format == origin.format:
         return Cell(store, store.add(layout, origin.extents), origin.extents)
     weight, clamped = store.add_converted(layout, origin.open(), torch.get_num_threads())
-    if clamped:
-        warnings.warn(
-            f"{layout.name!r} holds {clamped} values too large for {layout.format.dtype.name}, which were clamped. "
-            "Store it as bfloat16 or fp8, which have the range.",
-            stacklevel=2,
-        )
+    warn_of_clamping(layout.name, clamped, layout.format.dtype)
     return Cell(store, weight, None)
 
 
@@ -133,7 +130,8 @@ def install(model: torch.nn.Module, slots: list[Slot], settings: Settings) -> No
     engine.check_budget(layouts, budget)
 
     store = engine.WeightStore(budget, settings.io, settings.offload_dir)
-    tensors = [(slot, slot.origin.read().to(slot.dtype)) for slot in slots if not slot.is_parameter]
+    buffers = [slot for slot in slots if not slot.is_parameter]
+    tensors = list(zip(buffers, read_all([(slot.origin, slot.dtype) for slot in buffers]), strict=True))
     converted_bytes = 0
     for slot, layout, origin in zip(parameters, layouts, origins, strict=True):
         cell = new_cell(store, layout, origin)

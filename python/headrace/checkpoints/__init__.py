@@ -1,0 +1,1 @@
+"""Checkpoints as dictionaries of tensors, and saving models."""

@@ -1,0 +1,73 @@
+"""Opening a checkpoint, and reading its tensors into ordinary memory."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from headrace._native import DTypeLike, PathLike, buffer, dtype_argument, engine, engine_dtype, warn_of_clamping
+from headrace.checkpoints import pickles
+from headrace.errors import ArgumentError
+from headrace.origins import Origin
+
+READING_THREADS = 8
+
+
+@dataclasses.dataclass
+class Stored:
+    tensors: dict[str, Origin]  # Tied names have the same Origin.
+    pending_files: dict[str, Path]  # From a save that was killed just before it could rename them.
+
+
+def _open(entry: engine.CheckpointEntry) -> Stored:
+    if entry.is_pickle:
+        return Stored(pickles.open_pickles(entry), {})
+    checkpoint = engine.Checkpoint.open(entry.path)
+    tensors = {tensor.name: Origin.of_file(tensor) for tensor in checkpoint.tensors}
+    aliases = {alias: tensors[name] for alias, name in checkpoint.ties.items()}
+    return Stored(tensors | aliases, engine.pending_companions(checkpoint))
+
+
+def open_checkpoint(path: PathLike, variant: str | None = None, stem: str = "") -> Stored:
+    return _open(engine.find_checkpoint(Path(path).expanduser(), variant or "", stem))
+
+
+def read_all(wanted: Sequence[tuple[Origin, torch.dtype]], threads: int = READING_THREADS) -> list[torch.Tensor]:
+    """Those that lie in safetensors files are read together, with their casts fused in."""
+    tensors, reads = [], []
+    for origin, dtype in wanted:
+        if origin.info is None:
+            tensors.append(origin.read())
+            continue
+        fused = dtype == origin.dtype or engine.can_cast(origin.format.dtype, engine_dtype(dtype))
+        tensor = torch.empty(origin.shape, dtype=dtype if fused else origin.dtype, device="cpu")
+        tensors.append(tensor)
+        if tensor.numel():
+            reads.append((origin.info, engine_dtype(tensor.dtype), buffer(tensor)))
+    for (info, stored_as, _), count in zip(reads, engine.read_tensors(reads, threads), strict=True):
+        warn_of_clamping(info.name, count, stored_as)
+    return [
+        tensor if tensor.dtype == dtype else tensor.to(dtype)
+        for tensor, (_, dtype) in zip(tensors, wanted, strict=True)
+    ]
+
+
+def _cast_of(own: torch.dtype, asked: torch.dtype | None) -> torch.dtype:
+    return asked if asked and own.is_floating_point and own != torch.float4_e2m1fn_x2 else own
+
+
+def load_state_dict(
+    path: PathLike, *, variant: str | None = None, dtype: DTypeLike | None = None
+) -> dict[str, torch.Tensor]:
+    """Reads a file, an index or a folder into ordinary CPU tensors. `dtype` casts the floating-point ones."""
+    asked = None if dtype is None else dtype_argument(dtype)
+    if asked is not None and not asked.is_floating_point:
+        raise ArgumentError(f"Weights cannot be loaded as {asked}. Use a floating-point dtype.")
+    entry = engine.find_checkpoint(Path(path).expanduser(), variant or "")
+    if entry.is_pickle and asked is None:
+        return pickles.read_pickles(entry)
+    origins = _open(entry).tensors
+    unique = list(dict.fromkeys(origins.values()))
+    values = dict(zip(unique, read_all([(origin, _cast_of(origin.dtype, asked)) for origin in unique]), strict=True))
+    return {name: values[origin] for name, origin in origins.items()}

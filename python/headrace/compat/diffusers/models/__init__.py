@@ -1,0 +1,3 @@
+from headrace.compat.diffusers.models.modeling_utils import ModelMixin
+
+__all__ = ["ModelMixin"]

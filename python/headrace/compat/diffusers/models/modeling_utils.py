@@ -1,0 +1,161 @@
+"""The base class of models that save and load as diffusers' do."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from headrace._native import DTypeLike, PathLike, Size, dtype_argument, engine
+from headrace.checkpoints.reading import Stored, open_checkpoint, read_all
+from headrace.checkpoints.writing import Outgoing, split_ties, write
+from headrace.compat.diffusers.configuration_utils import ConfigMixin
+from headrace.compat.diffusers.utils import _add_variant, constants
+from headrace.errors import ArgumentError, CheckpointError
+from headrace.loading.conventions import DiffusersConventions
+from headrace.loading.files import read_json_object
+from headrace.loading.hub import Source
+from headrace.loading.matching import match
+from headrace.streaming.empty import init_empty_weights
+from headrace.streaming.install import Slot, put
+
+_SOURCE_OPTIONS = ("variant", "subfolder", "revision", "token", "cache_dir", "local_files_only")
+
+
+def _open_weights(folder: Path, variant: str | None, use_safetensors: bool | None) -> Stored:
+    names = [name for name in os.listdir(folder) if use_safetensors in (None, ".safetensors" in name)]
+    try:
+        entry = engine.choose_checkpoint(folder, names, variant or "", engine.DIFFUSERS_STEM)
+    except CheckpointError as error:
+        wanted = _add_variant(
+            constants.SAFETENSORS_WEIGHTS_NAME if use_safetensors else constants.WEIGHTS_NAME, variant
+        )
+        sentence = engine.printable(f"Error no file named {wanted} found in directory {folder}.")
+        raise CheckpointError(f"{sentence} {error}") from None
+    if variant and entry.path.name.endswith(f".{variant}.index.json"):
+        warnings.warn(f"{entry.path} is named in the old way. Save the model again.", FutureWarning, stacklevel=3)
+    return open_checkpoint(entry.path)
+
+
+def _fill(model: torch.nn.Module, slots: list[Slot]) -> None:
+    threads = constants.DEFAULT_HF_PARALLEL_LOADING_WORKERS if constants.HF_ENABLE_PARALLEL_LOADING else 1
+    for slot, value in zip(slots, read_all([(slot.origin, slot.dtype) for slot in slots], threads), strict=True):
+        if slot.is_parameter:
+            value = torch.nn.Parameter(value, model.get_parameter(slot.names[0]).requires_grad)
+        put(model, slot.names, value)
+
+
+class ModelMixin(torch.nn.Module):
+    config_name = constants.CONFIG_NAME
+    _keep_in_fp32_modules: list[str] | None = None
+    _no_split_modules: list[str] | None = None
+    _repeated_blocks: list[str] = []
+    _skip_keys: list[str] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return ConfigMixin.__getattr__(self, name)  # type: ignore[arg-type]
+
+    @property
+    def device(self) -> torch.device:
+        return next((tensor.device for tensor in (*self.parameters(), *self.buffers())), torch.device("cpu"))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the first floating-point parameter that is not kept in float32."""
+        kept = DiffusersConventions(self).is_kept_wide
+        floats = [pair for pair in (*self.named_parameters(), *self.named_buffers()) if pair[1].is_floating_point()]
+        return next((tensor.dtype for name, tensor in floats if not kept(name)), torch.float32)
+
+    def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        tables = {id(m.weight) for m in self.modules() if exclude_embeddings and isinstance(m, torch.nn.Embedding)}
+        return sum(
+            p.numel() for p in self.parameters() if id(p) not in tables and (p.requires_grad or not only_trainable)
+        )
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Leaves `_keep_in_fp32_modules` in float32."""
+        device, dtype, non_blocking, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+        if dtype is None or not self._keep_in_fp32_modules:
+            return super().to(*args, **kwargs)
+        kept = DiffusersConventions(self).is_kept_wide
+        named = (*self.named_parameters(), *self.named_buffers())
+        wide = {id(part) for name, tensor in named if kept(name) for part in (tensor, tensor.grad) if part is not None}
+
+        def convert(tensor: torch.Tensor) -> torch.Tensor:
+            cast = dtype if tensor.is_floating_point() and id(tensor) not in wide else None
+            layout = memory_format if tensor.dim() in (4, 5) else None
+            return tensor.to(device, cast, non_blocking, memory_format=layout or torch.preserve_format)
+
+        return self._apply(convert)  # type: ignore[no-any-return]
+
+    def save_pretrained(
+        self,
+        save_directory: PathLike,
+        is_main_process: bool = True,
+        save_function: Callable[..., Any] | None = None,
+        safe_serialization: bool = True,
+        variant: str | None = None,
+        max_shard_size: Size = "10GB",
+    ) -> None:
+        """A crash leaves the old checkpoint or the new one, whole. A pickle is written as one file."""
+        if not is_main_process:
+            return
+        if not safe_serialization:
+            return self._save_pickle(Path(save_directory), save_function or torch.save, variant)
+        tensors, ties = split_ties(self.state_dict())
+        outgoing = {name: Outgoing.of(tensor, as_stored=True) for name, tensor in tensors.items()}
+        config = {self.config_name: self.to_json_string()}
+        write(save_directory, outgoing, max_shard_size, variant, engine.DIFFUSERS_STEM, ties, config)
+
+    def _save_pickle(self, folder: Path, save_function: Callable[..., Any], variant: str | None) -> None:
+        name = _add_variant(constants.WEIGHTS_NAME, variant)
+        for rival in (
+            constants.SAFETENSORS_WEIGHTS_NAME,
+            constants.SAFE_WEIGHTS_INDEX_NAME,
+            constants.WEIGHTS_INDEX_NAME,
+        ):
+            if (path := folder / _add_variant(rival, variant)).exists():
+                raise CheckpointError(f"{path} would be loaded in place of {name}. Remove it, or use another folder.")
+        self.save_config(folder)
+        aside = folder / f".{name}.{os.getpid()}"
+        try:
+            save_function(self.state_dict(), aside)
+            with aside.open("rb") as file:
+                os.fsync(file.fileno())
+            aside.replace(folder / name)
+        finally:
+            aside.unlink(missing_ok=True)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: PathLike,
+        *,
+        torch_dtype: DTypeLike | None = None,
+        dtype: DTypeLike | None = None,
+        low_cpu_mem_usage: bool = True,
+        use_safetensors: bool | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Further keywords say where the model is (`variant`, `subfolder`, …), or override its configuration."""
+        if cls._keep_in_fp32_modules and not low_cpu_mem_usage:
+            raise ArgumentError(f"{cls.__name__} keeps some modules in float32. Load it with low_cpu_mem_usage=True.")
+        source = Source(pretrained_model_name_or_path, **{k: kwargs.pop(k) for k in _SOURCE_OPTIONS if k in kwargs})
+        folder = source.folder()
+        stored = _open_weights(folder, source.variant, use_safetensors)
+        config = read_json_object(stored.pending_files.get(cls.config_name, folder / cls.config_name))
+        with init_empty_weights() if low_cpu_mem_usage else contextlib.nullcontext():
+            model: Self = cls.from_config(config, **kwargs)  # type: ignore[attr-defined]
+        model.register_to_config(_name_or_path=os.fspath(pretrained_model_name_or_path))
+        asked = dtype or torch_dtype
+        _fill(
+            model,
+            match(DiffusersConventions(model), stored.tensors, str(folder), dtype_argument(asked) if asked else None),
+        )
+        return model.eval()

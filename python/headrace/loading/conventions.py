@@ -1,0 +1,75 @@
+"""How the models of each library relate to their checkpoints."""
+
+import sys
+from typing import Any
+
+import torch
+
+from headrace._native import engine
+from headrace.origins import Origin
+
+Tensors = dict[str, torch.Tensor]
+
+
+class Conventions:
+    """The rules for a plain module."""
+
+    stem: str = engine.TRANSFORMERS_STEM
+    unties_unequal_weights = False
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.model = model
+
+    def rename(self, stored: dict[str, Origin]) -> dict[str, Origin]:
+        """The checkpoint under the model's names."""
+        return stored
+
+    def may_be_missing(self, name: str) -> bool:
+        return name.endswith("num_batches_tracked")
+
+    def may_be_unused(self, name: str) -> bool:
+        return False
+
+    def initial_value(self, name: str, empty: torch.Tensor) -> torch.Tensor | None:
+        """What a tensor that was built without values should hold, if the library knows."""
+        return None
+
+    def is_kept_wide(self, name: str) -> bool:
+        return any(f".{part}." in f".{name}." for part in getattr(self.model, "_keep_in_fp32_modules", None) or ())
+
+    def dtype_of(self, name: str, tensor: torch.Tensor, asked: torch.dtype | None) -> torch.dtype:
+        """For floating-point tensors."""
+        if self.is_kept_wide(name):
+            return torch.float32
+        return asked or (torch.float64 if tensor.dtype == torch.float64 else torch.float32)
+
+    def for_saving(self, tensors: Tensors, ties: dict[str, str]) -> tuple[Tensors, dict[str, str]]:
+        """The model's tensors and their further names, as the checkpoint should have them."""
+        return tensors, ties
+
+    def companions(self, saved_dtype: torch.dtype | None) -> dict[str, str]:
+        """The text of the files that are saved beside the weights."""
+        return {}
+
+
+class DiffusersConventions(Conventions):
+    stem = engine.DIFFUSERS_STEM
+    model: Any
+
+    def rename(self, stored: dict[str, Origin]) -> dict[str, Origin]:
+        renamed = dict(stored)
+        if hasattr(self.model, "_fix_state_dict_keys_on_load"):
+            self.model._fix_state_dict_keys_on_load(renamed)
+        return renamed
+
+    def companions(self, saved_dtype: torch.dtype | None) -> dict[str, str]:
+        return {"config.json": self.model.to_json_string()}
+
+
+def conventions_of(model: torch.nn.Module) -> Conventions:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling is not None and isinstance(model, modeling.PreTrainedModel):
+        from headrace.loading.for_transformers import TransformersConventions
+
+        return TransformersConventions(model)
+    return DiffusersConventions(model) if hasattr(model, "register_to_config") else Conventions(model)

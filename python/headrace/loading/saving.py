@@ -1,0 +1,51 @@
+"""`save`."""
+
+import collections
+
+import torch
+
+from headrace._native import DTypeLike, PathLike, Size, engine, storage_argument, torch_dtype
+from headrace.checkpoints.writing import Outgoing, split_ties, write
+from headrace.errors import ArgumentError
+from headrace.loading.conventions import conventions_of
+
+
+def _main_dtype(tensors: dict[str, Outgoing]) -> torch.dtype | None:
+    """The one that most values are saved in, unless it is one that nothing computes in."""
+    counts: collections.Counter[torch.dtype] = collections.Counter()
+    for each in tensors.values():
+        if each.origin.dtype.is_floating_point:
+            counts[torch_dtype(each.format.dtype)] += each.origin.shape.numel()
+    return next((dtype for dtype, _ in counts.most_common(1) if dtype.itemsize > 1), None)
+
+
+def save(
+    model: torch.nn.Module,
+    folder: PathLike,
+    *,
+    max_shard_size: Size = "5GB",
+    variant: str | None = None,
+    storage_dtype: DTypeLike | None = None,
+) -> None:
+    """Writes a model's weights, and its configuration if it is of transformers or diffusers.
+
+    Streamed weights pass through in panels, and are written as they rest unless `storage_dtype` is given. `folder` may
+    be the one that they stream from. A crash leaves the old checkpoint or the new one, whole.
+    """
+    storage = storage_argument(storage_dtype)
+    if not isinstance(model, torch.nn.Module):
+        raise ArgumentError(f"save takes a module, not a {type(model).__name__}. For tensors, use save_state_dict.")
+    while isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel) or hasattr(
+        model, "_orig_mod"
+    ):
+        model = model._orig_mod if hasattr(model, "_orig_mod") else model.module  # type: ignore[assignment]
+    conventions = conventions_of(model)
+    tensors, ties = conventions.for_saving(*split_ties(model.state_dict()))
+    outgoing = {name: Outgoing.of(tensor, as_stored=True) for name, tensor in tensors.items()}
+    buffers = {name for name, _ in model.named_buffers()}
+    for name, each in outgoing.items():
+        keep_wide = name in buffers or conventions.is_kept_wide(name)
+        each.format = engine.choose_storage(each.format, each.origin.shape, storage, keep_wide)
+    write(
+        folder, outgoing, max_shard_size, variant, conventions.stem, ties, conventions.companions(_main_dtype(outgoing))
+    )
