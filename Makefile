@@ -6,7 +6,7 @@ CCACHE := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING $(CCACHE)
 JOBS ?= $(shell nproc)
 
-.PHONY: build demo test test-all test-sanitizers lint format bench setup clean
+.PHONY: build demo test test-all test-sanitizers fuzz lint format bench setup clean
 
 build: setup
 	@test -f build/dev/build.ninja || $(CONFIGURE) -B build/dev -DPython_EXECUTABLE=$(BIN)/python \
@@ -42,6 +42,16 @@ define sanitized
 	$(BIN)/cmake --build build/$(1) -j $(JOBS)
 	TSAN_OPTIONS="halt_on_error=1 die_after_fork=0" setarch -R build/$(1)/tests/engine_tests --gtest_brief=1
 endef
+
+# What it finds goes into tests/fuzz/corpus, which the engine's tests replay.
+FUZZ_SECONDS ?= 120
+fuzz:
+	scripts/setup.sh fuzz
+	mkdir -p build/fuzz/corpus
+	clang++ -std=c++20 -O1 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Iinclude -Isrc -lfmt \
+		tests/fuzz/fuzzer.cpp src/checkpoint/header.cpp src/checkpoint/json.cpp src/checkpoint/naming.cpp \
+		src/base/dtype.cpp src/base/storage.cpp src/base/text.cpp -o build/fuzz/fuzzer
+	build/fuzz/fuzzer -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=tests/fuzz/corpus/ build/fuzz/corpus tests/fuzz/corpus
 
 lint format: GROUPS = test lint
 lint: build

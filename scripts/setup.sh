@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing: system packages, then .venv with requirements/build.txt and each group named.
-# Usage: scripts/setup.sh [test] [lint]
+# Usage: scripts/setup.sh [test] [lint] [fuzz]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -9,6 +9,7 @@ python3 -c 'import ensurepip' 2>/dev/null || packages+=(python3-venv)
 python3 -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null ||
   packages+=(python3-dev)
 if [[ " $* " == *" lint "* ]]; then packages+=(clang-tidy); fi
+if [[ " $* " == *" fuzz "* ]]; then packages+=(clang libclang-rt-dev); fi
 
 if command -v dpkg-query >/dev/null; then
   missing=()
@@ -26,7 +27,7 @@ fi
 
 [[ -x .venv/bin/pip ]] || python3 -m venv .venv
 for group in torch build "$@"; do
-  if ! cmp -s "requirements/$group.txt" ".venv/installed-$group.txt"; then
+  if [[ -f requirements/$group.txt ]] && ! cmp -s "requirements/$group.txt" ".venv/installed-$group.txt"; then
     echo "Installing requirements/$group.txt into .venv"
     .venv/bin/python -m pip install --quiet --requirement "requirements/$group.txt"
     cp "requirements/$group.txt" ".venv/installed-$group.txt"
