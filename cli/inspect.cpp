@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <cstdlib>
 #include <map>
 #include <memory>
 
@@ -97,7 +98,8 @@ void inspect(const Arguments& arguments) {
   if (arguments.check) findings = check_tensors(checkpoint.tensors(), {.progress = ProgressBar("Checking").callback()});
   print(arguments.json ? as_json(checkpoint, findings)
                        : as_text(checkpoint) + (arguments.check ? describe(checkpoint, findings) : ""));
-  if (!std::all_of(findings.begin(), findings.end(), is_clean)) throw CLI::RuntimeError(1);
+  // Freeing each tensor of a large checkpoint would take a tenth of the run.
+  std::exit(std::all_of(findings.begin(), findings.end(), is_clean) ? 0 : 1);
 }
 
 }  // namespace

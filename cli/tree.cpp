@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <charconv>
-#include <deque>
-#include <unordered_map>
+#include <memory_resource>
+#include <numeric>
 #include <vector>
 
 #include "headrace/text.h"
@@ -20,7 +20,7 @@ constexpr std::size_t kWidestLabel = 56;
 struct Node {
   std::string_view name;
   std::int64_t number = -1;  // If the name is one.
-  std::vector<Node*> children;
+  std::pmr::vector<Node*> children;
   const TensorInfo* tensor = nullptr;
   std::uint64_t bytes = 0;
   std::uint64_t marked_bytes = 0;
@@ -29,34 +29,32 @@ struct Node {
 
 std::size_t mixed(std::size_t hash, std::size_t value) { return (hash ^ value) * 0x9E3779B97F4A7C15U + (hash >> 29); }
 
-class Tree {
- public:
-  void add(const TensorInfo& tensor, std::uint64_t marked_bytes) {
-    const std::string_view name = tensor.name;
-    Node* node = &root;
-    for (std::size_t start = 0, depth = 1; start <= name.size(); ++depth) {
-      const std::size_t end = depth == kDeepest ? name.size() : std::min(name.find('.', start), name.size());
-      Node*& child = by_path_[name.substr(0, end)];
-      if (child == nullptr) {
-        child = &nodes_.emplace_back(Node{name.substr(start, end - start)});
-        if (std::from_chars(name.data() + start, name.data() + end, child->number).ptr != name.data() + end)
-          child->number = -1;
-        node->children.push_back(child);
-      }
-      node = child;
-      node->bytes += tensor.bytes;
-      node->marked_bytes += marked_bytes;
-      start = end + 1;
+// With the dot before every other character, so that all the names under one module stand together.
+bool comes_first(std::string_view a, std::string_view b) {
+  const auto [in_a, in_b] = std::mismatch(a.begin(), a.end(), b.begin(), b.end());
+  if (in_a == a.end() || in_b == b.end()) return in_b != b.end();
+  return *in_a == '.' || (*in_b != '.' && *in_a < *in_b);
+}
+
+// Takes names in that order.
+void add(Node& root, const TensorInfo& tensor, std::uint64_t marked_bytes, std::pmr::memory_resource& memory) {
+  const std::string_view name = tensor.name;
+  Node* node = &root;
+  for (std::size_t start = 0, depth = 1; start <= name.size(); ++depth) {
+    const std::size_t end = depth == kDeepest ? name.size() : std::min(name.find('.', start), name.size());
+    const std::string_view part = name.substr(start, end - start);
+    if (node->children.empty() || node->children.back()->name != part) {
+      Node* const child = new (memory.allocate(sizeof(Node))) Node{part, -1, std::pmr::vector<Node*>(&memory)};
+      if (std::from_chars(part.begin(), part.end(), child->number).ptr != part.end()) child->number = -1;
+      node->children.push_back(child);
     }
-    node->tensor = &tensor;
+    node = node->children.back();
+    node->bytes += tensor.bytes;
+    node->marked_bytes += marked_bytes;
+    start = end + 1;
   }
-
-  Node root;
-
- private:
-  std::deque<Node> nodes_;
-  std::unordered_map<std::string_view, Node*> by_path_;
-};
+  node->tensor = &tensor;
+}
 
 void sort_and_hash(Node& node) {
   std::sort(node.children.begin(), node.children.end(),
@@ -84,7 +82,7 @@ Copies children_at(const Copies& parents, std::size_t first, std::size_t end) {
 
 // `parents` have the same form, and are drawn as one.
 void draw(const Copies& parents, const std::string& indent, std::vector<TreeLine>& lines) {
-  const std::vector<Node*>& children = parents.front()->children;
+  const auto& children = parents.front()->children;
   for (std::size_t first = 0, end = 0; first < children.size(); first = end) {
     const auto continues = [&](const Node* last, const Node* next) {
       return last->number >= 0 && next->number - 1 == last->number && next->form == last->form;
@@ -111,11 +109,16 @@ void draw(const Copies& parents, const std::string& indent, std::vector<TreeLine
 
 std::string draw_tree(std::span<const TensorInfo> tensors, std::span<const std::uint64_t> marked_bytes,
                       const std::function<std::string(const TreeLine&)>& describe) {
-  Tree tree;
-  for (std::size_t i = 0; i < tensors.size(); ++i) tree.add(tensors[i], marked_bytes.empty() ? 0 : marked_bytes[i]);
-  sort_and_hash(tree.root);
+  std::vector<std::size_t> order(tensors.size());
+  std::iota(order.begin(), order.end(), 0);
+  const auto by_name = [&](std::size_t a, std::size_t b) { return comes_first(tensors[a].name, tensors[b].name); };
+  if (!std::is_sorted(order.begin(), order.end(), by_name)) std::sort(order.begin(), order.end(), by_name);
+  std::pmr::monotonic_buffer_resource memory;
+  Node root;
+  for (const std::size_t i : order) add(root, tensors[i], marked_bytes.empty() ? 0 : marked_bytes[i], memory);
+  sort_and_hash(root);
   std::vector<TreeLine> lines;
-  draw({&tree.root}, "", lines);
+  draw({&root}, "", lines);
   std::size_t width = 0;
   for (const TreeLine& line : lines) width = std::max(width, std::min(line.label.size(), kWidestLabel));
   std::string text;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <mutex>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -175,9 +176,11 @@ std::vector<IndexedShard> read_index(const fs::path& index, FileSystem* file_sys
 struct Checkpoint::Contents {
   fs::path path;
   Header header;
-  std::unordered_map<std::string_view, const TensorInfo*> by_name;
   std::map<std::string, std::string> ties;
   std::uint64_t total_bytes = 0;
+  // Made on first use: listing a large checkpoint would spend a fifth of its time here.
+  mutable std::once_flag indexed;
+  mutable std::unordered_map<std::string_view, const TensorInfo*> by_name;
 };
 
 Checkpoint Checkpoint::open(const fs::path& path, const OpenOptions& options) {
@@ -186,18 +189,16 @@ Checkpoint Checkpoint::open(const fs::path& path, const OpenOptions& options) {
     const CheckpointEntry entry = find_checkpoint(path, options);
     std::optional<Header> header = read_entry(entry, or_local(options.file_system));
     if (!header) continue;
-    auto contents = std::make_shared<Contents>(Contents{entry.path, std::move(*header)});
-    contents->by_name.reserve(contents->header.tensors.size());
-    for (const TensorInfo& tensor : contents->header.tensors) {
-      contents->by_name.emplace(tensor.name, &tensor);
-      contents->total_bytes += tensor.bytes;
-    }
+    const auto contents = std::make_shared<Contents>();
+    contents->path = entry.path;
+    contents->header = std::move(*header);
+    for (const TensorInfo& tensor : contents->header.tensors) contents->total_bytes += tensor.bytes;
+    Checkpoint checkpoint(contents);
     // One shard, opened alone, knows of ties to tensors in the others.
     contents->ties = extract_ties(contents->header.metadata, label_of(entry.path));
-    std::erase_if(contents->ties, [&](const auto& tie) {
-      return contents->by_name.contains(tie.first) || !contents->by_name.contains(tie.second);
-    });
-    return Checkpoint(std::move(contents));
+    std::erase_if(contents->ties,
+                  [&](const auto& tie) { return checkpoint.find(tie.first) || !checkpoint.find(tie.second); });
+    return checkpoint;
   }
   throw CheckpointError(
       fmt::format("{} keeps changing while it is opened. Try again when it has been saved.", label_of(path)));
@@ -212,6 +213,9 @@ const std::map<std::string, std::string>& Checkpoint::ties() const { return cont
 std::uint64_t Checkpoint::total_bytes() const { return contents_->total_bytes; }
 
 const TensorInfo* Checkpoint::find(std::string_view name) const {
+  std::call_once(contents_->indexed, [&] {
+    for (const TensorInfo& tensor : tensors()) contents_->by_name.emplace(tensor.name, &tensor);
+  });
   const auto found = contents_->by_name.find(name);
   return found == contents_->by_name.end() ? nullptr : found->second;
 }

@@ -8,7 +8,6 @@
 #include <cstring>
 #include <sstream>
 #include <tuple>
-#include <unordered_set>
 
 #include "base/arithmetic.h"
 #include "base/ascii.h"
@@ -65,11 +64,13 @@ void check_size(const TensorInfo& tensor, std::string_view label) {
 }
 
 void check_names(const std::vector<TensorInfo>& tensors, std::string_view label) {
-  std::unordered_set<std::string_view> names(tensors.size());
-  for (const TensorInfo& tensor : tensors) {
-    if (!names.insert(tensor.name).second) {
-      refuse_header(label, fmt::format("two tensors have the name {}", in_quotes(tensor.name)));
-    }
+  // Writers sort by name within a dtype, so most headers need no more than one pass.
+  std::vector<std::string_view> names;
+  names.reserve(tensors.size());
+  for (const TensorInfo& tensor : tensors) names.push_back(tensor.name);
+  if (!std::is_sorted(names.begin(), names.end())) std::sort(names.begin(), names.end());
+  if (const auto twice = std::adjacent_find(names.begin(), names.end()); twice != names.end()) {
+    refuse_header(label, fmt::format("two tensors have the name {}", in_quotes(*twice)));
   }
 }
 

@@ -236,6 +236,8 @@ std::string json_string(const std::string& text, bool ascii_only = false) {
 
 Header parse_header_json(std::string_view text, std::string_view label) {
   HeaderReader reader(label);
+  // No entry is shorter. Memory that stays untouched costs nothing, and growing would move every tensor.
+  reader.header.tensors.reserve(std::min<std::size_t>(text.size() / 48, 1 << 18));
   reader.read(text);
   return std::move(reader.header);
 }
