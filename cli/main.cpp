@@ -27,13 +27,12 @@ int dispatch(int argc, char** argv) {
   app.require_subcommand(0, 1);
   headrace::cli::add_run(app);
   headrace::cli::add_inspect(app);
+  headrace::cli::add_plan(app);
   headrace::cli::add_convert(app);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
     return app.exit(request);
-  } catch (const CLI::RuntimeError& exit) {
-    return exit.get_exit_code();
   } catch (const CLI::ParseError& error) {
     const auto chosen = app.get_subcommands();
     const std::string command = chosen.empty() ? "headrace" : "headrace " + chosen.front()->get_name();

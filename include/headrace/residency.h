@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "headrace/checkpoint.h"
 #include "headrace/storage.h"
 
 namespace headrace {
@@ -29,6 +31,10 @@ struct WeightLayout {
   WeightUse use = WeightUse::kProduct;
   DType compute_dtype = DType::kF32;
 };
+
+// How a checkpoint's tensors would rest and be used, as far as headers tell.
+std::vector<WeightLayout> guess_layouts(std::span<const TensorInfo> tensors, std::optional<DType> storage_dtype,
+                                        DType compute_dtype);
 
 struct ResidencyPlan {
   // The budget's three parts. They add up to no more than it.

@@ -22,6 +22,7 @@ void bind_checkpoint(nb::module_& module) {
   nb::class_<TensorInfo>(module, "TensorInfo")
       .def_ro("name", &TensorInfo::name)
       .def_ro("format", &TensorInfo::format, nb::rv_policy::copy)
+      .def_prop_ro("path", [](const TensorInfo& tensor) { return tensor.file->path(); })
       .def_ro("shape", &TensorInfo::shape)
       .def_ro("bytes", &TensorInfo::bytes);
 

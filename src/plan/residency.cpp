@@ -27,9 +27,33 @@ WeightUse guess_use(std::string_view name, const Shape& shape) {
   // A convolution's kernel is called "weight". Other tensors of three dimensions are taken for stacks of matrices.
   if (shape.size() == 3 && !name.ends_with("weight")) return shape[0] > 1 ? WeightUse::kRouted : WeightUse::kProduct;
   if (shape.size() != 2) return WeightUse::kWhole;
-  const bool table =
-      mentions(path, {".embed_tokens.", ".embed_in.", ".embed_positions.", "_embeddings.weight", ".wpe."});
+  const bool table = mentions(path, {".embed_tokens.", ".embed_in.", ".embed_positions.", "_embeddings.weight", ".wpe.",
+                                     ".wte.", ".shared.weight"});
   return table ? WeightUse::kLookup : WeightUse::kProduct;
+}
+
+std::vector<WeightLayout> guess_layouts(std::span<const TensorInfo> tensors, std::optional<DType> storage_dtype,
+                                        DType compute_dtype) {
+  std::vector<WeightLayout> layouts;
+  std::map<Shape, int> matrices;
+  for (const TensorInfo& tensor : tensors) {
+    WeightLayout layout{tensor.name, tensor.shape, choose_storage(tensor.format, tensor.shape, storage_dtype),
+                        guess_use(tensor.name, tensor.shape),
+                        is_floating(tensor.format.dtype) ? compute_dtype : tensor.format.dtype};
+    // Causal masks that old checkpoints hold, and that no model reads.
+    if (tensor.shape.size() == 4 && tensor.name.ends_with("bias")) layout.use = WeightUse::kLookup;
+    if (layout.use == WeightUse::kProduct) ++matrices[tensor.shape];
+    layouts.push_back(std::move(layout));
+  }
+  // Where no output layer of its shape is stored, the largest table is that layer too.
+  const auto table_size = [](const WeightLayout& layout) {
+    return layout.use == WeightUse::kLookup && layout.shape.size() == 2 ? element_count(layout.shape) : 0;
+  };
+  const auto largest = std::ranges::max_element(layouts, {}, table_size);
+  if (largest != layouts.end() && table_size(*largest) > 0 && !matrices.contains(largest->shape)) {
+    largest->use = WeightUse::kProduct;
+  }
+  return layouts;
 }
 
 SmallestBudget smallest_budget(std::span<const WeightLayout> weights) {

@@ -1,0 +1,113 @@
+// `headrace plan`: how a budget would be spent on a checkpoint.
+#include <fmt/format.h>
+
+#include <memory>
+
+#include "commands.h"
+#include "headrace/checkpoint.h"
+#include "headrace/memory.h"
+#include "headrace/residency.h"
+#include "headrace/text.h"
+#include "terminal.h"
+#include "tree.h"
+
+namespace headrace::cli {
+namespace {
+
+struct Arguments {
+  std::string path;
+  std::string budget;
+  std::string variant;
+  std::string dtype = "float32";
+  std::string storage_dtype;
+  bool json = false;
+};
+
+struct Report {
+  std::vector<TensorInfo> tensors;  // As they would rest.
+  std::vector<WeightLayout> layouts;
+  std::uint64_t total_bytes = 0;
+  std::uint64_t budget_bytes = 0;
+  AvailableMemory available = available_memory();
+  SmallestBudget smallest;
+  ResidencyPlan plan;
+
+  std::uint64_t headroom_bytes() const {
+    return available.bytes - std::min(available.bytes, plan.resident_bytes + plan.staging_bytes + plan.scratch_bytes);
+  }
+};
+
+Report make_report(const Arguments& arguments) {
+  std::optional<DType> storage;
+  if (!arguments.storage_dtype.empty()) storage = parse_dtype(arguments.storage_dtype);
+  Report report{Checkpoint::open(arguments.path, {arguments.variant}).tensors()};
+  report.layouts = guess_layouts(report.tensors, storage, parse_dtype(arguments.dtype));
+  for (std::size_t i = 0; i < report.tensors.size(); ++i) {
+    report.tensors[i].format = report.layouts[i].format;
+    report.total_bytes += report.tensors[i].bytes = stored_bytes(report.layouts[i].format, report.layouts[i].shape);
+  }
+  report.budget_bytes =
+      arguments.budget.empty() ? default_budget().bytes : parse_size(arguments.budget, report.total_bytes);
+  report.smallest = smallest_budget(report.layouts);
+  report.plan = plan_residency(report.layouts, report.budget_bytes);
+  return report;
+}
+
+std::string as_json(const Report& report) {
+  const ResidencyPlan& plan = report.plan;
+  std::string text = fmt::format(
+      R"({{"budget_bytes": {}, "total_bytes": {}, "resident_bytes": {}, "staging_bytes": {}, "scratch_bytes": {}, )"
+      R"("headroom_bytes": {}, "bytes_read_per_pass": {}, "smallest_budget_bytes": {}, "tensors": [)",
+      report.budget_bytes, report.total_bytes, plan.resident_bytes, plan.staging_bytes, plan.scratch_bytes,
+      report.headroom_bytes(), plan.bytes_read_per_pass, report.smallest.bytes);
+  for (std::size_t i = 0; i < report.tensors.size(); ++i) {
+    text += fmt::format(R"({}{{"name": {}, "bytes": {}, "resident_bytes": {}}})", i == 0 ? "\n" : ",\n",
+                        json_string(report.tensors[i].name), report.tensors[i].bytes, plan.resident_bytes_of[i]);
+  }
+  return text + "\n]}\n";
+}
+
+std::string as_text(const Report& report) {
+  const ResidencyPlan& plan = report.plan;
+  std::string text = draw_tree(report.tensors, plan.resident_bytes_of, [](const TreeLine& line) {
+    const double share = line.bytes == 0 ? 1 : static_cast<double>(line.marked_bytes) / static_cast<double>(line.bytes);
+    return fmt::format("{:>9}  {} {:>3.0f}%", format_size(line.bytes), bar(share, 20), 100 * share);
+  });
+  text += fmt::format("\n{} stays resident. {} is read when it is needed.\n\n", bar(1, 1), bar(0, 1));
+  const auto row = [&](std::string_view label, const std::string& size, const std::string& note) {
+    text += fmt::format("{:<17}{:>9}  {}\n", label, size, note);
+  };
+  row("Weights", format_size(report.total_bytes), "as they rest");
+  row("Budget", format_size(report.budget_bytes), "of which:");
+  row("  resident", format_size(plan.resident_bytes), "spread evenly, so that reading overlaps computing");
+  row("  staging", format_size(plan.staging_bytes), "the ring that the other weights pass through");
+  row("  scratch", format_size(plan.scratch_bytes), "widened panels, and weights that are needed whole");
+  row("Headroom", format_size(report.headroom_bytes()),
+      fmt::format("left for activations, by {}", printable(report.available.origin)));
+  row("Read each pass", format_size(plan.bytes_read_per_pass), "with every expert; embedding rows come on top");
+  row("Smallest budget", format_size_rounded_up(report.smallest.bytes),
+      report.smallest.weight.empty() ? "the least for any model" : "set by " + in_quotes(report.smallest.weight));
+  return text;
+}
+
+}  // namespace
+
+void add_plan(CLI::App& app) {
+  CLI::App& command =
+      *app.add_subcommand("plan", "Show what would stay in memory under a budget, and what would stream");
+  const auto arguments = std::make_shared<Arguments>();
+  const auto option = [&](const std::string& name, std::string& value, const std::string& type,
+                          const std::string& help) { return command.add_option(name, value, help)->type_name(type); };
+  option("PATH", arguments->path, "", "A safetensors file, an index or a folder")->required();
+  option("--budget", arguments->budget, "SIZE", "Memory for weights, such as 200MB or 50% (default: what is free)");
+  option("--variant", arguments->variant, "V", "Plan for these weights, such as fp16");
+  option("--dtype", arguments->dtype, "T", "What to compute in (default: float32)");
+  option("--storage-dtype", arguments->storage_dtype, "T", "What weights rest in, such as fp8 (default: the file's)");
+  command.add_flag("--json", arguments->json, "Print one JSON object");
+  command.callback([arguments] {
+    const Report report = make_report(*arguments);
+    print(arguments->json ? as_json(report) : as_text(report));
+  });
+}
+
+}  // namespace headrace::cli
