@@ -8,6 +8,7 @@ from headrace._native import DTypeLike, PathLike, Size, engine, storage_argument
 from headrace.checkpoints.writing import Outgoing, split_ties, write
 from headrace.errors import ArgumentError
 from headrace.loading.conventions import conventions_of
+from headrace.streaming.loans import state_with_values
 
 
 def _main_dtype(tensors: dict[str, Outgoing]) -> torch.dtype | None:
@@ -40,7 +41,7 @@ def save(
     ):
         model = model._orig_mod if hasattr(model, "_orig_mod") else model.module  # type: ignore[assignment]
     conventions = conventions_of(model)
-    tensors, ties = conventions.for_saving(*split_ties(model.state_dict()))
+    tensors, ties = conventions.for_saving(*split_ties(state_with_values(model)))
     outgoing = {name: Outgoing.of(tensor, as_stored=True) for name, tensor in tensors.items()}
     buffers = {name for name, _ in model.named_buffers()}
     for name, each in outgoing.items():

@@ -4,8 +4,10 @@ import dataclasses
 
 import torch
 
+from headrace._native import engine
 from headrace.errors import ArgumentError
 from headrace.streaming.cells import CellView
+from headrace.streaming.loans import lenders_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +26,13 @@ class Stats:
 
 def stats(model: torch.nn.Module) -> Stats:
     """The figures of the store behind a model or a part of one. For parts that were streamed apart, their sums."""
-    parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
-    stores = {id(p._cell.store): p._cell.store for p in parameters if isinstance(p, CellView)}
-    if not stores:
+    stores: list[engine.WeightStore | None] = []
+    if isinstance(model, torch.nn.Module):
+        stores += [p._cell.store for p in model.parameters() if isinstance(p, CellView)]
+        stores += [lender._store() for lender, _ in lenders_in(model)]
+    snapshots = [store.stats() for store in dict.fromkeys(stores) if store is not None]
+    if not snapshots:
         raise ArgumentError(
             f"This {type(model).__name__} has no streamed weights. Pass a model from headrace.load or headrace.stream."
         )
-    snapshots = [store.stats() for store in stores.values()]
     return Stats(*(sum(getattr(each, field.name) for each in snapshots) for field in dataclasses.fields(Stats)))

@@ -10,8 +10,10 @@ from typing import Any, Self
 import torch
 
 from headrace._native import DTypeLike, PathLike, Size, dtype_argument, engine
-from headrace.checkpoints.reading import Stored, open_checkpoint, read_all
+from headrace.checkpoints.reading import Stored, open_checkpoint
 from headrace.checkpoints.writing import Outgoing, split_ties, write
+from headrace.compat.accelerate.big_modeling import AUTOMATIC_MAPS, load_and_dispatch
+from headrace.compat.accelerate.utils.loading import place
 from headrace.compat.diffusers.configuration_utils import ConfigMixin
 from headrace.compat.diffusers.utils import _add_variant, constants
 from headrace.errors import ArgumentError, CheckpointError
@@ -20,7 +22,7 @@ from headrace.loading.files import read_json_object
 from headrace.loading.hub import Source
 from headrace.loading.matching import match
 from headrace.streaming.empty import init_empty_weights
-from headrace.streaming.install import Slot, put
+from headrace.streaming.loans import state_with_values
 
 _SOURCE_OPTIONS = ("variant", "subfolder", "revision", "token", "cache_dir", "local_files_only")
 
@@ -40,14 +42,6 @@ def _open_weights(folder: Path, variant: str | None, use_safetensors: bool | Non
     return open_checkpoint(entry.path)
 
 
-def _fill(model: torch.nn.Module, slots: list[Slot]) -> None:
-    threads = constants.DEFAULT_HF_PARALLEL_LOADING_WORKERS if constants.HF_ENABLE_PARALLEL_LOADING else 1
-    for slot, value in zip(slots, read_all([(slot.origin, slot.dtype) for slot in slots], threads), strict=True):
-        if slot.is_parameter:
-            value = torch.nn.Parameter(value, model.get_parameter(slot.names[0]).requires_grad)
-        put(model, slot.names, value)
-
-
 class ModelMixin(torch.nn.Module):
     config_name = constants.CONFIG_NAME
     _keep_in_fp32_modules: list[str] | None = None
@@ -63,6 +57,9 @@ class ModelMixin(torch.nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """Where it computes, even if its first weights are offloaded."""
+        if (device := getattr(self.__dict__.get("_hf_hook"), "execution_device", None)) is not None:
+            return torch.device(device)
         return next((tensor.device for tensor in (*self.parameters(), *self.buffers())), torch.device("cpu"))
 
     @property
@@ -108,7 +105,7 @@ class ModelMixin(torch.nn.Module):
             return
         if not safe_serialization:
             return self._save_pickle(Path(save_directory), save_function or torch.save, variant)
-        tensors, ties = split_ties(self.state_dict())
+        tensors, ties = split_ties(state_with_values(self))
         outgoing = {name: Outgoing.of(tensor, as_stored=True) for name, tensor in tensors.items()}
         config = {self.config_name: self.to_json_string()}
         write(save_directory, outgoing, max_shard_size, variant, engine.DIFFUSERS_STEM, ties, config)
@@ -125,7 +122,7 @@ class ModelMixin(torch.nn.Module):
         self.save_config(folder)
         aside = folder / f".{name}.{os.getpid()}"
         try:
-            save_function(self.state_dict(), aside)
+            save_function(state_with_values(self), aside)
             with aside.open("rb") as file:
                 os.fsync(file.fileno())
             aside.replace(folder / name)
@@ -141,11 +138,20 @@ class ModelMixin(torch.nn.Module):
         dtype: DTypeLike | None = None,
         low_cpu_mem_usage: bool = True,
         use_safetensors: bool | None = None,
+        device_map: Any = None,
+        max_memory: dict[int | str, Any] | None = None,
+        offload_folder: PathLike | None = None,
         **kwargs: Any,
     ) -> Self:
         """Further keywords say where the model is (`variant`, `subfolder`, …), or override its configuration."""
         if cls._keep_in_fp32_modules and not low_cpu_mem_usage:
             raise ArgumentError(f"{cls.__name__} keeps some modules in float32. Load it with low_cpu_mem_usage=True.")
+        if device_map in AUTOMATIC_MAPS and cls._no_split_modules is None:
+            raise ArgumentError(
+                f"device_map={device_map!r} must know which blocks to keep whole. Set _no_split_modules."
+            )
+        if device_map not in (None, *AUTOMATIC_MAPS) and not isinstance(device_map, dict):
+            device_map = {"": device_map}
         source = Source(pretrained_model_name_or_path, **{k: kwargs.pop(k) for k in _SOURCE_OPTIONS if k in kwargs})
         folder = source.folder()
         stored = _open_weights(folder, source.variant, use_safetensors)
@@ -154,8 +160,13 @@ class ModelMixin(torch.nn.Module):
             model: Self = cls.from_config(config, **kwargs)  # type: ignore[attr-defined]
         model.register_to_config(_name_or_path=os.fspath(pretrained_model_name_or_path))
         asked = dtype or torch_dtype
-        _fill(
-            model,
-            match(DiffusersConventions(model), stored.tensors, str(folder), dtype_argument(asked) if asked else None),
+        slots = match(
+            DiffusersConventions(model), stored.tensors, str(folder), dtype_argument(asked) if asked else None
         )
+        if device_map is None:
+            threads = constants.DEFAULT_HF_PARALLEL_LOADING_WORKERS if constants.HF_ENABLE_PARALLEL_LOADING else 1
+            place(model, slots, None, None, False, threads)
+        else:
+            blocks = cls._no_split_modules
+            load_and_dispatch(model, slots, device_map, max_memory, blocks, offload_folder, skip_keys=cls._skip_keys)
         return model.eval()

@@ -1,0 +1,124 @@
+"""Hooks, and putting one around a module's `forward`."""
+
+import functools
+import logging
+from typing import Any
+
+import torch
+
+from headrace.streaming.loans import ending_loans
+
+
+class ModelHook:
+    """Does nothing. Subclasses override the phases that they need."""
+
+    no_grad = False
+
+    def init_hook(self, module: torch.nn.Module) -> torch.nn.Module:
+        return module
+
+    def pre_forward(self, module: torch.nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        return args, kwargs
+
+    def post_forward(self, module: torch.nn.Module, output: Any) -> Any:
+        return output
+
+    def detach_hook(self, module: torch.nn.Module) -> torch.nn.Module:
+        return module
+
+
+class SequentialHook(ModelHook):
+    """Runs each phase of its hooks from the first to the last."""
+
+    def __init__(self, *hooks: ModelHook) -> None:
+        self.hooks = hooks
+
+    def init_hook(self, module: torch.nn.Module) -> torch.nn.Module:
+        for hook in self.hooks:
+            module = hook.init_hook(module)
+        return module
+
+    def pre_forward(self, module: torch.nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        for hook in self.hooks:
+            args, kwargs = hook.pre_forward(module, *args, **kwargs)
+        return args, kwargs
+
+    def post_forward(self, module: torch.nn.Module, output: Any) -> Any:
+        for hook in self.hooks:
+            output = hook.post_forward(module, output)
+        return output
+
+    def detach_hook(self, module: torch.nn.Module) -> torch.nn.Module:
+        for hook in self.hooks:
+            hook.detach_hook(module)
+        return module
+
+
+def _run_phases(module: Any, args: Any, kwargs: Any) -> Any:
+    hook = module._hf_hook
+    args, kwargs = hook.pre_forward(module, *args, **kwargs)
+    if hook.no_grad:
+        with torch.no_grad():
+            output = module._old_forward(*args, **kwargs)
+    else:
+        output = module._old_forward(*args, **kwargs)
+    return hook.post_forward(module, output)
+
+
+def _hooked_forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return _run_phases(module, args, kwargs)
+    with ending_loans():
+        return _run_phases(module, args, kwargs)
+
+
+def add_hook_to_module(module: Any, hook: ModelHook, append: bool = False) -> Any:
+    """Replaces the module's hook, or with `append` runs after it."""
+    old = module.__dict__.get("_hf_hook")
+    if old is not None and append:
+        hook.init_hook(module)
+        # Weights must be there before they can be cast.
+        is_casting = getattr(old, "storage_dtype", None) is not None and getattr(hook, "offload", False)
+        module._hf_hook = SequentialHook(hook, old) if is_casting else SequentialHook(old, hook)
+        return module
+    remove_hook_from_module(module)
+    module = hook.init_hook(module)
+    module._hf_hook, module._old_forward = hook, module.forward
+    # A partial, unlike a closure, is rebound to the copy by deepcopy.
+    forward = functools.update_wrapper(functools.partial(_hooked_forward, module), module._old_forward)
+    # Each GraphModule has a class of its own, where recompile() puts the new forward.
+    (type(module) if isinstance(module, torch.fx.GraphModule) else module).forward = forward
+    return module
+
+
+def remove_hook_from_module(module: Any, recurse: bool = False) -> Any:
+    if "_hf_hook" in module.__dict__:
+        module._hf_hook.detach_hook(module)
+        del module._hf_hook
+    if (old := module.__dict__.pop("_old_forward", None)) is not None:
+        if isinstance(module, torch.fx.GraphModule):
+            module.recompile()
+        elif getattr(old, "__func__", None) is type(module).forward:
+            module.__dict__.pop("forward", None)
+        else:
+            module.forward = old
+    for name in [name for name, value in module.__dict__.items() if getattr(value, "func", None) is guarded_move]:
+        del module.__dict__[name]
+    for child in module.children() if recurse else ():
+        remove_hook_from_module(child, recurse)
+    return module
+
+
+def remove_hook_from_submodules(module: torch.nn.Module) -> None:
+    remove_hook_from_module(module, recurse=True)
+
+
+def guarded_move(model: torch.nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `to` and `cuda` on a model that was dispatched."""
+    if method != "to" or torch._C._nn._parse_to(*args, **kwargs)[0] is not None:
+        logging.getLogger("accelerate.big_modeling").warning(
+            "You shouldn't move a model that is dispatched: its hooks expect its modules where they are."
+        )
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise RuntimeError("You can't move a model that has offloaded modules. Remove its hooks first.")
+    return getattr(type(model), method)(model, *args, **kwargs)

@@ -1,0 +1,100 @@
+"""Weights that a hook puts into a module only while it is being called."""
+
+import abc
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from headrace._native import engine
+
+_lock = threading.RLock()
+
+
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.loans: list[tuple[Lender, torch.nn.Module]] = []
+
+
+_open = _Open()
+
+
+class Lender(abc.ABC):
+    """Loans nest, and may overlap between threads. The weights go in with the first and out with the last."""
+
+    _borrowers = 0
+
+    @abc.abstractmethod
+    def _put_in(self, module: torch.nn.Module) -> None: ...
+
+    @abc.abstractmethod
+    def _take_out(self, module: torch.nn.Module) -> None: ...
+
+    @abc.abstractmethod
+    def _is_free_to_lend(self) -> bool:
+        """Whether a loan takes no memory, so that it may begin early and last long."""
+
+    @abc.abstractmethod
+    def _store(self) -> engine.WeightStore | None: ...
+
+    def _offloaded_tensors(self, module: torch.nn.Module) -> dict[str, torch.Tensor]:
+        return {}
+
+    def begin_loan(self, module: torch.nn.Module) -> None:
+        with _lock:
+            if self._borrowers == 0:
+                self._put_in(module)
+            self._borrowers += 1
+        _open.loans.append((self, module))
+
+    def end_loan(self, module: torch.nn.Module) -> None:
+        loans = _open.loans
+        index = next((i for i in reversed(range(len(loans))) if loans[i][0] is self), None)
+        if index is not None:
+            del loans[index]
+            with _lock:
+                self._borrowers -= 1
+                if self._borrowers == 0:
+                    self._take_out(module)
+
+
+@contextlib.contextmanager
+def ending_loans() -> Iterator[None]:
+    """Ends the loans that began inside and are still open, as they are after an exception."""
+    before = len(_open.loans)
+    try:
+        yield
+    finally:
+        while len(_open.loans) > before:
+            lender, module = _open.loans[-1]
+            lender.end_loan(module)
+
+
+def lenders_in(model: torch.nn.Module) -> Iterator[tuple[Lender, torch.nn.Module]]:
+    for module in model.modules():
+        hooks = [module.__dict__.get("_hf_hook")]
+        while hooks:
+            hook = hooks.pop(0)
+            hooks[:0] = getattr(hook, "hooks", ())
+            if isinstance(hook, Lender):
+                yield hook, module
+
+
+def begin_free_loans(model: torch.nn.Module) -> None:
+    """Inside `ending_loans`. A module's weights can then be used outside its own forward."""
+    for lender, module in lenders_in(model):
+        if lender._is_free_to_lend():
+            lender.begin_loan(module)
+
+
+def state_with_values(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The state dict, with offloaded tensors in place of their placeholders. Most are handles, and take no memory."""
+    state = model.state_dict()
+    at_rest = {module: dict[str, torch.Tensor]() for module in model.modules()}
+    for lender, module in lenders_in(model):
+        at_rest[module] |= lender._offloaded_tensors(module)
+    for path, module in model.named_modules(remove_duplicate=False):
+        named = {f"{path}.{name}" if path else name: tensor for name, tensor in at_rest[module].items()}
+        state.update({name: tensor for name, tensor in named.items() if name in state and state[name].is_meta})
+    return state
