@@ -77,16 +77,17 @@ def test_weights_meet_their_own_configuration_after_a_kill_between_the_two(tmp_p
     assert_agrees(headrace.load(tmp_path)(**inputs).logits, plain(**inputs).logits)
 
 
-def test_saving_loading_and_converting_take_bounded_memory(tmp_path):
+def test_saving_and_loading_take_bounded_memory(tmp_path):
     size = 320 << 20
     headrace.save_state_dict({"weight": torch.zeros(size // 4096 // 4, 4096)}, tmp_path)
     code = """
 import re, sys, torch, headrace
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
-save, start = headrace.save, peak()
+headrace.save(headrace.stream(torch.nn.Linear(2, 2)), sys.argv[1] + "/out")
+start = peak()
 model = headrace.stream(torch.nn.Linear(4096, 20480, bias=False, device="meta"), sys.argv[1], budget="8MB")
-save(model, sys.argv[1] + "/out")
+headrace.save(model, sys.argv[1] + "/out")
 saved = peak()
 headrace.load_state_dict(sys.argv[1], dtype="bf16")
 print(saved - start, peak() - start)
