@@ -1,5 +1,6 @@
 """Narrow storage and accelerate's own calls, against accelerate; and the cost of importing."""
 
+import compileall
 import importlib
 import statistics
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import decoding
 from benchmarks.decoding import checked, error_of, plain_model
-from benchmarks.harness import DATA, figure, in_new_process, target
+from benchmarks.harness import DATA, ROOT, figure, in_new_process, target
 from benchmarks.models import llama_config, llama_folder
 
 OURS, THEIRS = "headrace.compat.accelerate", "accelerate"
@@ -60,6 +61,8 @@ def import_cost(statement):
     code = (
         f"import time\nt = time.perf_counter\na = t()\nimport torch\nb = t()\n{statement}\nprint((t() - b) / (b - a))"
     )
+    # As pip does when it installs a package.
+    compileall.compile_dir(ROOT / "python", quiet=1)
     return statistics.median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
 
 

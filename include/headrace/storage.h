@@ -26,9 +26,16 @@ std::uint64_t stored_bytes(StorageFormat format, const Shape& shape);
 // Throws ArgumentError unless `dtype` is one that a user may ask weights to rest in.
 void check_storage_dtype(DType dtype);
 
+enum class Sensitivity : std::uint8_t {
+  kNone,
+  // An embedding table that is the output layer too. In fp8 it nearly triples GPT-2's perplexity, so it keeps 16 bits.
+  kOutputTable,
+  kKeepWide,  // The model asks for it.
+};
+
 // What a tensor that is now in `current` rests in when the user asks for `requested`. Integers are left alone. Vectors
 // (norms and biases), and tensors that the model wants kept wide, are never narrowed. fp8 is scaled.
 StorageFormat choose_storage(StorageFormat current, const Shape& shape, std::optional<DType> requested,
-                             bool keep_wide = false);
+                             Sensitivity sensitivity = Sensitivity::kNone);
 
 }  // namespace headrace

@@ -29,9 +29,13 @@ void bind_base(nb::module_& module) {
       .def_ro("dtype", &StorageFormat::dtype)
       .def_ro("scaled", &StorageFormat::scaled)
       .def("__eq__", [](const StorageFormat& a, const StorageFormat& b) { return a == b; }, nb::is_operator());
+  nb::enum_<Sensitivity>(module, "Sensitivity")
+      .value("none", Sensitivity::kNone)
+      .value("output_table", Sensitivity::kOutputTable)
+      .value("keep_wide", Sensitivity::kKeepWide);
   module.def("stored_bytes", &stored_bytes, "format"_a, "shape"_a);
   module.def("check_storage_dtype", &check_storage_dtype, "dtype"_a);
-  module.def("choose_storage", &choose_storage, "current"_a, "shape"_a, "requested"_a.none(), "keep_wide"_a = false);
+  module.def("choose_storage", &choose_storage, "current"_a, "shape"_a, "requested"_a.none(), "sensitivity"_a);
 
   module.def("parse_size", &parse_size, "text"_a, "whole_bytes"_a = nb::none());
   module.def("format_size", &format_size, "bytes"_a);

@@ -34,11 +34,14 @@ void check_storage_dtype(DType dtype) {
 }
 
 StorageFormat choose_storage(StorageFormat current, const Shape& shape, std::optional<DType> requested,
-                             bool keep_wide) {
+                             Sensitivity sensitivity) {
   if (!requested) return current;
   check_storage_dtype(*requested);
   if (*requested == current.dtype || !(is_storage_dtype(current.dtype) || current.dtype == DType::kF64)) return current;
-  if (keep_wide && *requested != DType::kF32) return current;
+  if (sensitivity == Sensitivity::kKeepWide && *requested != DType::kF32) return current;
+  if (sensitivity == Sensitivity::kOutputTable && is_fp8(*requested)) {
+    return element_bits(current.dtype) > 16 ? StorageFormat{DType::kF16} : current;
+  }
   const bool narrower = element_bits(*requested) < element_bits(current.dtype) || is_fp8(*requested);
   if (narrower && *requested != DType::kF32 && (shape.size() < 2 || element_count(shape) == 0)) return current;
   return {*requested, is_fp8(*requested)};

@@ -52,6 +52,8 @@ std::vector<WeightLayout> guess_layouts(std::span<const TensorInfo> tensors, std
   const auto largest = std::ranges::max_element(layouts, {}, table_size);
   if (largest != layouts.end() && table_size(*largest) > 0 && !matrices.contains(largest->shape)) {
     largest->use = WeightUse::kProduct;
+    largest->format = choose_storage(tensors[largest - layouts.begin()].format, largest->shape, storage_dtype,
+                                     Sensitivity::kOutputTable);
   }
   return layouts;
 }

@@ -73,11 +73,12 @@ WeightLayout layout_for_reading(const TensorInfo& tensor, StorageFormat target) 
 SaveResult convert_checkpoint(const Checkpoint& source, const fs::path& folder, const ConvertOptions& options) {
   WeightStore store({kBudgetBytes, IoMode::kDirect});
   std::vector<OutgoingTensor> tensors;
+  const std::vector<WeightLayout> layouts = guess_layouts(source.tensors(), options.storage_dtype, DType::kF32);
   for (const TensorInfo& tensor : source.tensors()) {
     const bool keep_wide = std::ranges::any_of(options.keep_wide, [&](const std::string& part) {
       return ("." + tensor.name + ".").find("." + part + ".") != std::string::npos;
     });
-    const StorageFormat format = choose_storage(tensor.format, tensor.shape, options.storage_dtype, keep_wide);
+    const StorageFormat format = keep_wide ? tensor.format : layouts[tensors.size()].format;
     const Weight weight = store.add(layout_for_reading(tensor, format), {extent_of(tensor)});
     const StorageFormat wanted = format == tensor.format ? weight.layout().format : format;
     tensors.push_back({tensor.name, format, tensor.shape, [weight, wanted]() -> ByteWriter {

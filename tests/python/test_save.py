@@ -137,6 +137,21 @@ def test_narrow_storage_rounds_the_matrices_and_nothing_else(dtype, door, tmp_pa
     assert headrace.stats(model).bytes_written <= (5 * 128 * 132 * dtype.itemsize if written else 0)
 
 
+def test_a_table_that_is_the_output_layer_too_keeps_16_bits(tmp_path):
+    plain = transformers_model("gpt2")[0]
+    plain.save_pretrained(tmp_path)
+    headrace.save(plain, tmp_path / "saved", storage_dtype="fp8")
+    run_program("convert", tmp_path, tmp_path / "converted", "--storage-dtype", "fp8", check=True)
+    for model in (
+        headrace.load(tmp_path, storage_dtype="fp8"),
+        *(headrace.load(tmp_path / f) for f in ("saved", "converted")),
+    ):
+        assert torch.equal(model.lm_head.weight.clone(), plain.lm_head.weight.half().float())
+        assert_agrees(
+            model.transformer.wpe.weight, rounded_by_rows(plain.transformer.wpe.weight, torch.float8_e4m3fn), 1e-6
+        )
+
+
 def test_narrowing_never_overflows_silently():
     values = torch.tensor([448.0, 465, 1000, 70000]).diag()
     narrow = headrace.stream(nn.ParameterList([values.clone()]), storage_dtype="e4m3")

@@ -8,6 +8,7 @@ from headrace._native import DTypeLike, PathLike, Size, engine, storage_argument
 from headrace.checkpoints.writing import Outgoing, split_ties, write
 from headrace.errors import ArgumentError
 from headrace.loading.conventions import conventions_of
+from headrace.streaming.install import sensitivity_of
 from headrace.streaming.loans import state_with_values
 
 
@@ -41,12 +42,16 @@ def save(
     ):
         model = model._orig_mod if hasattr(model, "_orig_mod") else model.module  # type: ignore[assignment]
     conventions = conventions_of(model)
-    tensors, ties = conventions.for_saving(*split_ties(state_with_values(model)))
+    unique, ties = split_ties(state_with_values(model))
+    buffers, sensitivities = {name for name, _ in model.named_buffers()}, {}
+    for name, tensor in unique.items():
+        names = [name, *(alias for alias, home in ties.items() if home == name)]
+        sensitivities[id(tensor)] = sensitivity_of(model, names, name in buffers or conventions.is_kept_wide(name))
+    tensors, ties = conventions.for_saving(unique, ties)
     outgoing = {name: Outgoing.of(tensor, as_stored=True) for name, tensor in tensors.items()}
-    buffers = {name for name, _ in model.named_buffers()}
     for name, each in outgoing.items():
-        keep_wide = name in buffers or conventions.is_kept_wide(name)
-        each.format = engine.choose_storage(each.format, each.origin.shape, storage, keep_wide)
+        sensitivity = sensitivities.get(id(tensors[name]), engine.Sensitivity.none)
+        each.format = engine.choose_storage(each.format, each.origin.shape, storage, sensitivity)
     write(
         folder, outgoing, max_shard_size, variant, conventions.stem, ties, conventions.companions(_main_dtype(outgoing))
     )

@@ -89,6 +89,13 @@ def _use_of(model: torch.nn.Module, slot: Slot) -> engine.WeightUse:
     return use.routed if engine.guess_use(slot.names[0], slot.origin.shape) == use.routed else use.product
 
 
+def sensitivity_of(model: torch.nn.Module, names: list[str], keep_wide: bool) -> engine.Sensitivity:
+    if keep_wide:
+        return engine.Sensitivity.keep_wide
+    kinds = {isinstance(owner_of(model, name)[0], torch.nn.Embedding) for name in names} if len(names) > 1 else set()
+    return engine.Sensitivity.output_table if len(kinds) == 2 else engine.Sensitivity.none
+
+
 def _readable(origin: Origin, dtype: torch.dtype) -> Origin:
     """The engine converts only among floating types. PyTorch does the rest, once."""
     if origin.dtype == dtype or engine.can_cast(origin.format.dtype, engine_dtype(dtype)):
@@ -119,7 +126,9 @@ def install(model: torch.nn.Module, slots: list[Slot], settings: Settings) -> No
         engine.WeightLayout(
             slot.names[0],
             origin.shape,
-            engine.choose_storage(origin.format, origin.shape, settings.storage_dtype, slot.keep_wide),
+            engine.choose_storage(
+                origin.format, origin.shape, settings.storage_dtype, sensitivity_of(model, slot.names, slot.keep_wide)
+            ),
             _use_of(model, slot),
             engine_dtype(slot.dtype),
         )
