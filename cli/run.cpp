@@ -52,6 +52,7 @@ void add_run(CLI::App& app) {
   text("--temperature", "X", "Sample at this temperature (default: 0, greedy)")
       ->check(CLI::Range(0.0, 100.0).description(""));
   text("--seed", "N", "The seed for sampling")->check(CLI::Range(0LL, 1LL << 62).description(""));
+  flag("--compile", "Compile the repeated blocks first, which needs a C++ compiler");
   flag("--no-chat-template", "Pass the prompt as it is, even to a chat model");
   flag("--trust-remote-code", "Allow the model's own Python code to run");
   flag("--json", "Print one JSON object: text, token_ids and stats");

@@ -15,10 +15,13 @@ if TYPE_CHECKING:
     from headrace.checkpoints.writing import save_state_dict
     from headrace.loading.entry import load, stream
     from headrace.loading.saving import save
+    from headrace.regions.compiling import compile_regions, compile_report
     from headrace.streaming.empty import init_empty_weights
     from headrace.streaming.statistics import stats
 
 _HOMES = {
+    "compile_regions": "headrace.regions.compiling",
+    "compile_report": "headrace.regions.compiling",
     "init_empty_weights": "headrace.streaming.empty",
     "load": "headrace.loading.entry",
     "load_state_dict": "headrace.checkpoints.reading",
@@ -33,6 +36,8 @@ __all__ = [
     "CheckpointError",
     "HeadraceError",
     "__version__",
+    "compile_regions",
+    "compile_report",
     "init_empty_weights",
     "load",
     "load_state_dict",

@@ -18,6 +18,7 @@ __all__ = [
     "dtype_argument",
     "engine",
     "engine_dtype",
+    "keep_from_dynamo",
     "size_argument",
     "storage_argument",
     "torch_dtype",
@@ -77,3 +78,14 @@ def buffer(tensor: torch.Tensor) -> Any:
     if tensor.element_size() == 1:  # Not every PyTorch release exports the 8-bit floats.
         tensor = tensor.view(torch.uint8)
     return torch._C._to_dlpack(tensor)
+
+
+def keep_from_dynamo(*functions: Any, and_its_callees: bool = True) -> None:
+    """When compiled code falls back to eager, Dynamo goes on to compile what that calls. Unlike its `disable`,
+    this neither imports it nor stops it from inlining the functions."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    for function in functions:
+        frames.set_code_exec_strategy(
+            function.__code__, frames._FrameExecStrategy(skip, skip if and_its_callees else default)
+        )

@@ -136,6 +136,7 @@ def _run(options: dict[str, str], output: TextIO) -> None:
     from headrace.loading.entry import GENERATES_TEXT, load_folder
     from headrace.loading.files import clean_view
     from headrace.loading.hub import Source
+    from headrace.regions.compiling import compile_regions
     from headrace.streaming.install import Settings
     from headrace.streaming.statistics import stats
 
@@ -150,6 +151,8 @@ def _run(options: dict[str, str], output: TextIO) -> None:
     with clean_view(folder) as clean:
         tokenizer = _open_tokenizer(clean, trusted)
 
+    if "compile" in options:
+        model = compile_regions(model)
     prompt = _encode(tokenizer, options)
     temperature = float(get("temperature", "0"))
     if "seed" in options:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import accelerate.big_modeling
@@ -134,6 +135,12 @@ def test_a_deep_copy_runs_its_own_weights():
     twin.last.weight.data.zero_()
     assert torch.equal(twin(X), twin.last.bias.expand(4, 5))
     assert torch.equal(model(X), Net()(X))
+
+
+def test_a_pickled_module_keeps_its_hook():
+    model = hooks.add_hook_to_module(nn.Tanh(), hooks.ModelHook())
+    model._hf_hook.no_grad = True
+    assert not pickle.loads(pickle.dumps(model))(X.clone().requires_grad_()).requires_grad
 
 
 @pytest.mark.parametrize("casting", [False, True])

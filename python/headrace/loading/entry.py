@@ -16,6 +16,7 @@ from headrace.loading.conventions import conventions_of
 from headrace.loading.files import clean_view, read_json_object
 from headrace.loading.hub import Source
 from headrace.loading.matching import match
+from headrace.regions.compiling import compile_regions
 from headrace.streaming.cells import origin_of
 from headrace.streaming.install import Settings, install
 
@@ -82,6 +83,7 @@ def load(
     device: Any = None,
     io: str = "auto",
     offload_dir: PathLike | None = None,
+    compile: bool = False,
     model_class: Any = None,
     variant: str | None = None,
     subfolder: PathLike | None = None,
@@ -95,13 +97,14 @@ def load(
 
     The result is the library's own class, in evaluation mode. `budget` is bytes, or text such as "200MB" or "50%"; by
     default it is what the machine has free. `dtype` is what the model computes in (float32), and `storage_dtype` what
-    its weights rest in (the file's). `io` is "auto", "direct" or "cached".
+    its weights rest in (the file's). `io` is "auto", "direct" or "cached". `compile` applies `compile_regions`.
     """
     settings = Settings.of(budget, host_budget, dtype, storage_dtype, device, io, offload_dir)
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(f"load takes a name or a folder, not a {type(source).__name__}. For a model, use stream.")
     where = Source(source, variant, subfolder, revision, token, cache_dir, local_files_only, trust_remote_code)
-    return load_folder(where.folder(), where, settings, model_class)
+    model = load_folder(where.folder(), where, settings, model_class)
+    return compile_regions(model) if compile else model
 
 
 def stream(

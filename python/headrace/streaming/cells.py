@@ -1,6 +1,7 @@
 """What a handle is: a strided view of a cell, which names one weight in a store."""
 
 import itertools
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Self
@@ -11,8 +12,21 @@ from headrace._native import buffer, engine, engine_dtype, torch_dtype
 from headrace.origins import Origin
 
 _CPU = torch.device("cpu")
+ACTIVATION_DTYPES = {dtype: engine_dtype(dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)}
+
 _numbers = itertools.count()
 _cells: weakref.WeakValueDictionary[int, "Cell"] = weakref.WeakValueDictionary()
+
+
+_Matrix = tuple[memoryview, int, int, int]
+
+
+def _gemm(x: _Matrix, weight: _Matrix, y: _Matrix, out_in: bool) -> None:
+    inputs, wide, sums = (
+        torch.frombuffer(memory, dtype=torch.float32).as_strided((rows, columns), (stride, 1))
+        for memory, rows, columns, stride in (x, weight, y)
+    )
+    sums.addmm_(inputs, wide.t() if out_in else wide)
 
 
 class Cell:
@@ -30,6 +44,36 @@ class Cell:
         self.weight, self.extents, self.layout = weight, extents, layout
         self.shape = torch.Size(layout.shape)
         self.stored_dtype = torch_dtype(layout.format.dtype)
+
+    def read(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+        flat = torch.empty(count, dtype=dtype, device=_CPU)
+        if count:
+            self.weight.read(offset, buffer(flat), engine_dtype(dtype), torch.get_num_threads())
+        return flat
+
+    def gather(self, indices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        rows = torch.empty((*indices.shape, *self.shape[1:]), dtype=dtype, device=_CPU)
+        if rows.numel():
+            self.weight.gather(
+                buffer(indices.long().contiguous()), buffer(rows), engine_dtype(dtype), torch.get_num_threads()
+            )
+        return rows
+
+    def multiply(
+        self, sizes: Sequence[int], strides: Sequence[int], offset: int, x: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor | None:
+        """x @ view + bias, for any number of leading dimensions. None if the engine does not take the view."""
+        view = engine.View(sizes, strides, offset)
+        if not self.weight.can_multiply(view):
+            return None
+        x = x.contiguous()
+        y = x.new_empty((*x.shape[:-1], sizes[1]))
+        if bias is not None:
+            bias = buffer((bias._values() if isinstance(bias, CellView) else bias).contiguous())
+        self.weight.multiply(
+            buffer(x), view, bias, buffer(y), ACTIVATION_DTYPES[x.dtype], torch.get_num_threads(), _gemm
+        )
+        return y
 
     def fork(self) -> "Cell":
         """A cell with the same values, at no cost, which later edits do not share."""
@@ -61,6 +105,10 @@ def new_id(cell: Cell) -> torch.Tensor:
 def span_of(sizes: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements lie from a view's first to its last."""
     return 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+
+
+def _strides_of(sizes: Sequence[int]) -> list[int]:
+    return [math.prod(max(size, 1) for size in sizes[dim + 1 :]) for dim in range(len(sizes))]
 
 
 class CellView(torch.Tensor):
@@ -98,12 +146,14 @@ class CellView(torch.Tensor):
 
     @classmethod
     def of_cell(cls, cell: Cell, dtype: torch.dtype) -> Self:
-        return cls.make(new_id(cell), cell, cell.shape, torch.empty(cell.shape, device="meta").stride(), 0, dtype)
+        return cls.make(new_id(cell), cell, cell.shape, _strides_of(cell.shape), 0, dtype)
 
     def _viewed(self, sizes: Sequence[int], strides: Sequence[int], offset: int) -> Self:
         return self.make(self._id, self._cell, sizes, strides, offset, self._dtype)
 
     def _forked(self, dtype: torch.dtype) -> Self:
+        if not isinstance(self._cell, Cell):  # Nothing is edited inside a graph.
+            return self.make(self._id, self._cell, self._sizes, self._strides, self._offset, dtype)
         cell = self._cell.fork()
         return self.make(new_id(cell), cell, self._sizes, self._strides, self._offset, dtype)
 
@@ -112,24 +162,27 @@ class CellView(torch.Tensor):
         return self.of_cell(Cell(self._cell.store, self._cell.holding(values), None), values.dtype)
 
     def _stand_in(self) -> torch.Tensor:
-        """The same view of a meta tensor."""
+        """The same view of a meta tensor. Use it outside the tracer's modes: it is no part of a graph."""
         base = torch.empty(self._cell.shape.numel(), dtype=self._dtype, device="meta")
         return base.as_strided(self._sizes, self._strides, self._offset)
 
     def _is_whole(self) -> bool:
-        return self._sizes == self._cell.shape and self._offset == 0 and self._stand_in().is_contiguous()
+        in_order = all(
+            n == 1 or a == b for n, a, b in zip(self._sizes, self._strides, _strides_of(self._sizes), strict=True)
+        )
+        return self._sizes == self._cell.shape and self._offset == 0 and in_order
 
     def _holds_exactly(self) -> bool:
         """Whether the dtype that it shows loses nothing of what is stored."""
+        if not isinstance(self._cell, Cell):
+            return self._dtype.itemsize >= 4
         if self._cell.layout.format.scaled:
             return self._dtype.itemsize >= 4
         return self._cell.stored_dtype == self._dtype or self._dtype.itemsize > self._cell.stored_dtype.itemsize
 
     def _values(self) -> torch.Tensor:
         """An ordinary tensor with the same values and strides. It is the caller's, and outside the budget."""
-        flat = torch.empty(span_of(self._sizes, self._strides), dtype=self._dtype, device=_CPU)
-        if flat.numel():
-            self._cell.weight.read(self._offset, buffer(flat), engine_dtype(self._dtype), torch.get_num_threads())
+        flat = self._cell.read(self._offset, span_of(self._sizes, self._strides), self._dtype)
         return flat.as_strided(self._sizes, self._strides)
 
 

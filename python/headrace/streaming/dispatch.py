@@ -1,14 +1,17 @@
 """Chooses how each operator runs on handles: as a view, fused, from metadata alone, or on leases."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
+from headrace.errors import ArgumentError
 from headrace.streaming import fused
-from headrace.streaming.cells import CellView
-from headrace.streaming.leases import Arguments, Keywords, LeasedCall, call_with
+from headrace.streaming.cells import Cell, CellView
+from headrace.streaming.leases import Arguments, Keywords, LeasedCall, call_with, handles_in, written_handles
 
 aten = torch.ops.aten
 
@@ -27,6 +30,11 @@ _REINTERPRETING_VIEWS = {
 }
 
 
+def _unwatched() -> Any:
+    """For work on meta tensors, which a tracer must not record."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+
+
 def _same_view(handle: CellView) -> CellView:
     return handle._viewed(handle._sizes, handle._strides, handle._offset)
 
@@ -38,14 +46,18 @@ def _transposed(handle: CellView) -> CellView | None:
 def _view(func: Any, handle: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(handle, CellView):
         return None
-    result = call_with(func, (handle._stand_in(), *args), kwargs, CellView._stand_in)
+    with _unwatched():
+        result = call_with(func, (handle, *args), kwargs, CellView._stand_in)
     if isinstance(result, torch.Tensor):
         return handle._viewed(result.shape, result.stride(), int(result.storage_offset()))
     return [handle._viewed(part.shape, part.stride(), part.storage_offset()) for part in result]
 
 
 def _without_values(func: Any, handle: CellView, *args: Any, **kwargs: Any) -> Any:
-    return func(handle._stand_in(), *args, **(kwargs | {"device": kwargs.get("device") or handle.device}))
+    like = torch.empty_strided(
+        handle._sizes, handle._strides, dtype=handle._dtype, device="meta" if isinstance(handle._cell, Cell) else "cpu"
+    )
+    return func(like, *args, **(kwargs | {"device": kwargs.get("device") or handle.device}))
 
 
 def _on_a_copy(func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -54,12 +66,15 @@ def _on_a_copy(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _clone(handle: CellView, memory_format: torch.memory_format | None = None) -> torch.Tensor:
-    values, wanted = handle._values(), aten.clone(handle._stand_in(), memory_format=memory_format)
+    with _unwatched():
+        wanted = aten.clone(handle._stand_in(), memory_format=memory_format)
+    values = handle._values()
     return values if values.stride() == wanted.stride() else aten.clone(values, memory_format=memory_format)
 
 
 def _to_copy(handle: CellView, **options: Any) -> torch.Tensor:
-    wanted = aten._to_copy(handle._stand_in(), **(options | {"device": "meta", "pin_memory": False}))
+    with _unwatched():
+        wanted = aten._to_copy(handle._stand_in(), **(options | {"device": "meta", "pin_memory": False}))
     device = options.get("device") or handle.device
     if device.type == "meta":
         return wanted  # type: ignore[no-any-return]
@@ -68,14 +83,14 @@ def _to_copy(handle: CellView, **options: Any) -> torch.Tensor:
     if handle._dtype in _CASTABLE and wanted.stride() == handle._strides and handle._holds_exactly():
         return handle._forked(wanted.dtype)
     values: torch.Tensor = aten._to_copy(handle._values(), **options)
-    return handle._adopting(values) if handle._is_whole() else values
+    return handle._adopting(values) if isinstance(handle._cell, Cell) and handle._is_whole() else values
 
 
 def _copy_(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor | None:
     values = source._values() if isinstance(source, CellView) else source
     if not isinstance(target, CellView):
         return target.copy_(values)
-    if not target._is_whole():
+    if not (isinstance(target._cell, Cell) and target._is_whole()):
         return None
     # The old values are not needed, so the weight need not fit in the budget.
     target._cell.set(target._cell.holding(values.to(target._dtype).expand(target._sizes)), None)
@@ -131,9 +146,20 @@ def route_of(func: Any) -> Route | None:
     return None
 
 
+def _in_a_graph(func: Any, args: Arguments, kwargs: Keywords) -> Any:
+    from headrace.streaming.traced import fetched
+
+    if written_handles(func, args, kwargs):
+        raise ArgumentError(f"{func} edits a streamed weight, which compiled code cannot do. Do it outside that code.")
+    after = next((value for value in args if isinstance(value, torch.Tensor) and not isinstance(value, CellView)), None)
+    return call_with(func, args, kwargs, lambda handle: fetched(handle, after))
+
+
 def dispatch(func: Any, args: Arguments, kwargs: Keywords) -> Any:
     route = route_of(func)
     result = None if route is None else route(*args, **kwargs)
     if result is None and getattr(route, "func", None) is not _decomposed:
-        return LeasedCall(func, args, kwargs).run()
+        if isinstance(next(handles_in((args, tuple(kwargs.values()))))._cell, Cell):
+            return LeasedCall(func, args, kwargs).run()
+        return _in_a_graph(func, args, kwargs)
     return result if func._schema.returns else None

@@ -5,43 +5,9 @@ from typing import Any
 
 import torch
 
-from headrace._native import buffer, engine, engine_dtype
-from headrace.streaming.cells import Cell, CellView
+from headrace.streaming.cells import ACTIVATION_DTYPES, Cell, CellView
 
 aten = torch.ops.aten
-
-_ACTIVATION_DTYPES = {dtype: engine_dtype(dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)}
-
-_Matrix = tuple[memoryview, int, int, int]
-
-
-def _gemm(x: _Matrix, weight: _Matrix, y: _Matrix, out_in: bool) -> None:
-    inputs, wide, sums = (
-        torch.frombuffer(memory, dtype=torch.float32).as_strided((rows, columns), (stride, 1))
-        for memory, rows, columns, stride in (x, weight, y)
-    )
-    sums.addmm_(inputs, wide.t() if out_in else wide)
-
-
-def multiply_cell(
-    cell: Cell, view: engine.View, x: torch.Tensor, bias: torch.Tensor | None, outputs: int
-) -> torch.Tensor:
-    """x @ view + bias, for any number of leading dimensions."""
-    x = x.contiguous()
-    y = x.new_empty((*x.shape[:-1], outputs))
-    bias_memory = None if bias is None else buffer(bias.contiguous())
-    dtype = _ACTIVATION_DTYPES[x.dtype]
-    cell.weight.multiply(buffer(x), view, bias_memory, buffer(y), dtype, torch.get_num_threads(), _gemm)
-    return y
-
-
-def gather_cell(cell: Cell, indices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    rows = torch.empty((*indices.shape, *cell.shape[1:]), dtype=dtype, device="cpu")
-    if rows.numel():
-        cell.weight.gather(
-            buffer(indices.long().contiguous()), buffer(rows), engine_dtype(dtype), torch.get_num_threads()
-        )
-    return rows
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
@@ -54,18 +20,13 @@ def multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = 
         return None
     sizes, strides = (weight._sizes[::-1], weight._strides[::-1]) if transposed else (weight._sizes, weight._strides)
     dtype = weight._dtype
-    if dtype not in _ACTIVATION_DTYPES or x.dtype != dtype or not _is_ordinary(x):
+    if dtype not in ACTIVATION_DTYPES or x.dtype != dtype or not _is_ordinary(x):
         return None
-    if x.shape[-1:] != sizes[:1] or x.numel() == 0:
+    if x.shape[-1:] != sizes[:1] or (isinstance(weight._cell, Cell) and x.numel() == 0):
         return None
-    view = engine.View(sizes, strides, weight._offset)
-    if not weight._cell.weight.can_multiply(view):
+    if bias is not None and (bias.shape != sizes[1:] or bias.dtype != dtype or not _is_ordinary(bias)):
         return None
-    if bias is not None:
-        bias = bias._values() if isinstance(bias, CellView) else bias
-        if bias.shape != sizes[1:] or bias.dtype != dtype or not _is_ordinary(bias):
-            return None
-    return multiply_cell(weight._cell, view, x, bias, sizes[1])
+    return weight._cell.multiply(sizes, strides, weight._offset, x, bias)
 
 
 def _mm(a: torch.Tensor, b: torch.Tensor) -> Any:
@@ -112,7 +73,7 @@ def _bmm(a: torch.Tensor, b: torch.Tensor) -> Any:
         return None
     if b._strides[0] == 0:  # `linear` expands its weight when the input is not contiguous.
         return multiply(a, _entry(b, 0))
-    products = _each(a.unbind(), b)
+    products = _each([a[index] for index in range(b._sizes[0])], b)
     return None if products is None else torch.stack(products)
 
 
@@ -123,6 +84,8 @@ def grouped_mm(
         return None
     if a.dim() != 2 or len(b._sizes) != 3 or offs.shape != b._sizes[:1]:
         return None
+    if not isinstance(b._cell, Cell):
+        return b._cell.multiply_groups(b, a, offs)
     *groups, unrouted = a.tensor_split(offs.tolist())
     products = _each(groups, b)
     return None if products is None else torch.cat([*products, a.new_zeros((unrouted.shape[0], b._sizes[2]))])
@@ -133,7 +96,7 @@ def _rows(table: torch.Tensor, indices: torch.Tensor) -> Any:
         return None
     if indices.dtype not in (torch.int32, torch.int64) or not _is_ordinary(indices):
         return None
-    return gather_cell(table._cell, indices, table._dtype)
+    return table._cell.gather(indices, table._dtype)
 
 
 def _embedding(table: torch.Tensor, indices: torch.Tensor, *_for_backward: Any) -> Any:

@@ -8,9 +8,11 @@ import torch
 from torch.autograd import forward_ad
 from torch.nn.functional import linear
 
+import headrace
+from headrace._native import keep_from_dynamo
 from headrace.errors import ArgumentError
 from headrace.streaming import fused
-from headrace.streaming.cells import CellView
+from headrace.streaming.cells import Cell, CellView, cell_of
 from headrace.streaming.dispatch import dispatch
 
 _OWN_FIELDS = ("_id", "_cell", "_sizes", "_strides", "_offset", "_dtype")
@@ -54,6 +56,23 @@ class Handle(CellView):
         with torch._C.DisableTorchFunctionSubclass():
             return dispatch(func, args, kwargs or {})
 
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["_id"], (self._dtype, self._offset, self._cell.shape)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, torch.Tensor], context: Any, sizes: Any, strides: Any) -> "Handle":
+        id_tensor, (dtype, offset, shape) = inner["_id"], context
+        if type(id_tensor) is torch.Tensor and not id_tensor.is_meta and not torch._is_functional_tensor(id_tensor):
+            return Handle.make(id_tensor, cell_of(id_tensor), sizes, strides, offset, dtype)
+        from headrace.streaming.traced import TracedCell
+
+        traced: Any = TracedCell(id_tensor, shape)
+        return Handle.make(id_tensor, traced, list(map(int, sizes)), list(map(int, strides)), offset, dtype)
+
+    def _stable_hash_for_caching(self) -> str:
+        """The compiler's cache knows nothing of the code that dispatches, so the version stands for it."""
+        return repr((headrace.__version__, self._sizes, self._strides, self.requires_grad, self.__tensor_flatten__()))
+
     @property
     def data(self) -> torch.Tensor:
         with torch._C.DisableTorchFunctionSubclass():
@@ -87,7 +106,7 @@ class Handle(CellView):
         return twin  # type: ignore[return-value]
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self._as_ordinary())
+        return repr(self._as_ordinary()) if isinstance(self._cell, Cell) else f"Handle({self._sizes}, {self._dtype})"
 
     def tolist(self) -> Any:
         return self._values().tolist()
@@ -109,3 +128,6 @@ class Handle(CellView):
             f"The streamed weight {self._cell.layout.name!r} has no address. Use .clone() for a copy that has one, "
             "or headrace.save to write the model."
         )
+
+
+keep_from_dynamo(Handle.__torch_function__, Handle.__torch_dispatch__)

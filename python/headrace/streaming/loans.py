@@ -1,7 +1,6 @@
 """Weights that a hook puts into a module only while it is being called."""
 
 import abc
-import contextlib
 import threading
 from collections.abc import Iterator
 
@@ -24,6 +23,7 @@ class Lender(abc.ABC):
     """Loans nest, and may overlap between threads. The weights go in with the first and out with the last."""
 
     _borrowers = 0
+    _is_lent = False  # For compiled code, which would otherwise be specialised on the count.
 
     @abc.abstractmethod
     def _put_in(self, module: torch.nn.Module) -> None: ...
@@ -45,6 +45,7 @@ class Lender(abc.ABC):
         with _lock:
             if self._borrowers == 0:
                 self._put_in(module)
+                self._is_lent = True
             self._borrowers += 1
         _open.loans.append((self, module))
 
@@ -56,17 +57,18 @@ class Lender(abc.ABC):
             with _lock:
                 self._borrowers -= 1
                 if self._borrowers == 0:
+                    self._is_lent = False
                     self._take_out(module)
 
 
-@contextlib.contextmanager
-def ending_loans() -> Iterator[None]:
+class EndingLoans:
     """Ends the loans that began inside and are still open, as they are after an exception."""
-    before = len(_open.loans)
-    try:
-        yield
-    finally:
-        while len(_open.loans) > before:
+
+    def __enter__(self) -> None:
+        self._before = len(_open.loans)
+
+    def __exit__(self, *_: object) -> None:
+        while len(_open.loans) > self._before:
             lender, module = _open.loans[-1]
             lender.end_loan(module)
 
@@ -82,7 +84,7 @@ def lenders_in(model: torch.nn.Module) -> Iterator[tuple[Lender, torch.nn.Module
 
 
 def begin_free_loans(model: torch.nn.Module) -> None:
-    """Inside `ending_loans`. A module's weights can then be used outside its own forward."""
+    """Inside `EndingLoans`. A module's weights can then be used outside its own forward."""
     for lender, module in lenders_in(model):
         if lender._is_free_to_lend():
             lender.begin_loan(module)

@@ -134,6 +134,9 @@ class AlignDevicesHook(ModelHook, Lender):
         parameters = (each for each in self._offloaded.values() if isinstance(each.placeholder, torch.nn.Parameter))
         return bool(self._offloaded) and self._device() == _CPU and all(each.is_free_to_lend() for each in parameters)
 
+    def _needs_a_loan(self) -> bool:
+        return not self._is_lent and (self.offload or self.io_same_device)
+
     def _store(self) -> engine.WeightStore | None:
         return self._shelf.store if self._shelf and self._offloaded else None
 
@@ -146,8 +149,9 @@ class AlignDevicesHook(ModelHook, Lender):
         if not torch.compiler.is_compiling():
             self.begin_loan(module)
             if self.io_same_device:
-                self.input_device = find_device([args, kwargs])
                 begin_free_loans(module)
+        if self.io_same_device:
+            self.input_device = find_device([args, kwargs])
         if self.execution_device is None:
             return args, kwargs
         return send_to_device(args, self.execution_device), send_to_device(

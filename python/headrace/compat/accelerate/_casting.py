@@ -93,6 +93,9 @@ class LayerwiseCastingHook(ModelHook, Lender):
     def _is_free_to_lend(self) -> bool:
         return all(handle is not None for _, handle in self._handles.values())
 
+    def _needs_a_loan(self) -> bool:
+        return not self._is_lent
+
     def _store(self) -> engine.WeightStore | None:
         return self._shelf.store if self._shelf else None
 

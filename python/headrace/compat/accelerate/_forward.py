@@ -1,12 +1,16 @@
 """Hooks, and putting one around a module's `forward`."""
 
-import functools
+import contextlib
+import inspect
 import logging
+import types
 from typing import Any
 
 import torch
 
-from headrace.streaming.loans import ending_loans
+from headrace._native import keep_from_dynamo
+from headrace.regions.compiling import uncompiled
+from headrace.streaming.loans import EndingLoans
 
 
 class ModelHook:
@@ -25,6 +29,9 @@ class ModelHook:
 
     def detach_hook(self, module: torch.nn.Module) -> torch.nn.Module:
         return module
+
+    def _needs_a_loan(self) -> bool:
+        return False
 
 
 class SequentialHook(ModelHook):
@@ -53,27 +60,64 @@ class SequentialHook(ModelHook):
             hook.detach_hook(module)
         return module
 
+    def _needs_a_loan(self) -> bool:
+        return any(hook._needs_a_loan() for hook in self.hooks)
 
-def _run_phases(module: Any, args: Any, kwargs: Any) -> Any:
-    hook = module._hf_hook
-    args, kwargs = hook.pre_forward(module, *args, **kwargs)
-    if hook.no_grad:
+
+def _before(module: Any, args: Any, kwargs: Any) -> Any:
+    return module._hf_hook.pre_forward(module, *args, **kwargs)
+
+
+def _own_forward(module: Any, args: Any, kwargs: Any) -> Any:
+    if module._hf_hook.no_grad:
         with torch.no_grad():
-            output = module._old_forward(*args, **kwargs)
-    else:
-        output = module._old_forward(*args, **kwargs)
-    return hook.post_forward(module, output)
+            return module._old_forward(*args, **kwargs)
+    return module._old_forward(*args, **kwargs)
 
 
-def _hooked_forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _after(module: Any, output: Any) -> Any:
+    return module._hf_hook.post_forward(module, output)
+
+
+def _with_loans(module: Any, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
-        return _run_phases(module, args, kwargs)
-    with ending_loans():
-        return _run_phases(module, args, kwargs)
+        torch._dynamo.graph_break("a hook has to put weights into the module")
+    with EndingLoans():
+        return _after(module, _own_forward(module, *_before(module, args, kwargs)))
+
+
+class Hooked:
+    """Owns a hooked `forward`. Dynamo tells bound methods apart by their code, and anything else by its identity."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.module
+        if torch.compiler.is_compiling() and not module._hf_hook._needs_a_loan():
+            return _after(module, _own_forward(module, *_before(module, args, kwargs)))
+        return _with_loans(module, args, kwargs)
+
+    def bound_like(self, old: Any) -> Any:
+        function: Any = types.FunctionType(Hooked.forward.__code__, globals(), "forward")
+        function.__doc__ = old.__doc__
+        with contextlib.suppress(ValueError):  # Built-in functions have no signature.
+            signature = inspect.signature(old)
+            owner = inspect.Parameter("_hooked", inspect.Parameter.POSITIONAL_ONLY)
+            function.__signature__ = signature.replace(parameters=[owner, *signature.parameters.values()])
+        return types.MethodType(function, self)
+
+
+# Under torch.compile, hooks that lend run eagerly, and the module's own code between them is compiled.
+keep_from_dynamo(_with_loans, and_its_callees=False)
+keep_from_dynamo(_before, _after, EndingLoans.__enter__, EndingLoans.__exit__)
 
 
 def add_hook_to_module(module: Any, hook: ModelHook, append: bool = False) -> Any:
     """Replaces the module's hook, or with `append` runs after it."""
+    if uncompiled(module) is not module:
+        add_hook_to_module(uncompiled(module), hook, append)
+        return module
     old = module.__dict__.get("_hf_hook")
     if old is not None and append:
         hook.init_hook(module)
@@ -84,8 +128,7 @@ def add_hook_to_module(module: Any, hook: ModelHook, append: bool = False) -> An
     remove_hook_from_module(module)
     module = hook.init_hook(module)
     module._hf_hook, module._old_forward = hook, module.forward
-    # A partial, unlike a closure, is rebound to the copy by deepcopy.
-    forward = functools.update_wrapper(functools.partial(_hooked_forward, module), module._old_forward)
+    forward = Hooked(module).bound_like(module._old_forward)
     # Each GraphModule has a class of its own, where recompile() puts the new forward.
     (type(module) if isinstance(module, torch.fx.GraphModule) else module).forward = forward
     return module
@@ -98,7 +141,7 @@ def remove_hook_from_module(module: Any, recurse: bool = False) -> Any:
     if (old := module.__dict__.pop("_old_forward", None)) is not None:
         if isinstance(module, torch.fx.GraphModule):
             module.recompile()
-        elif getattr(old, "__func__", None) is type(module).forward:
+        elif getattr(old, "__func__", None) is type(uncompiled(module)).forward:
             module.__dict__.pop("forward", None)
         else:
             module.forward = old

@@ -38,7 +38,13 @@ from headrace.compat.accelerate.utils.offload import (
     save_offload_index,
 )
 from headrace.compat.accelerate.utils.operations import find_device, is_xpu_available, send_to_device
-from headrace.compat.accelerate.utils.other import extract_model_from_parallel
+from headrace.compat.accelerate.utils.other import (
+    compile_regions,
+    compile_regions_deepspeed,
+    extract_model_from_parallel,
+    has_compiled_regions,
+    is_compiled_module,
+)
 from headrace.compat.accelerate.utils.tensors import extract_submodules_state_dict
 
 __all__ = [
@@ -53,6 +59,8 @@ __all__ = [
     "check_device_map",
     "clean_device_map",
     "clear_device_cache",
+    "compile_regions",
+    "compile_regions_deepspeed",
     "compute_module_sizes",
     "compute_module_total_buffer_size",
     "convert_file_size_to_int",
@@ -67,8 +75,10 @@ __all__ = [
     "get_module_size_with_ties",
     "get_non_persistent_buffers",
     "get_state_dict_offloaded_model",
+    "has_compiled_regions",
     "has_offloaded_params",
     "infer_auto_device_map",
+    "is_compiled_module",
     "is_xpu_available",
     "load_checkpoint_in_model",
     "load_offloaded_weight",

@@ -21,6 +21,7 @@ from headrace.loading.conventions import DiffusersConventions
 from headrace.loading.files import read_json_object
 from headrace.loading.hub import Source
 from headrace.loading.matching import match
+from headrace.regions.compiling import Compiler
 from headrace.streaming.empty import init_empty_weights
 from headrace.streaming.loans import state_with_values
 
@@ -90,6 +91,18 @@ class ModelMixin(torch.nn.Module):
             return tensor.to(device, cast, non_blocking, memory_format=layout or torch.preserve_format)
 
         return self._apply(convert)  # type: ignore[no-any-return]
+
+    def compile_repeated_blocks(self, **compile_kwargs: Any) -> None:
+        """Compiles in place the modules whose class is named in `_repeated_blocks`."""
+        blocks = [module for module in self.modules() if type(module).__name__ in self._repeated_blocks]
+        if not blocks:
+            raise ArgumentError(
+                f"{type(self).__name__} has no module of the classes in `_repeated_blocks`, {self._repeated_blocks}. "
+                "List the class names of its repeated blocks there."
+            )
+        compiler = Compiler(self, compile_kwargs)
+        for block in blocks:
+            compiler.in_place(block)
 
     def save_pretrained(
         self,

@@ -1,0 +1,1 @@
+"""Compiling a repeated block once."""

@@ -1,0 +1,99 @@
+"""Handles inside a graph. The id is an input, so one graph serves every block, wherever its weights are."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from headrace.streaming import fused
+from headrace.streaming.cells import CellView, cell_of, span_of
+
+# A fetch of this many values is worth keeping next to its use, at the cost of fusion around it.
+_LARGE = 1 << 16
+
+_library = torch.library.Library("headrace", "DEF")
+ops = torch.ops.headrace
+
+
+def _define(schema: str, real: Any, fake: Any) -> None:
+    name = schema.partition("(")[0]
+    _library.define(schema, tags=(torch.Tag.cudagraph_unsafe,))
+    _library.impl(name, real, "CPU")
+    torch.library.register_fake(f"headrace::{name}", fake, lib=_library)
+
+
+def _view(id: torch.Tensor, sizes: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype) -> CellView:
+    return CellView.make(id, cell_of(id), sizes, strides, offset, dtype)
+
+
+def _multiply(
+    id: torch.Tensor, sizes: list[int], strides: list[int], offset: int, x: Any, bias: Any, bias_id: Any
+) -> Any:
+    if bias_id is not None:
+        bias = cell_of(bias_id).read(0, sizes[1], x.dtype)
+    product = cell_of(id).multiply(sizes, strides, offset, x, bias) if x.numel() else None
+    if product is None:
+        return torch.nn.functional.linear(
+            x, _view(id, sizes, strides, offset, x.dtype)._values().t(), bias
+        ).contiguous()
+    return product
+
+
+def _multiply_groups(id: torch.Tensor, sizes: list[int], strides: list[int], offset: int, x: Any, ends: Any) -> Any:
+    stack = _view(id, sizes, strides, offset, x.dtype)
+    product = fused.grouped_mm(x, stack, ends)
+    return torch._grouped_mm(x, stack._values(), ends).contiguous() if product is None else product
+
+
+_VIEW = "Tensor id, int[] sizes, int[] strides, int offset"
+_define(
+    f"multiply({_VIEW}, Tensor x, Tensor? bias, Tensor? bias_id) -> Tensor",
+    _multiply,
+    lambda id, sizes, strides, offset, x, bias, bias_id: x.new_empty((*x.shape[:-1], sizes[1])),
+)
+_define(
+    f"multiply_groups({_VIEW}, Tensor x, Tensor ends) -> Tensor",
+    _multiply_groups,
+    lambda id, sizes, strides, offset, x, ends: x.new_empty((x.shape[0], sizes[2])),
+)
+_define(
+    "gather(Tensor id, int[] shape, Tensor indices, ScalarType dtype) -> Tensor",
+    lambda id, shape, indices, dtype: cell_of(id).gather(indices, dtype),
+    lambda id, shape, indices, dtype: id.new_empty((*indices.shape, *shape[1:]), dtype=dtype),
+)
+# The result is a copy, since Inductor overwrites what an operator returns. `after` is not looked at: it keeps the
+# fetches of the forward and the backward pass from being merged into one that is kept.
+_define(
+    "fetch(Tensor id, int offset, int count, ScalarType dtype, Tensor? after) -> Tensor",
+    lambda id, offset, count, dtype, after: cell_of(id).read(offset, count, dtype),
+    lambda id, offset, count, dtype, after: id.new_empty((count,), dtype=dtype),
+)
+
+
+class TracedCell:
+    """Stands for whichever cell the id will name. It records what a `Cell` would do."""
+
+    def __init__(self, id_tensor: torch.Tensor, shape: Sequence[int]) -> None:
+        self._id, self.shape = id_tensor, torch.Size(shape)
+
+    def read(self, offset: int, count: int, dtype: torch.dtype, after: torch.Tensor | None = None) -> Any:
+        return ops.fetch(self._id, offset, count, dtype, after if count >= _LARGE else None)
+
+    def gather(self, indices: torch.Tensor, dtype: torch.dtype) -> Any:
+        return ops.gather(self._id, self.shape, indices, dtype)
+
+    def multiply(self, sizes: Sequence[int], strides: Sequence[int], offset: int, x: torch.Tensor, bias: Any) -> Any:
+        if isinstance(bias, CellView) and bias._is_whole():
+            return ops.multiply(self._id, sizes, strides, offset, x, None, bias._id)
+        return ops.multiply(
+            self._id, sizes, strides, offset, x, bias._values() if isinstance(bias, CellView) else bias, None
+        )
+
+    def multiply_groups(self, stack: CellView, x: torch.Tensor, ends: torch.Tensor) -> Any:
+        return ops.multiply_groups(self._id, stack._sizes, stack._strides, stack._offset, x, ends)
+
+
+def fetched(handle: CellView, after: torch.Tensor | None) -> torch.Tensor:
+    cell: Any = handle._cell
+    flat = cell.read(handle._offset, span_of(handle._sizes, handle._strides), handle._dtype, after)
+    return flat.as_strided(handle._sizes, handle._strides)  # type: ignore[no-any-return]
