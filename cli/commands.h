@@ -9,6 +9,7 @@ namespace headrace::cli {
 void add_run(CLI::App& app);
 void add_inspect(CLI::App& app);
 void add_plan(CLI::App& app);
+void add_launch(CLI::App& app);
 void add_convert(CLI::App& app);
 
 }  // namespace headrace::cli

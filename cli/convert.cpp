@@ -1,6 +1,7 @@
 // `headrace convert`: reshards, casts and renames a checkpoint.
 #include <fmt/format.h>
 
+#include <csignal>
 #include <memory>
 
 #include "commands.h"
@@ -32,6 +33,8 @@ std::string variant_to_read(const Arguments& arguments, bool was_named) {
 }
 
 void convert(Arguments& arguments, const CLI::App& command) {
+  // A limit on file sizes should end in a message, and a tidy folder.
+  std::signal(SIGXFSZ, SIG_IGN);
   ConvertOptions& options = arguments.options;
   options.max_shard_bytes = parse_size(arguments.max_shard_size);
   if (command.count("--storage-dtype") > 0)

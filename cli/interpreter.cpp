@@ -2,7 +2,10 @@
 
 #include <unistd.h>
 
+#include <cerrno>
+#include <cstring>
 #include <filesystem>
+#include <sstream>
 
 #include "headrace/error.h"
 
@@ -24,17 +27,29 @@ runpy.run_module(sys.argv.pop(1), run_name="__main__")
 
 }  // namespace
 
-void hand_over_to_python(const std::string& module, const std::vector<std::string>& arguments) {
+std::string find_interpreter() {
   std::error_code unreadable;
-  const std::filesystem::path folder = std::filesystem::read_symlink("/proc/self/exe", unreadable).parent_path();
-  for (const std::filesystem::path& interpreter : {folder / "python3", folder / "python", {"python3"}, {"python"}}) {
-    std::vector<const char*> words{interpreter.c_str(), "-c", kBootstrap, module.c_str()};
-    for (const std::string& argument : arguments) words.push_back(argument.c_str());
-    words.push_back(nullptr);
-    ::execvp(interpreter.c_str(), const_cast<char* const*>(words.data()));
+  const std::filesystem::path beside = std::filesystem::read_symlink("/proc/self/exe", unreadable).parent_path();
+  std::vector<std::filesystem::path> folders{beside};
+  const char* const path = std::getenv("PATH");
+  std::istringstream entries(path == nullptr ? "" : path);
+  for (std::string entry; std::getline(entries, entry, ':');) folders.emplace_back(entry.empty() ? "." : entry);
+  for (const std::filesystem::path& folder : folders) {
+    for (const char* name : {"python3", "python"}) {
+      if (::access((folder / name).c_str(), X_OK) == 0) return folder / name;
+    }
   }
-  throw HeadraceError("This command needs Python, and there is none in " + folder.string() +
+  throw HeadraceError("This command needs Python, and there is none in " + beside.string() +
                       " or on PATH. Install headrace with pip, and run the program from that environment.");
+}
+
+void hand_over_to_python(const std::string& module, const std::vector<std::string>& arguments) {
+  const std::string interpreter = find_interpreter();
+  std::vector<const char*> words{interpreter.c_str(), "-c", kBootstrap, module.c_str()};
+  for (const std::string& argument : arguments) words.push_back(argument.c_str());
+  words.push_back(nullptr);
+  ::execv(interpreter.c_str(), const_cast<char* const*>(words.data()));
+  throw HeadraceError("Cannot run " + interpreter + ": " + std::strerror(errno) + ". Install Python again.");
 }
 
 }  // namespace headrace::cli

@@ -5,8 +5,11 @@
 
 namespace headrace::cli {
 
-// Replaces this process with `python -m module arguments…`. The interpreter is the one beside the resolved program,
-// which is the environment that headrace was installed in, or else the one on PATH. Throws HeadraceError.
+// The one beside the resolved program, which is the environment that headrace was installed in, or else the one on
+// PATH. Throws HeadraceError.
+std::string find_interpreter();
+
+// Replaces this process with `python -m module arguments…`. Throws HeadraceError.
 [[noreturn]] void hand_over_to_python(const std::string& module, const std::vector<std::string>& arguments);
 
 }  // namespace headrace::cli

@@ -1,5 +1,4 @@
 #include <CLI/CLI.hpp>
-#include <csignal>
 #include <cstdio>
 #include <exception>
 #include <sstream>
@@ -29,6 +28,7 @@ int dispatch(int argc, char** argv) {
   headrace::cli::add_inspect(app);
   headrace::cli::add_plan(app);
   headrace::cli::add_convert(app);
+  headrace::cli::add_launch(app);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
@@ -46,8 +46,6 @@ int dispatch(int argc, char** argv) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  // A limit on file sizes should end in a message, and a tidy folder.
-  std::signal(SIGXFSZ, SIG_IGN);
   try {
     return dispatch(argc, argv);
   } catch (const headrace::ArgumentError& error) {

@@ -1,0 +1,39 @@
+// Running one process for each rank, and ending them all together.
+#pragma once
+
+#include <chrono>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace headrace {
+
+struct Job {
+  int machines = 1;
+  int machine_rank = 0;
+  int ranks_per_machine = 1;
+  std::string main_address = "127.0.0.1";
+  int main_port = 0;  // With 0, one machine picks a free one, and several use 29500.
+};
+
+struct RankProcess {
+  int rank = 0;
+  std::vector<std::string> command;                // The program is looked for on PATH. No shell is involved.
+  std::map<std::string, std::string> environment;  // On top of this process's.
+};
+
+// This machine's processes, with the variables that torchrun sets, and each with its share of the cores unless
+// OMP_NUM_THREADS is set. Throws ArgumentError.
+std::vector<RankProcess> plan_ranks(const Job& job, const std::vector<std::string>& command);
+
+struct JobOutcome {
+  int status = 0;      // As a shell gives it: of the first rank to fail, or of the signal that stopped the job.
+  std::string report;  // Empty after a success.
+};
+
+// Runs the processes until all have succeeded, one has failed, or this process gets INT, TERM, HUP or QUIT, which is
+// passed on. What still runs `grace` after that is killed. No descendant outlives the job, even if this process is
+// killed. It forks, and reaps every child, so the calling process must have no other threads or children.
+JobOutcome supervise(const std::vector<RankProcess>& ranks, std::chrono::milliseconds grace);
+
+}  // namespace headrace
