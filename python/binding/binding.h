@@ -12,6 +12,7 @@ void bind_checkpoint(nb::module_& module);
 void bind_checkpoint_io(nb::module_& module);
 void bind_device_map(nb::module_& module);
 void bind_residency(nb::module_& module);
+void bind_training(nb::module_& module);
 void bind_weight_store(nb::module_& module);
 
 }  // namespace headrace::binding

@@ -44,4 +44,5 @@ NB_MODULE(_engine, module) {
   bind_residency(module);
   bind_weight_store(module);
   bind_checkpoint_io(module);
+  bind_training(module);
 }

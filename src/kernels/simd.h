@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "headrace/kernels.h"
+#include "headrace/optimizer.h"
 
 namespace headrace::simd {
 
@@ -21,6 +22,12 @@ NonFinite count_non_finite(const void* source, std::int64_t count);
 // multiply_add for kOutIn and for kInOut. No dimension is zero.
 void add_dot_products(const ConstMatrix& x, const StoredMatrix& weight, const Matrix& y);
 void add_weighted_rows(const ConstMatrix& x, const StoredMatrix& weight, const Matrix& y);
+
+struct AdamFactors {
+  float gradient, coupled_decay, kept, first_rate, second_rate, beta2, root_correction, epsilon, step_size;
+};
+void adam(const AdamSlice& slice, const AdamFactors& factors, std::size_t begin, std::size_t end);
+float sum_of_squares(const float* values, std::size_t count);
 
 const char* target_name();
 

@@ -1,0 +1,38 @@
+// DeepSpeed's configuration, checked.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "headrace/optimizer.h"
+
+namespace headrace {
+
+struct TrainingConfig {
+  std::int64_t micro_batch = 1;
+  std::int64_t accumulation_steps = 1;
+  double gradient_clipping = 1;  // 0 for none.
+  DType dtype = DType::kF32;
+  bool casts_inputs = false;
+  LossScaler loss_scaler;
+  bool drops_last_batch = false;
+
+  int stage = 0;
+  // In values.
+  std::int64_t reduce_bucket = 0;
+  std::int64_t gather_bucket = 0;
+  std::int64_t persistence_threshold = 0;  // Smaller parameters stay whole on every rank.
+
+  std::optional<AdamSettings> adam;
+  std::string torch_optimizer;  // Any other optimizer's name, with its "params" as JSON.
+  std::string torch_optimizer_params = "{}";
+  std::optional<Schedule> schedule;
+};
+
+// Throws ArgumentError, naming the key, for a value that is wrong and for a key that is unknown or would change the
+// result and is not supported. "auto" stands for the default.
+TrainingConfig parse_training_config(std::string_view json, int world_size);
+
+}  // namespace headrace

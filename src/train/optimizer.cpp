@@ -1,0 +1,103 @@
+#include "headrace/optimizer.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <numeric>
+#include <vector>
+
+#include "headrace/error.h"
+#include "kernels/simd.h"
+#include "kernels/split.h"
+
+namespace headrace {
+namespace {
+
+// New weights are narrowed while they are still in the first-level cache.
+constexpr std::int64_t kBlock = 2048;
+
+}  // namespace
+
+void adam_step(const AdamSlice& slice, const AdamSettings& settings, std::int64_t step, float gradient_factor,
+               int threads) {
+  const std::size_t size = slice.weights.size();
+  if (step < 1 || slice.gradients.size() != size || slice.first_moments.size() != size ||
+      slice.second_moments.size() != size) {
+    throw ArgumentError("An Adam step needs weights, gradients and moments of one size, and steps count from 1.");
+  }
+  const auto correction = [&](double beta) { return settings.bias_correction ? 1 - std::pow(beta, step) : 1; };
+  const auto single = [](double value) { return static_cast<float>(value); };
+  const simd::AdamFactors factors{
+      .gradient = gradient_factor,
+      .coupled_decay = single(settings.decoupled_decay ? 0 : settings.weight_decay),
+      .kept = single(settings.decoupled_decay ? 1 - settings.learning_rate * settings.weight_decay : 1),
+      .first_rate = single(1 - settings.beta1),
+      .second_rate = single(1 - settings.beta2),
+      .beta2 = single(settings.beta2),
+      .root_correction = single(1 / std::sqrt(correction(settings.beta2))),
+      .epsilon = single(settings.epsilon),
+      .step_size = single(settings.learning_rate / correction(settings.beta1))};
+  const auto count = static_cast<std::int64_t>(size);
+  split_over_threads(count, kBlock, count, threads, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t at = begin; at < end; at += kBlock) {
+      const std::int64_t stop = std::min(end, at + kBlock);
+      simd::adam(slice, factors, at, stop);
+      if (slice.narrow_weights == nullptr) continue;
+      cast(&slice.weights[at], DType::kF32,
+           static_cast<std::byte*>(slice.narrow_weights) + at * element_bytes(slice.narrow_dtype), slice.narrow_dtype,
+           stop - at, 1);
+    }
+  });
+}
+
+double sum_of_squares(std::span<const float> values, int threads) {
+  const auto count = static_cast<std::int64_t>(values.size());
+  std::vector<double> sums((count + kBlock - 1) / kBlock);
+  split_over_threads(count, kBlock, count, threads, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t at = begin; at < end; at += kBlock) {
+      sums[at / kBlock] = simd::sum_of_squares(&values[at], std::min(kBlock, end - at));
+    }
+  });
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+double gradient_factor(double sum_of_squares, double scale, double clipping) {
+  // As torch.nn.utils.clip_grad_norm_.
+  const double norm = std::sqrt(sum_of_squares) / scale;
+  return (clipping > 0 ? std::min(clipping / (norm + 1e-6), 1.0) : 1) / scale;
+}
+
+void LossScaler::update(bool overflowed) {
+  if (!is_dynamic) return;
+  good_steps = overflowed ? 0 : good_steps + 1;
+  if (overflowed && ++overflows >= hysteresis) {
+    if (scale <= least_scale) {
+      throw HeadraceError(
+          fmt::format("Gradients overflow float16 even at a loss scale of {}. Use bf16, or a lower rate.", scale));
+    }
+    scale = std::max(scale / 2, least_scale);
+  } else if (good_steps >= window) {
+    scale *= 2;
+    good_steps = overflows = 0;
+  }
+}
+
+double Schedule::rate(std::int64_t iteration, double optimizers_rate) const {
+  const auto at = static_cast<double>(iteration);
+  const auto warmup = static_cast<double>(std::max<std::int64_t>(warmup_steps, 2));
+  const double rest = std::max(1.0, static_cast<double>(total_steps) - warmup);
+  const double warmed =
+      iteration < 0 ? 0 : std::min(1.0, is_linear ? at / warmup : std::log(at + 1) / std::log(warmup));
+  if (kind == Kind::kWarmupCosine) {
+    if (at < warmup) return iteration < 0 ? 0 : optimizers_rate * std::lerp(warmup_least_ratio, 1.0, warmed);
+    const double height = (1 + std::cos(std::numbers::pi * std::min(1.0, (at - warmup + 1) / rest))) / 2;
+    return optimizers_rate * std::lerp(cosine_least_ratio, 1.0, height);
+  }
+  const bool decays = kind == Kind::kWarmupDecay && at >= warmup;
+  const double share = decays ? std::max(0.0, (static_cast<double>(total_steps) - at) / rest) : warmed;
+  return std::lerp(least_rate, peak_rate < 0 ? optimizers_rate : peak_rate, share);
+}
+
+}  // namespace headrace

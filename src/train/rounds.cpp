@@ -1,0 +1,136 @@
+// Partitions, and the ranks' protocol.
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "headrace/error.h"
+#include "headrace/sharding.h"
+#include "headrace/text.h"
+#include "plan/use_order.h"
+
+namespace headrace {
+namespace {
+
+constexpr std::byte kGather{1};
+constexpr std::byte kReduce{2};
+
+// A message is this, and then a byte for each unit.
+struct Head {
+  std::uint64_t call_hash;
+  char call[96];
+  Waiting waiting;
+};
+
+std::string describe(const Head& head) {
+  return head.waiting == Waiting::kExit ? "has ended"
+                                        : "is in " + printable({head.call, strnlen(head.call, sizeof head.call)});
+}
+
+[[noreturn]] void refuse_disagreement(const std::vector<Head>& heads) {
+  std::vector<std::string> parts;
+  for (std::size_t rank = 0; rank < heads.size(); ++rank) {
+    const auto same = [&](const Head& other) {
+      return other.waiting == heads[rank].waiting && other.call_hash == heads[rank].call_hash;
+    };
+    if (std::none_of(heads.data(), &heads[rank], same))
+      parts.push_back(fmt::format("rank {} {}", rank, describe(heads[rank])));
+  }
+  throw HeadraceError(fmt::format("The ranks have diverged: {}. Make this call on every rank, with the same arguments.",
+                                  fmt::join(parts, ", but ")));
+}
+
+}  // namespace
+
+std::pair<std::int64_t, std::int64_t> owned_range(const Shape& shape, int rank, int world_size) {
+  if (rank < 0 || rank >= world_size)
+    throw ArgumentError(fmt::format("There is no rank {} among {}. Number them from 0.", rank, world_size));
+  const std::int64_t count = element_count(shape);
+  if (count == 0) return {0, 0};
+  const std::int64_t columns = row_length(shape);
+  const std::int64_t rows = count / columns;
+  const auto start = [&](std::int64_t of) {
+    return (rows / world_size * of + rows % world_size * of / world_size) * columns;
+  };
+  return {start(rank), start(rank + 1)};
+}
+
+struct RoundProtocol::Order : UseOrder {};
+
+RoundProtocol::RoundProtocol(int rank, int world_size)
+    : rank_(rank), world_size_(world_size), order_(std::make_unique<Order>()) {
+  owned_range({}, rank, world_size);
+}
+
+RoundProtocol::~RoundProtocol() = default;
+
+std::size_t RoundProtocol::add_unit(std::int64_t values) {
+  values_.push_back(values);
+  return values_.size() - 1;
+}
+
+std::size_t RoundProtocol::message_bytes() const { return sizeof(Head) + values_.size(); }
+
+void RoundProtocol::note_use(std::size_t unit) {
+  if (const Use use{unit, 0, 1}; use != order_->recent().last) order_->observe(use);
+}
+
+std::vector<std::size_t> RoundProtocol::expected_units(std::int64_t most_values) const {
+  std::vector<std::size_t> units;
+  RecentUses recent = order_->recent();
+  for (std::size_t steps = 0; steps < values_.size(); ++steps) {
+    const std::size_t unit = recent.last.weight;
+    if (std::find(units.begin(), units.end(), unit) == units.end()) {
+      most_values -= values_.at(unit);
+      if (most_values < 0 && !units.empty()) break;
+      units.push_back(unit);
+    }
+    const std::optional<Use> next = order_->predict(recent);
+    if (!next) break;
+    recent = recent.then(*next);
+  }
+  return units;
+}
+
+std::vector<std::byte> RoundProtocol::post(Waiting waiting, const std::string& call,
+                                           std::span<const std::size_t> gathers,
+                                           std::span<const std::size_t> reductions) const {
+  Head head;
+  std::memset(&head, 0, sizeof head);
+  head.call_hash = std::hash<std::string>()(call);
+  call.copy(head.call, sizeof head.call);
+  head.waiting = waiting;
+  std::vector<std::byte> message(message_bytes());
+  std::memcpy(message.data(), &head, sizeof head);
+  for (const std::size_t unit : gathers) message.at(sizeof head + unit) |= kGather;
+  for (const std::size_t unit : reductions) message.at(sizeof head + unit) |= kReduce;
+  return message;
+}
+
+Round RoundProtocol::decide(std::span<const std::byte> messages) const {
+  if (messages.size() != world_size_ * message_bytes())
+    throw ArgumentError("A round needs one message from each rank.");
+  std::vector<Head> heads(world_size_);
+  for (int rank = 0; rank < world_size_; ++rank)
+    std::memcpy(&heads[rank], &messages[rank * message_bytes()], sizeof(Head));
+  const Head& earliest = *std::ranges::min_element(heads, {}, &Head::waiting);
+  const auto differs = [&](const Head& head) {
+    return head.waiting != earliest.waiting || head.call_hash != earliest.call_hash;
+  };
+  if (earliest.waiting == Waiting::kCollective && std::ranges::any_of(heads, differs)) refuse_disagreement(heads);
+
+  Round round{{}, {}, heads[rank_].waiting == earliest.waiting};
+  for (std::size_t unit = 0; unit < values_.size(); ++unit) {
+    for (const auto& [flag, exchanges] : {std::pair(kGather, &round.gathers), {kReduce, &round.reductions}}) {
+      std::vector<int> ranks;
+      for (int rank = 0; rank < world_size_; ++rank) {
+        if ((messages[rank * message_bytes() + sizeof(Head) + unit] & flag) == flag) ranks.push_back(rank);
+      }
+      if (!ranks.empty()) exchanges->push_back({unit, std::move(ranks)});
+    }
+  }
+  return round;
+}
+
+}  // namespace headrace
