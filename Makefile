@@ -61,7 +61,7 @@ format: setup
 	scripts/lint.sh --fix
 
 bench: TARGETS = all
-bench: GROUPS = test
+bench: GROUPS = test bench
 bench: build
 	$(BIN)/python -m benchmarks $(SUITES)
 

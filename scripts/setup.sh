@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing: system packages, then .venv with requirements/build.txt and each group named.
-# Usage: scripts/setup.sh [test] [lint] [fuzz]
+# Usage: scripts/setup.sh [test] [lint] [bench] [fuzz]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -8,6 +8,7 @@ packages=(g++ libhwy-dev libfmt-dev nlohmann-json3-dev libcli11-dev libgtest-dev
 python3 -c 'import ensurepip' 2>/dev/null || packages+=(python3-venv)
 python3 -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null ||
   packages+=(python3-dev)
+if [[ " $* " == *" test "* ]]; then packages+=(iproute2); fi
 if [[ " $* " == *" lint "* ]]; then packages+=(clang-tidy); fi
 if [[ " $* " == *" fuzz "* ]]; then packages+=(clang libclang-rt-dev); fi
 

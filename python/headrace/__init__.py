@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from headrace.regions.compiling import compile_regions, compile_report
     from headrace.streaming.empty import init_empty_weights
     from headrace.streaming.statistics import stats
+    from headrace.training.entry import initialize
 
 _HOMES = {
     "compile_regions": "headrace.regions.compiling",
     "compile_report": "headrace.regions.compiling",
     "init_empty_weights": "headrace.streaming.empty",
+    "initialize": "headrace.training.entry",
     "load": "headrace.loading.entry",
     "load_state_dict": "headrace.checkpoints.reading",
     "save": "headrace.loading.saving",
@@ -39,6 +41,7 @@ __all__ = [
     "compile_regions",
     "compile_report",
     "init_empty_weights",
+    "initialize",
     "load",
     "load_state_dict",
     "save",

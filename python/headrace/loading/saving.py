@@ -1,6 +1,9 @@
 """`save`."""
 
 import collections
+import functools
+import sys
+from typing import Any
 
 import torch
 
@@ -21,6 +24,19 @@ def _main_dtype(tensors: dict[str, Outgoing]) -> torch.dtype | None:
     return next((dtype for dtype, _ in counts.most_common(1) if dtype.itemsize > 1), None)
 
 
+def _ranks_sharing(model: torch.nn.Module) -> Any:
+    shards = sys.modules.get("headrace.training.shards")
+    found = map(shards.shard_of, model.parameters()) if shards else ()
+    return next((shard.ranks for shard in found if shard is not None), None)
+
+
+def _unwrapped(model: Any) -> torch.nn.Module:
+    engine_class = getattr(sys.modules.get("headrace.training.trainer"), "Engine", torch.nn.DataParallel)
+    if isinstance(model, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel, engine_class)):
+        return _unwrapped(model.module)
+    return _unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model
+
+
 def save(
     model: torch.nn.Module,
     folder: PathLike,
@@ -32,15 +48,13 @@ def save(
     """Writes a model's weights, and its configuration if it is of transformers or diffusers.
 
     Streamed weights pass through in panels, and are written as they rest unless `storage_dtype` is given. `folder` may
-    be the one that they stream from. A crash leaves the old checkpoint or the new one, whole.
+    be the one that they stream from. A crash leaves the old checkpoint or the new one, whole. For a sharded model it
+    is collective, and rank 0 writes.
     """
     storage = storage_argument(storage_dtype)
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"save takes a module, not a {type(model).__name__}. For tensors, use save_state_dict.")
-    while isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel) or hasattr(
-        model, "_orig_mod"
-    ):
-        model = model._orig_mod if hasattr(model, "_orig_mod") else model.module  # type: ignore[assignment]
+    model = _unwrapped(model)
     conventions = conventions_of(model)
     unique, ties = split_ties(state_with_values(model))
     buffers, sensitivities = {name for name, _ in model.named_buffers()}, {}
@@ -52,6 +66,9 @@ def save(
     for name, each in outgoing.items():
         sensitivity = sensitivities.get(id(tensors[name]), engine.Sensitivity.none)
         each.format = engine.choose_storage(each.format, each.origin.shape, storage, sensitivity)
-    write(
-        folder, outgoing, max_shard_size, variant, conventions.stem, ties, conventions.companions(_main_dtype(outgoing))
-    )
+    companions = conventions.companions(_main_dtype(outgoing))
+    write_all = functools.partial(write, folder, outgoing, max_shard_size, variant, conventions.stem, ties, companions)
+    if ranks := _ranks_sharing(model):
+        ranks.on_the_first(write_all, "headrace.save")
+    else:
+        write_all()

@@ -63,6 +63,8 @@ def is_cache(value: Any) -> bool:
 class CacheView:
     """`view` is a shallow copy of the cache, and `finish` brings back what a call did to it."""
 
+    view: Any
+
     def __init__(self, cache: Any, layer_idx: int, layer_count: int) -> None:
         self.cache, self._parts = cache, list[CacheView]()
         state = dict(cache.__dict__)

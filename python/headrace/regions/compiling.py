@@ -97,6 +97,14 @@ class Compiler:
         twin.__dict__["_modules"] = children
         return twin
 
+    def blocks_or_whole(self, model: nn.Module) -> None:
+        """In place. Blocks of a single layer would give the compiler nothing to fuse."""
+        lists = (module for module in model.modules() if self._repeats(module))
+        if any(len(list(block.children())) > 1 for blocks in lists for block in blocks.children()):
+            self.walk(model, self.in_place)
+        else:
+            self.in_place(model)
+
     def compiled(self, model: Model) -> Model:
         result: Any = self.walk(model, self.as_region, is_block=not any(map(self._repeats, model.modules())))
         if result is not model and uncompiled(result) is result:

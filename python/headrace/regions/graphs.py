@@ -1,6 +1,8 @@
 """The compiled code that the blocks of one class share."""
 
 import functools
+import platform
+import subprocess
 import types
 import warnings
 from collections import Counter
@@ -22,9 +24,13 @@ def _call(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     return module._call_impl(*args, **kwargs)
 
 
+def _uses_inductor(options: dict[str, Any]) -> bool:
+    return options.get("backend") in (None, "inductor")
+
+
 def missing_compiler(options: dict[str, Any]) -> str | None:
     """Why Inductor cannot work on this machine, if it is asked for and cannot."""
-    if options.get("backend", "inductor") not in (None, "inductor"):
+    if not _uses_inductor(options):
         return None
     from torch._inductor import cpp_builder, exc
 
@@ -33,6 +39,18 @@ def missing_compiler(options: dict[str, Any]) -> str | None:
     except exc.InvalidCxxCompiler:
         return "there is no C++ compiler (install g++, or name one in CXX)"
     return None
+
+
+@functools.cache
+def _skip_processor_trial() -> None:
+    """Inductor tries whether the compiler knows the processor, for a fifth of a first call. Recent ones know x86."""
+    from torch._inductor import config, cpp_builder, cpu_vec_isa
+
+    version = subprocess.run([cpp_builder.get_cpp_compiler(), "-dumpversion"], capture_output=True, text=True).stdout
+    major = version.strip().partition(".")[0]
+    if platform.machine() == "x86_64" and major.isdecimal() and int(major) >= 12 and config.cpp.vec_isa_ok is None:
+        with config.patch({"cpp.vec_isa_ok": True}):
+            cpu_vec_isa.pick_vec_isa()
 
 
 @functools.cache
@@ -59,6 +77,8 @@ class Graphs:
         self.calls, self.count, self.layer_count = 0, 0, 0
         self.breaks: list[str] = []
         self._runs_eagerly = fallback is not None
+        if _uses_inductor(options) and fallback is None:
+            _skip_processor_trial()
         # Dynamo keeps graphs, and counts them against its limit, by code object.
         code = _call.__code__.replace(co_name=name, co_qualname=name)
         self._compiled = torch.compile(

@@ -50,7 +50,7 @@ def _region_class(own: type) -> type:
 
 
 def region_of(module: torch.nn.Module, graphs: Graphs, layer_idx: int | None) -> Region:
-    region: Region = object.__new__(_region_class(type(module)))
+    region: Region = object.__new__(_region_class(type(module)))  # type: ignore[arg-type]
     for name, value in {
         "__dict__": module.__dict__,
         "_orig_mod": module,

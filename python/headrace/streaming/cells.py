@@ -34,11 +34,14 @@ class Cell:
 
     def __init__(self, store: engine.WeightStore, weight: engine.Weight, extents: list[engine.Extent] | None) -> None:
         self.store = store
-        self.set(weight, extents)
+        self._set(weight, extents)
+        self._register()
+
+    def _register(self) -> None:
         self.number = next(_numbers)
         _cells[self.number] = self
 
-    def set(self, weight: engine.Weight, extents: list[engine.Extent] | None) -> None:
+    def _set(self, weight: engine.Weight, extents: list[engine.Extent] | None) -> None:
         """`extents` are where the weight rests, if that is outside the store."""
         layout = weight.layout
         self.weight, self.extents, self.layout = weight, extents, layout
@@ -83,6 +86,13 @@ class Cell:
         weight = self.weight
         return Origin(self.shape, self.layout.format, self.extents, lambda: weight)
 
+    def write(self, values: torch.Tensor) -> None:
+        self._set(self.holding(values), None)
+
+    def takes_in_place(self, values: torch.Tensor) -> bool:
+        """Whether assigning these to `.data` writes to this cell, where it would otherwise make a new one."""
+        return False
+
     def holding(self, values: torch.Tensor) -> engine.Weight:
         """A weight of this name with a copy of `values`."""
         origin, old = Origin.of_tensor(values), self.layout
@@ -91,7 +101,7 @@ class Cell:
 
 
 def cell_of(id_tensor: torch.Tensor) -> Cell:
-    return _cells[int(id_tensor)]
+    return id_tensor.__dict__.get("_cell") or _cells[int(id_tensor)]
 
 
 def new_id(cell: Cell) -> torch.Tensor:

@@ -93,7 +93,7 @@ def _copy_(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = Fals
     if not (isinstance(target._cell, Cell) and target._is_whole()):
         return None
     # The old values are not needed, so the weight need not fit in the budget.
-    target._cell.set(target._cell.holding(values.to(target._dtype).expand(target._sizes)), None)
+    target._cell.write(values.to(target._dtype).expand(target._sizes))
     return target
 
 

@@ -3,32 +3,39 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.nn.modules import module as module_hooks
 from torch.utils.weak import WeakIdKeyDictionary
 
+Conversion = Callable[[torch.nn.Parameter], torch.nn.Parameter | None]
 
-class _Placement(threading.local):
-    device: torch.device | None = None
+
+class _Registering(threading.local):
+    convert: Conversion | None = None
     # So that a parameter that is registered twice stays one.
-    moved: WeakIdKeyDictionary
+    converted: WeakIdKeyDictionary
 
 
-_placement = _Placement()
+_registering = _Registering()
 
 
 def _place(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter | None:
-    device = _placement.device
-    if device is None or parameter.device == device or torch.nn.parameter.is_lazy(parameter):
+    if _registering.convert is None or torch.nn.parameter.is_lazy(parameter):
         return None
-    if parameter not in _placement.moved:
-        kind = type(parameter) if issubclass(type(parameter), torch.nn.Parameter) else torch.nn.Parameter
-        moved = torch.Tensor._make_subclass(kind, parameter.detach().to(device), parameter.requires_grad)
-        moved.__dict__.update(parameter.__dict__ if kind is type(parameter) else {})
-        _placement.moved[parameter] = moved
-    return _placement.moved[parameter]  # type: ignore[no-any-return]
+    if parameter not in _registering.converted and (new := _registering.convert(parameter)) is not None:
+        _registering.converted[parameter] = new
+    return _registering.converted.get(parameter)  # type: ignore[no-any-return]
+
+
+def _moved(device: torch.device, parameter: torch.nn.Parameter) -> torch.nn.Parameter | None:
+    if parameter.device == device:
+        return None
+    kind = type(parameter) if issubclass(type(parameter), torch.nn.Parameter) else torch.nn.Parameter
+    moved = torch.Tensor._make_subclass(kind, parameter.detach().to(device), parameter.requires_grad)
+    moved.__dict__.update(parameter.__dict__ if kind is type(parameter) else {})
+    return moved
 
 
 @functools.cache
@@ -38,17 +45,25 @@ def _watch_registrations() -> None:
 
 
 @contextlib.contextmanager
+def registering_as(convert: Conversion | None) -> Iterator[None]:
+    """Each parameter that this thread gives to a module is replaced by what `convert` makes of it, if anything."""
+    if convert is not None:
+        _watch_registrations()
+    outer = dict(_registering.__dict__)
+    _registering.convert, _registering.converted = convert, WeakIdKeyDictionary()
+    try:
+        yield
+    finally:
+        _registering.__dict__.clear()
+        _registering.__dict__.update(outer)
+
+
+@contextlib.contextmanager
 def init_on_device(device: torch.device | str | int, include_buffers: bool | None = None) -> Iterator[None]:
     """Puts the parameters of modules that this thread builds on `device`, and with `include_buffers` every tensor."""
-    _watch_registrations()
-    outer = dict(_placement.__dict__)
-    _placement.device, _placement.moved = torch.device(device), WeakIdKeyDictionary()
-    try:
-        with torch.device(device) if include_buffers else contextlib.nullcontext():
-            yield
-    finally:
-        _placement.__dict__.clear()
-        _placement.__dict__.update(outer)
+    target = torch.device(device)
+    with registering_as(functools.partial(_moved, target)), target if include_buffers else contextlib.nullcontext():
+        yield
 
 
 def init_empty_weights(include_buffers: bool | None = None) -> contextlib._GeneratorContextManager[None]:

@@ -80,6 +80,9 @@ class Handle(CellView):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
+        if self._cell.takes_in_place(values):
+            self.detach().copy_(values.detach())
+            return
         if not isinstance(values, Handle):
             if values.device.type != "cpu":
                 raise ArgumentError(

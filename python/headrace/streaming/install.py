@@ -22,6 +22,7 @@ from headrace.checkpoints.reading import read_all
 from headrace.errors import ArgumentError
 from headrace.origins import Origin
 from headrace.streaming.cells import Cell
+from headrace.streaming.empty import registering_as
 from headrace.streaming.handle import Handle
 
 COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -112,10 +113,11 @@ def new_cell(store: engine.WeightStore, layout: engine.WeightLayout, origin: Ori
 
 
 def put(model: torch.nn.Module, names: list[str], tensor: torch.Tensor) -> None:
-    for name in names:
-        owner, leaf = owner_of(model, name)
-        # Recurrent layers keep a list of their weights, which only assignment updates.
-        setattr(owner, leaf, tensor)
+    """As it is, even inside `init_empty_weights`."""
+    with registering_as(None):
+        for name in names:
+            # Recurrent layers keep a list of their weights, which only assignment updates.
+            setattr(*owner_of(model, name), tensor)
 
 
 def install(model: torch.nn.Module, slots: list[Slot], settings: Settings) -> None:

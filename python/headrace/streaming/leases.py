@@ -105,8 +105,8 @@ class LeasedCall:
                     f"{self._call[0]} would change the shape or strides of the streamed weight "
                     f"{handle._cell.layout.name!r} in place. Assign a new tensor to its .data instead."
                 )
-        for cell in self._edited & self._memory.keys():
-            cell.set(cell.holding(self._memory[cell].view(cell.shape)), None)
+        for cell in filter(self._edited.__contains__, self._memory):
+            cell.write(self._memory[cell].view(cell.shape))
         handles = {id(view): handle for view, handle in self._edited_views}
         if isinstance(result, tuple):
             return tuple(handles.get(id(item), item) for item in result)

@@ -3,12 +3,14 @@
 import abc
 import threading
 from collections.abc import Iterator
+from typing import Self
 
 import torch
 
 from headrace._native import engine
 
 _lock = threading.RLock()
+_hooks_exist = False
 
 
 class _Open(threading.local):
@@ -24,6 +26,11 @@ class Lender(abc.ABC):
 
     _borrowers = 0
     _is_lent = False  # For compiled code, which would otherwise be specialised on the count.
+
+    def __new__(cls, *_: object, **__: object) -> Self:
+        global _hooks_exist
+        _hooks_exist = True
+        return super().__new__(cls)
 
     @abc.abstractmethod
     def _put_in(self, module: torch.nn.Module) -> None: ...
@@ -74,7 +81,8 @@ class EndingLoans:
 
 
 def lenders_in(model: torch.nn.Module) -> Iterator[tuple[Lender, torch.nn.Module]]:
-    for module in model.modules():
+    # Compiled regions ask on every call.
+    for module in model.modules() if _hooks_exist else ():
         hooks = [module.__dict__.get("_hf_hook")]
         while hooks:
             hook = hooks.pop(0)

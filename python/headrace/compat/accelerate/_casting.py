@@ -47,7 +47,7 @@ class LayerwiseCastingHook(ModelHook, Lender):
         self._name = ""
         self._shelf: Shelf | None = None
         self._handles: dict[str, tuple[Any, torch.Tensor | None]] = {}
-        self._lent: list[tuple[str, Any, torch.Tensor]] = []
+        self._lent: list[tuple[str, Any, Any]] = []
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy's handles must be to the copy's memory."""
@@ -73,7 +73,7 @@ class LayerwiseCastingHook(ModelHook, Lender):
         if handle is None:
             return (parameter.clone() if streamed else parameter).to(self.compute_dtype, non_blocking=self.non_blocking)
         wants_gradient = parameter.requires_grad and torch.is_grad_enabled()
-        return _GradientToParameter.apply(parameter, handle) if wants_gradient else handle  # type: ignore[no-any-return]
+        return _GradientToParameter.apply(parameter, handle) if wants_gradient else handle
 
     def _put_in(self, module: torch.nn.Module) -> None:
         narrow = {

@@ -115,8 +115,8 @@ keep_from_dynamo(_before, _after, EndingLoans.__enter__, EndingLoans.__exit__)
 
 def add_hook_to_module(module: Any, hook: ModelHook, append: bool = False) -> Any:
     """Replaces the module's hook, or with `append` runs after it."""
-    if uncompiled(module) is not module:
-        add_hook_to_module(uncompiled(module), hook, append)
+    if (own := uncompiled(module)) != module:
+        add_hook_to_module(own, hook, append)
         return module
     old = module.__dict__.get("_hf_hook")
     if old is not None and append:

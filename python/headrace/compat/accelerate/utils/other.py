@@ -38,7 +38,11 @@ def compile_regions_deepspeed(module: torch.nn.Module, **compile_kwargs: Any) ->
 
 def _wrapper_classes() -> tuple[type, ...]:
     """Of the libraries that are loaded: a model cannot be wrapped by one that is not."""
-    optional = (("torch.distributed.fsdp", "FullyShardedDataParallel"), ("deepspeed", "DeepSpeedEngine"))
+    optional = (
+        ("torch.distributed.fsdp", "FullyShardedDataParallel"),
+        ("deepspeed", "DeepSpeedEngine"),
+        ("headrace.training.trainer", "Engine"),
+    )
     found = (getattr(sys.modules.get(module), name, None) for module, name in optional)
     return torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel, *filter(None, found)
 

@@ -9,7 +9,7 @@ from headrace._native import DTypeLike, dtype_argument
 from headrace.compat.accelerate.utils.operations import Device, as_device
 from headrace.errors import ArgumentError
 from headrace.loading.matching import is_persistent
-from headrace.streaming.install import owner_of
+from headrace.streaming.install import owner_of, put
 
 
 def _get_proper_dtype(dtype: DTypeLike) -> torch.dtype:
@@ -84,15 +84,14 @@ def set_module_tensor_to_device(
     wanted = old.dtype if dtype is None else _get_proper_dtype(dtype) if values.is_floating_point() else values.dtype
     if values is not old or (old.device, old.dtype) != (target, wanted):
         with torch.no_grad():
-            setattr(*owner_of(module, tensor_name), in_role_of(old, values.to(target, wanted)))
+            put(module, [tensor_name], in_role_of(old, values.to(target, wanted)))
 
 
 def retie_parameters(model: torch.nn.Module, tied_params: list[list[str]]) -> None:
     for names in tied_params:
         members = [getattr(*owner_of(model, name)) for name in names]
         if (kept := next((member for member in members if not member.is_meta), None)) is not None:
-            for name in names:
-                setattr(*owner_of(model, name), kept)
+            put(model, names, kept)
 
 
 def is_within(name: str, module_name: str) -> bool:

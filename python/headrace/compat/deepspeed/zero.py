@@ -1,0 +1,95 @@
+"""Building a model sharded, and having its parameters whole for a moment."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from headrace._native import torch_dtype
+from headrace.errors import ArgumentError
+from headrace.loading.matching import tied_groups
+from headrace.streaming.cells import CellView
+from headrace.streaming.empty import registering_as
+from headrace.training.entry import Config, read_config
+from headrace.training.ranks import the_ranks
+from headrace.training.shards import Shard, replace, shard_of, shard_parameter
+
+
+class Init(contextlib.ContextDecorator):
+    """Collective. Parameters that this thread makes inside are sharded at once, and so are those of `module`."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module | None = None,
+        remote_device: str | None = None,
+        config_dict_or_path: Config | None = None,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if remote_device not in (None, "cpu", "none"):
+            raise ArgumentError(f"remote_device={remote_device!r} is not supported. Use 'cpu', or leave it out.")
+        if dtype is None and config_dict_or_path is not None:
+            dtype = torch_dtype(read_config(config_dict_or_path).dtype)
+        self._enabled, self._dtype, self._entered = enabled, dtype, contextlib.ExitStack()
+        if enabled and module is not None:
+            for names, old in tied_groups(module.named_parameters(remove_duplicate=False)):
+                if (new := self._sharded(old)) is not None:
+                    replace(module, names, old, new)
+
+    def _sharded(self, old: torch.Tensor) -> torch.nn.Parameter | None:
+        if shard_of(old) is not None or old.is_meta or old.numel() == 0:
+            return None
+        dtype = self._dtype if self._dtype and old.is_floating_point() else old.dtype
+        return shard_parameter(the_ranks(), "a new parameter", old, dtype, 3, False, False).as_parameter(
+            old.requires_grad
+        )
+
+    def __enter__(self) -> None:
+        if self._enabled:
+            self._entered.enter_context(registering_as(self._sharded))
+
+    def __exit__(self, *_: object) -> None:
+        self._entered.close()
+
+
+_gathered: set[Shard] = set()
+
+
+@contextlib.contextmanager
+def GatheredParameters(
+    params: torch.Tensor | Iterable[torch.Tensor],
+    modifier_rank: int | None = None,
+    fwd_module: Any = None,
+    enabled: bool = True,
+) -> Iterator[None]:
+    """Collective. Inside, each rank has the parameters whole. Only the edits of `modifier_rank` last."""
+    tensors = [params] if isinstance(params, torch.Tensor) else list(params)
+    shards = {shard: tensor for tensor in tensors if enabled and (shard := shard_of(tensor)) is not None}
+    if not shards:
+        yield
+        return
+    ranks = the_ranks()
+    if modifier_rank is not None and not 0 <= modifier_rank < ranks.size:
+        raise ArgumentError(f"There is no rank {modifier_rank} among {ranks.size}. Correct modifier_rank.")
+    if again := _gathered & shards.keys():
+        raise ArgumentError(f"{again.pop().name!r} is gathered already. Leave it out of the inner GatheredParameters.")
+    ranks.meet(f"GatheredParameters of {[(shard.name, shard.unit) for shard in shards]}")
+    before = {
+        shard: (t._values() if isinstance(t, CellView) else t.detach().clone()).view(-1) for shard, t in shards.items()
+    }
+    ranks.meet("GatheredParameters")
+    for shard in shards:
+        shard.private = before[shard] if shard.whole is None else None
+    _gathered.update(shards)
+    edited = {}
+    try:
+        yield
+    finally:
+        _gathered.difference_update(shards)
+        for shard in shards:
+            edited[shard], shard.private = before[shard] if shard.whole is None else shard.whole.clone(), None
+            if shard.whole is not None:
+                shard.whole.copy_(before[shard])
+    for shard, values in edited.items() if modifier_rank is not None else ():
+        shard.assign(values, modifier_rank or 0)

@@ -1,0 +1,1 @@
+"""Training with parameters, gradients and optimizer state divided among ranks."""

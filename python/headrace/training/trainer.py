@@ -1,0 +1,260 @@
+"""The engine that `initialize` returns."""
+
+import functools
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from headrace._native import PathLike, buffer, engine, keep_from_dynamo, torch_dtype
+from headrace.checkpoints.writing import Outgoing, split_ties, write
+from headrace.errors import ArgumentError
+from headrace.regions.compiling import Compiler
+from headrace.training import snapshots
+from headrace.training.optimizers import take_step
+from headrace.training.ranks import Ranks, Waiting
+from headrace.training.shards import Shard, publish, shard_of
+
+
+class _GatherCounts:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks, self._before = ranks, ranks.gathered_count
+
+    def stats(self) -> dict[str, int]:
+        return {"total_gathered_params": self._ranks.gathered_count - self._before}
+
+
+class _EndOfForward:
+    """Ranks that are done go on serving the others, so that none is left waiting behind a collective of the user's."""
+
+    def __init__(self, ranks: Ranks | None) -> None:
+        self._ranks = ranks
+
+    def __reduce__(self) -> Any:
+        """A copy of the model is not sharded."""
+        return _EndOfForward, (None,)
+
+    def __call__(self, *_: Any) -> None:
+        if torch.compiler.is_compiling():
+            torch._dynamo.graph_break("the ranks meet at the end of a forward pass")
+        self._wait()
+
+    def _wait(self) -> None:
+        if self._ranks is not None:
+            self._ranks.wait(Waiting.forward)
+
+
+keep_from_dynamo(_EndOfForward.__call__)
+
+
+class Engine(torch.nn.Module):
+    """Wraps a model whose parameters are sharded. Attributes that it lacks are the model's."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        config: engine.TrainingConfig,
+        ranks: Ranks,
+        parameters: dict[Shard, torch.Tensor],
+        optimizer: torch.optim.Optimizer | None,
+        trained: dict[torch.Tensor, Shard],
+    ) -> None:
+        super().__init__()
+        self.module, self.optimizer, self.device = module, optimizer, torch.device("cpu")
+        self.lr_scheduler: Any = None
+        self.global_rank, self.world_size, self.local_rank = (
+            ranks.rank,
+            ranks.size,
+            int(os.environ.get("LOCAL_RANK", 0)),
+        )
+        self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
+        self._config, self._ranks, self._scaler = config, ranks, config.loss_scaler
+        self._shards, self._parameter_of, self._trained = list(parameters), parameters, trained
+        self._versions = {shard: parameter._version for shard, parameter in parameters.items()}
+        self._gradient_norm: float | None = None
+        self._deepcompile_z3_eager_fallback = _GatherCounts(ranks)
+        if not ranks.shares_memory and any(shard.whole is None for shard in parameters):
+            module.register_forward_hook(_EndOfForward(ranks))
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("module"), name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._config.casts_inputs:
+            dtype = torch_dtype(self._config.dtype)
+            args, kwargs = torch.utils._pytree.tree_map_only(
+                torch.Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, (args, kwargs)
+            )
+        output = self.module(*args, **kwargs)
+        self._ranks.release()
+        return output
+
+    def compile(
+        self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None, schedule: Any = None
+    ) -> None:
+        """In place: the repeated blocks if there are any of several layers, and otherwise the whole module."""
+        if schedule is not None:
+            raise ArgumentError("headrace has no compiler passes to schedule. Leave `schedule` out.")
+        Compiler(self.module, {"backend": backend, **(compile_kwargs or {})}).blocks_or_whole(self.module)
+
+    def _hand_over(self, shard: Shard, parameter: torch.Tensor) -> None:
+        gradient, parameter.grad = parameter.grad, None
+        if gradient is not None:
+            self._ranks.reduce(shard, gradient, self._config.reduce_bucket)
+
+    def _hand_over_the_rest(self) -> None:
+        for shard in self._trained.values():
+            self._hand_over(shard, self._parameter_of[shard])
+
+    def backward(self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> torch.Tensor:
+        """Each gradient leaves for its owners as soon as it is made. Returns the loss over the accumulation steps."""
+        if self.optimizer is None:
+            raise ArgumentError(
+                "This engine has no optimizer. Name one in the configuration, or pass it to initialize."
+            )
+        loss = loss / self._config.accumulation_steps if scale_wrt_gas else loss
+        trained = [(shard, self._parameter_of[shard]) for shard in self._trained.values()]
+        # Only for this pass, because `Module.to` drops hooks.
+        hooks = [
+            p.register_post_accumulate_grad_hook(functools.partial(self._hand_over, s))
+            for s, p in trained
+            if p.requires_grad
+        ]
+        try:
+            (loss.float() * self._scaler.scale).backward(retain_graph=retain_graph)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        self._hand_over_the_rest()
+        self._ranks.wait(Waiting.backward)
+        return loss
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        return (self.micro_steps + 1) % self._config.accumulation_steps == 0
+
+    def step(self) -> None:
+        """Call it after every micro-batch. On a boundary it clips, updates, zeroes and schedules."""
+        if self.optimizer is not None and self.is_gradient_accumulation_boundary():
+            self._update(self.optimizer)
+            self.global_steps += 1
+            self.global_samples += self.train_batch_size()
+        self.micro_steps += 1
+
+    def _check_parameters(self) -> None:
+        for shard, parameter in self._parameter_of.items():
+            if shard_of(parameter) is not shard and shard.shape.numel():
+                raise ArgumentError(f"{shard.name!r} was cast, moved or replaced after initialize. Do that before it.")
+            if self._versions[shard] != parameter._version:
+                shard.follow_edits()
+
+    def _update(self, optimizer: torch.optim.Optimizer) -> None:
+        ranks, threads = self._ranks, torch.get_num_threads()
+        self._check_parameters()
+        self._hand_over_the_rest()
+        ranks.meet("step")
+        used = [shard for shard in self._trained.values() if shard.has_gradient]
+        squares = math.fsum(
+            engine.sum_of_squares(buffer(s.gradient), threads)
+            for s in used
+            if s.gradient is not None and s.gradient.numel()
+        )
+        if self._config.stage > 0:
+            squares = sum(ranks.links.all_gather(torch.tensor([squares], dtype=torch.float64)).flatten().tolist())
+        scale = ranks.size * self._scaler.scale
+        self._gradient_norm = math.sqrt(squares) / scale
+        overflowed = self._scaler.skips_overflows and not math.isfinite(squares)
+        if overflowed:
+            self.skipped_steps += 1
+            self.zero_grad()
+        else:
+            take_step(optimizer, self._trained, engine.gradient_factor(squares, scale, self._config.gradient_clipping))
+            for shard in used:
+                shard.has_gradient = False
+            publish(ranks, used)
+            if self.lr_scheduler is not None:
+                self.lr_scheduler.step()
+        self._versions = {shard: parameter._version for shard, parameter in self._parameter_of.items()}
+        self._scaler.update(overflowed)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """`step` does this by itself."""
+        for shard in self._trained.values():
+            if shard.has_gradient and shard.gradient is not None:
+                shard.gradient.zero_()
+            shard.has_gradient, self._parameter_of[shard].grad = False, None
+
+    def save_checkpoint(
+        self, save_dir: PathLike, tag: Any = None, client_state: Any = None, save_latest: bool = True
+    ) -> bool:
+        """Collective. It appears only when every rank has finished, and resumes on any number of ranks."""
+        self._check_parameters()
+        tag = f"global_step{self.global_steps}" if tag is None else tag
+        snapshots.save(self, Path(save_dir), tag, client_state or {}, save_latest)
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: PathLike,
+        tag: Any = None,
+        *,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str | None, Any]:
+        """Collective. Returns the checkpoint's folder and `client_state`, or two Nones if there is no latest."""
+        more = not load_module_only
+        return snapshots.load(
+            self, Path(load_dir), tag, more and load_optimizer_states, more and load_lr_scheduler_states
+        )
+
+    def save_16bit_model(self, save_dir: PathLike, save_filename: str = "pytorch_model.bin") -> bool:
+        """Collective. One file of the whole weights, in the compute dtype: safetensors if it is named so."""
+        folder = Path(save_dir)
+
+        def write_file() -> None:
+            aside, state = folder / f".{save_filename}.part", self.module.state_dict()
+            folder.mkdir(parents=True, exist_ok=True)
+            if save_filename.endswith(".safetensors"):
+                tensors, ties = split_ties(state)
+                write(aside, {name: Outgoing.of(tensor) for name, tensor in tensors.items()}, "1TB", None, ties=ties)
+                (aside / "model.safetensors").replace(folder / save_filename)
+                aside.rmdir()
+                return
+            with aside.open("wb") as file:
+                torch.save(state, file)
+                file.flush()
+                os.fsync(file.fileno())
+            aside.replace(folder / save_filename)
+
+        self._ranks.on_the_first(write_file, "save_16bit_model")
+        return True
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def get_global_grad_norm(self) -> float | None:
+        """Of the last update, before clipping."""
+        return self._gradient_norm
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._config.accumulation_steps
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._config.micro_batch
+
+    def train_batch_size(self) -> int:
+        return self._config.micro_batch * self._config.accumulation_steps * self.world_size
+
+    def zero_optimization_stage(self) -> int:
+        return self._config.stage
+
+    def fp16_enabled(self) -> bool:
+        return self._config.dtype == engine.DType.float16
+
+    def bfloat16_enabled(self) -> bool:
+        return self._config.dtype == engine.DType.bfloat16

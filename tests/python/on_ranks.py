@@ -1,0 +1,302 @@
+"""Run by test_training.py on every rank of a job: `on_ranks.py FOLDER CASE...`. The reference is one plain process."""
+
+import contextlib
+import copy
+import math
+import os
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import headrace
+from headrace.compat import deepspeed
+
+FOLDER = Path(sys.argv[1])
+deepspeed.init_distributed()
+RANK, SIZE, BATCH = dist.get_rank(), dist.get_world_size(), 6
+ADAM = {"lr": 0.01, "betas": [0.8, 0.99], "eps": 1e-4, "weight_decay": 0.1}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(13), nn.Linear(13, 29), nn.Linear(29, 13)
+        self.norm.requires_grad_(False)
+
+    def forward(self, x):
+        return x + self.down(self.up(self.norm(x)).tanh())
+
+
+class Model(nn.Module):
+    """Odd sizes, a tie, frozen norms, and experts: one that is never used, and one that is used only at the start."""
+
+    def __init__(self, reentrant=None):
+        super().__init__()
+        self.reentrant, self.table, self.head = reentrant, nn.Embedding(17, 13), nn.Linear(13, 17, bias=False)
+        self.head.weight = self.table.weight
+        self.blocks = nn.ModuleList(Block() for _ in range(2))
+        self.experts = nn.ModuleDict({name: nn.Linear(13, 13) for name in "abcde"})
+        self.gain = nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, samples):
+        losses = []
+        for ids, route in samples:
+            x = self.table(ids)
+            for block in self.blocks:
+                x = block(x) if self.reentrant is None else checkpoint(block, x, use_reentrant=self.reentrant)
+            for name in route:
+                x = self.experts[name](x)
+            losses.append(nn.functional.cross_entropy(self.head(x * self.gain).float(), ids.flip(0)))
+        return torch.stack(losses).mean()
+
+
+def build(**options):
+    torch.manual_seed(0)
+    return Model(**options)
+
+
+def batch(step):
+    """Its samples go to the ranks in turn, so they route differently, and one meets a new length alone."""
+    generator = torch.Generator().manual_seed(step)
+    routes = ["aa", "", "b", "c" if step == 0 else "", "", "ab"]
+    return [
+        (torch.randint(17, (7 if (step, i) == (3, 1) else 5,), generator=generator), routes[i]) for i in range(BATCH)
+    ]
+
+
+def config(stage=3, **more):
+    sharding = {
+        "stage": stage,
+        "stage3_param_persistence_threshold": 20,
+        "reduce_bucket_size": 300,
+        "stage3_prefetch_bucket_size": 7e2,
+    }
+    optimizer = {"type": "AdamW", "params": ADAM}
+    return {
+        "gradient_accumulation_steps": 2,
+        "gradient_clipping": 0.5,
+        "zero_optimization": sharding,
+        "optimizer": optimizer,
+    } | more
+
+
+def train(engine, steps):
+    for step in steps:
+        engine.backward(engine(batch(step)[RANK::SIZE]))
+        engine.step()
+
+
+def reference(steps, make=lambda parameters: torch.optim.AdamW(parameters, **ADAM), rate=None):
+    model = build()
+    optimizer = make(model.parameters())
+    for step in range(steps):
+        (model(batch(step)) / 2).backward()
+        if step % 2:
+            optimizer.param_groups[0]["lr"] = rate(step // 2) if rate else optimizer.param_groups[0]["lr"]
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+    return model
+
+
+def assert_same(model, expected, tolerance=2e-5):
+    with deepspeed.zero.GatheredParameters(model.parameters()):
+        actual = {name: tensor.clone().float() for name, tensor in model.state_dict().items()}
+    torch.testing.assert_close(actual, dict(expected.state_dict()), rtol=0, atol=tolerance)
+
+
+def start(model=None, **arguments):
+    model = build() if model is None else model
+    return headrace.initialize(model=model, **{"config": config()} | arguments)[0]
+
+
+def stages():
+    for stage in range(4):
+        torch.manual_seed(RANK)
+        engine = start(Model(), config=config(stage))
+        train(engine, range(6))
+        assert_same(engine.module, reference(6))
+    assert engine.global_steps == 3
+    assert engine.module.head.weight is engine.module.table.weight
+    assert engine.module.table.weight.ds_tensor.numel() <= math.ceil(17 / SIZE) * 13
+    assert not any(shard.weight for shard in engine._shards)
+
+
+def recomputation():
+    for reentrant in (True, False):
+        engine = start(build(reentrant=reentrant))
+        train(engine, range(4))
+        assert_same(engine.module, reference(4))
+
+
+def compiled():
+    engine = start()
+    engine.compile(backend="aot_eager")
+    train(engine, range(6))
+    assert_same(engine.module, reference(6))
+    assert next(each for each in headrace.compile_report(engine) if each.name == "Block").graphs > 0
+
+
+def skipped_frames():
+    class Skipped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.layers = nn.ModuleList(nn.Linear(9, 9) for _ in range(3))
+
+        @torch.compiler.disable
+        def untraced(self, x):
+            return self.layers[1](x)
+
+        def forward(self, x):
+            return self.layers[2](self.untraced(self.layers[0](x).relu())).sum()
+
+    plain, x = Skipped(), torch.ones(2, 9)
+    engine = start(Skipped(), config=config(gradient_accumulation_steps=1, gradient_clipping=0))
+    engine.compile(backend="aot_eager")
+    engine(x)
+    engine.backward(engine(x))
+    engine.step()
+    plain(x).backward()
+    torch.optim.AdamW(plain.parameters(), **ADAM).step()
+    assert_same(engine.module, plain)
+    assert "compiler.disable" in repr(torch._dynamo.utils.counters)
+    assert engine._deepcompile_z3_eager_fallback.stats()["total_gathered_params"] >= 3
+
+
+def own_optimizers():
+    for make in (
+        lambda p: torch.optim.SGD(p, 0.1, 0.9),
+        lambda p: torch.optim.Adagrad(p, initial_accumulator_value=0.1),
+    ):
+        model = build()
+        engine = start(model, optimizer=make(model.parameters()))
+        train(engine, range(4))
+        assert_same(model, reference(4, make))
+
+
+def schedule_and_evaluation():
+    warmup = {"type": "WarmupLR", "params": {"warmup_min_lr": 0.001, "warmup_max_lr": 0.011, "warmup_num_steps": 4}}
+    engine = start(config=config(scheduler=warmup))
+    for step in range(8):
+        train(engine, [step])
+        with torch.no_grad():
+            for _ in range(RANK + step % 2):
+                engine(batch(step)[RANK : RANK + 1])
+    assert_same(engine.module, reference(8, rate=lambda update: 0.001 + 0.01 * math.log(max(update, 1), 4)))
+
+
+def narrow():
+    half = {"enabled": True, "initial_scale_power": 24, "hysteresis": 1}
+    for precision, tolerance in (({"bf16": {"enabled": True}}, 0.03), ({"fp16": half}, 0.01)):
+        engine = start(config=config(**precision))
+        while engine.global_steps - engine.skipped_steps < 1:
+            train(engine, range(2))
+        train(engine, range(2, 4))
+        assert engine.module.table.weight.element_size() == 2
+        assert (engine.skipped_steps > 0) == ("fp16" in precision)
+        assert engine.global_steps - engine.skipped_steps == 2
+        assert_same(engine.module, reference(4), tolerance)
+
+
+def built_sharded():
+    with deepspeed.zero.Init():
+        model = build()
+    assert model.table.weight.ds_tensor.numel() <= math.ceil(17 / SIZE) * 13
+    assert type(build().table.weight) is nn.Parameter
+    engine = start(model)
+    train(engine, range(2))
+    expected = reference(2)
+    assert_same(model, expected)
+    edited = [model.blocks[0].up.weight, model.blocks[0].down.bias]
+    for modifier in (SIZE - 1, None):
+        with deepspeed.zero.GatheredParameters(edited, modifier):
+            for parameter in edited:
+                parameter.data.add_(RANK + 1)
+    for parameter in (expected.blocks[0].up.weight, expected.blocks[0].down.bias):
+        parameter.data.add_(SIZE)
+    assert_same(model, expected)
+    twin = copy.deepcopy(model)
+    train(engine, range(2, 4))
+    assert_same(twin, expected)
+
+
+def streamed():
+    headrace.save(build(), FOLDER / f"start-{RANK}")
+    with headrace.init_empty_weights():
+        model = headrace.stream(Model(), FOLDER / f"start-{RANK}", budget="64KiB")
+    engine = start(model)
+    train(engine, range(2))
+    assert_same(model, reference(2))
+
+
+def saving():
+    engine = start()
+    assert engine.load_checkpoint(FOLDER / "run") == (None, None)
+    train(engine, range(2))
+    engine.save_checkpoint(FOLDER / "run", client_state={"epoch": 7})
+    headrace.save(engine, FOLDER / "whole")
+    for name in ("pytorch_model.bin", "model.safetensors"):
+        engine.save_16bit_model(FOLDER / "single", name)
+    for path in ("whole", "single/pytorch_model.bin", "single/model.safetensors"):
+        torch.testing.assert_close(
+            headrace.load_state_dict(FOLDER / path), dict(reference(2).state_dict()), rtol=0, atol=2e-5
+        )
+
+    train(engine, range(2, 4))
+    for tag in ("global_step1", "later"):
+        with pytest.raises(headrace.HeadraceError, match="could not be loaded safely"):
+            engine.save_checkpoint(FOLDER / "run", tag, {"bad": contextlib.nullcontext() if RANK == SIZE - 1 else 0})
+    assert not (FOLDER / "run/later/manifest.json").exists()
+
+
+def resuming():
+    for stage in (3, 0):
+        torch.manual_seed(5)
+        engine = start(Model(), config=config(stage))
+        assert engine.load_checkpoint(FOLDER / "run") == (str(FOLDER / "run/global_step1"), {"epoch": 7})
+        train(engine, range(2, 6))
+        assert engine.global_steps == 3
+        assert_same(engine.module, reference(6))
+
+
+def data():
+    _, _, loader, _ = headrace.initialize(
+        model=build(), config=config(train_batch_size=4 * SIZE), training_data=range(12)
+    )
+    epochs = [torch.cat(list(loader)) for _ in range(2)]
+    everyones = torch.zeros(SIZE, len(epochs[0]), dtype=torch.int64)
+    dist.all_gather(list(everyones), epochs[0])
+    assert (loader.batch_size, sorted(everyones.flatten().tolist())) == (2, list(range(12)))
+    assert not torch.equal(*epochs)
+
+
+def diverging():
+    engine = start()
+    with pytest.raises(headrace.HeadraceError, match=r"rank 0 is in save_checkpoint.*rank 1 is in step"):
+        engine.save_checkpoint(FOLDER) if RANK == 0 else [engine.step(), engine.step()]
+
+
+def stuck():
+    engine = start()
+    time.sleep(600 * RANK)
+    train(engine, range(2))
+
+
+def loopback_only():
+    start()
+    own = {os.readlink(path) for path in Path("/proc/self/fd").iterdir() if path.exists()}
+    rows = [line.split() for name in ("tcp", "tcp6") for line in Path("/proc/net", name).read_text().splitlines()[1:]]
+    addresses = {row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own}
+    assert addresses == {"0100007F"}
+
+
+for case in sys.argv[2:]:
+    globals()[case]()
+    print(f"rank {RANK} passed {case}", flush=True)
