@@ -1,4 +1,4 @@
-"""Load and run models that are larger than memory.
+"""Load, run and train models that are larger than memory.
 
 The public interface is the names in ``__all__`` and the packages under ``headrace.compat``. Every other module is
 private. Importing this package imports neither PyTorch nor the engine: each name is loaded on first use.

@@ -57,7 +57,9 @@ def test_saving_over_the_folder_that_a_model_streams_from(tmp_path):
     for each in (plain, model):
         each.model.norm.weight.data.mul_(2)
         each.config.eos_token_id = 7
-    headrace.save(model, tmp_path, max_shard_size="100KB")
+    with pytest.raises(ValueError, match="push_to_hub"):
+        model.save_pretrained(tmp_path, push_to_hub=True)
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
     again = type(plain).from_pretrained(tmp_path)
     assert again.config.eos_token_id == 7
     for each in (model, again):

@@ -1,5 +1,6 @@
 """`load` and `stream`."""
 
+import functools
 import os
 import threading
 from collections.abc import Mapping
@@ -16,6 +17,8 @@ from headrace.loading.conventions import conventions_of
 from headrace.loading.files import clean_view, read_json_object
 from headrace.loading.hub import Source
 from headrace.loading.matching import match
+from headrace.loading.saving import save_pretrained
+from headrace.origins import Origin
 from headrace.regions.compiling import compile_regions
 from headrace.streaming.cells import origin_of
 from headrace.streaming.install import Settings, install
@@ -55,6 +58,14 @@ def _build(folder: Path, pending: dict[str, Path], source: Source, model_class: 
         raise CheckpointError(f"No model can be built from {label} ({describe(error)}). {remedy}") from error
 
 
+def _fill(model: torch.nn.Module, stored: dict[str, Origin] | None, label: str, settings: Settings) -> None:
+    install(model, match(conventions_of(model), stored, label, settings.dtype), settings)
+    if getattr(getattr(type(model), "save_pretrained", None), "__module__", "").startswith(
+        ("transformers.", "diffusers.")
+    ):
+        model.__dict__["save_pretrained"] = functools.partial(save_pretrained, model)
+
+
 def load_folder(folder: Path, source: Source, settings: Settings, model_class: Any) -> Any:
     if (folder / "model_index.json").exists() and not (folder / "config.json").exists():
         raise CheckpointError(
@@ -69,7 +80,7 @@ def load_folder(folder: Path, source: Source, settings: Settings, model_class: A
         folder / str(own_file) if named else folder, source.variant, engine.DIFFUSERS_STEM if diffusers_own else ""
     )
     model = _build(folder, stored.pending_files, source, model_class, settings.dtype or torch.float32)
-    install(model, match(conventions_of(model), stored.tensors, str(folder), settings.dtype), settings)
+    _fill(model, stored.tensors, str(folder), settings)
     return model.eval()
 
 
@@ -134,5 +145,5 @@ def stream(
         stored, label = {name: origin_of(tensor) for name, tensor in checkpoint.items()}, "The state dict"
     else:
         stored, label = open_checkpoint(checkpoint).tensors, os.fspath(checkpoint)
-    install(model, match(conventions_of(model), stored, label, settings.dtype), settings)
+    _fill(model, stored, label, settings)
     return model

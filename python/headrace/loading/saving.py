@@ -72,3 +72,20 @@ def save(
         ranks.on_the_first(write_all, "headrace.save")
     else:
         write_all()
+
+
+def save_pretrained(
+    model: torch.nn.Module,
+    save_directory: PathLike,
+    is_main_process: bool = True,
+    *,
+    max_shard_size: Size = "5GB",
+    variant: str | None = None,
+    **others: Any,
+) -> None:
+    """Stands in for a library's own method, which would ask streamed weights for their addresses."""
+    usual = {"safe_serialization": True, "save_original_format": True, "push_to_hub": False}
+    if unusual := [name for name, value in others.items() if value is not usual.get(name)]:
+        raise ArgumentError(f"A streamed model's save_pretrained does not take {unusual[0]}=. Leave it out.")
+    if is_main_process:
+        save(model, save_directory, max_shard_size=max_shard_size, variant=variant)
