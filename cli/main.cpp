@@ -21,7 +21,7 @@ int report(const std::string& message, int status) {
 }
 
 int dispatch(int argc, char** argv) {
-  CLI::App app("Load and run models that are larger than memory.", "headrace");
+  CLI::App app("Load, run and train models that are larger than memory.", "headrace");
   app.set_version_flag("--version", "headrace " + std::string(headrace::version()));
   app.require_subcommand(0, 1);
   headrace::cli::add_run(app);

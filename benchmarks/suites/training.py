@@ -70,6 +70,8 @@ def one_rank(way):
         }
         print("\nresult", json.dumps(result), flush=True)
     torch.distributed.barrier()
+    # DeepSpeed can abort while the interpreter shuts down.
+    os._exit(0)
 
 
 def measure(way, ranks=2, shared=True):
