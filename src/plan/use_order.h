@@ -15,7 +15,7 @@ struct Use {
   std::size_t first = 0;
   std::size_t end = 0;
 
-  friend auto operator<=>(const Use&, const Use&) = default;
+  friend auto operator<=>(const Use&, const Use&) = default;  // NOLINT(modernize-use-nullptr): misread
 };
 
 // The last two uses. Two are needed to tell a backward pass from a forward one.
@@ -24,7 +24,7 @@ struct RecentUses {
   Use last;
 
   RecentUses then(const Use& next) const { return {last, next}; }
-  friend auto operator<=>(const RecentUses&, const RecentUses&) = default;
+  friend auto operator<=>(const RecentUses&, const RecentUses&) = default;  // NOLINT(modernize-use-nullptr): misread
 };
 
 class UseOrder {
