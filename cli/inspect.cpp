@@ -75,7 +75,7 @@ std::string as_text(const Checkpoint& checkpoint) {
   for (const auto& [alias, name] : checkpoint.ties())
     text += fmt::format("{} is {}\n", printable(alias), printable(name));
   return text + "\n" + draw_tree(tensors, {}, [](const TreeLine& line) {
-           const std::string size = fmt::format("{:>9}", format_size(line.bytes));
+           std::string size = fmt::format("{:>9}", format_size(line.bytes));
            if (line.tensor == nullptr) return size;
            return fmt::format("{}  {}{} {}", size, line.tensor->format.scaled ? "scaled " : "",
                               header_name(line.tensor->format.dtype), format_shape(line.tensor->shape));

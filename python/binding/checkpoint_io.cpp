@@ -32,6 +32,7 @@ std::map<std::string, std::uint64_t> save(const std::filesystem::path& folder, c
                                           std::uint64_t max_shard_bytes, const std::string& variant,
                                           const std::string& stem, const Texts& ties, const Texts& companions) {
   std::vector<OutgoingTensor> tensors;
+  tensors.reserve(given.size());
   for (const Outgoing& each : given) {
     tensors.push_back({std::get<0>(each), std::get<1>(each), std::get<2>(each), [&each]() -> ByteWriter {
                          const nb::gil_scoped_acquire gil;

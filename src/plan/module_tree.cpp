@@ -91,7 +91,8 @@ std::vector<double> ModuleTree::balance(std::vector<double> budgets, bool spare_
     ++innermost_count;
   }
   // The first of each class stands for it. One with only buffers does so only if all are like that.
-  std::stable_partition(blocks.begin(), blocks.end(), [&](std::size_t block) { return bytes_[block] > buffer_bytes_[block]; });
+  std::stable_partition(blocks.begin(), blocks.end(),
+                        [&](std::size_t block) { return bytes_[block] > buffer_bytes_[block]; });
   std::set<std::string> classes_seen;
   double largest_block = 0;
   for (const std::size_t block : blocks) {

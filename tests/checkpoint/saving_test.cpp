@@ -22,7 +22,7 @@ using Names = std::vector<std::string>;
 constexpr std::int64_t kTensorBytes = 5000;
 
 std::vector<OutgoingTensor> tensors_of(char letter, int count = 6) {
-  const ByteWriter fill = [letter](std::uint64_t, std::span<std::byte> destination) {
+  const auto fill = [letter](std::uint64_t, std::span<std::byte> destination) {
     std::memset(destination.data(), letter, destination.size());
     return 0;
   };
