@@ -31,8 +31,8 @@ BudgetSplit::BudgetSplit(std::uint64_t budget)
       panel_bytes(std::min(std::bit_floor(budget) / kPanelsPerBudget, kLargestPanel)),
       scratch_bytes(2 * panel_bytes) {
   const std::uint64_t step = panel_bytes * kPanelsPerBudget;
-  // Just short of where panels double, residents get two panels less than there, so the coarser cut cannot keep less.
-  resident_bytes = step / 2 + (panel_bytes == kLargestPanel ? budget - step : (budget - step) / 16 * 7);
+  // Just short of where panels double, residents get three panels less than there, so the coarser cut cannot keep less.
+  resident_bytes = step / 2 + (panel_bytes == kLargestPanel ? budget - step : (budget - step) / 32 * 13);
   ring_bytes = budget - resident_bytes - scratch_bytes;
 }
 
