@@ -277,6 +277,48 @@ def data():
     assert not torch.equal(*epochs)
 
 
+class Particular(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.count, self.masked = 0, nn.Parameter(torch.zeros(4))
+        self.weight = weight = nn.Parameter(torch.zeros(6, 6))
+        nn.init.ones_(weight)
+        self.register_buffer("frequency", torch.tensor(0.123456), persistent=False)
+
+    def get_extra_state(self):
+        return self.count
+
+    def set_extra_state(self, state):
+        self.count = state
+
+    def forward(self):
+        return self.weight.sum() + self.masked.sum()
+
+
+def habits_of_scripts():
+    plain = {"optimizer": {"type": "SGD", "params": {"lr": 0.25}}, "gradient_clipping": 0}
+    for stage, precision in ((3, {"fp16": {"enabled": True, "loss_scale": 8}}), (2, {"bf16": {"enabled": True}})):
+        with deepspeed.zero.Init(enabled=stage == 3):
+            model = Particular()
+        model.masked.register_hook(torch.zeros_like)
+        engine = start(model, config=config(stage, **plain | precision))
+        with deepspeed.zero.GatheredParameters(model.masked, 0 if stage == 3 else None):
+            model.masked.data.fill_(5)
+        for _ in range(2):
+            engine().backward()
+            engine.step()
+        with pytest.raises(ValueError, match=r"engine\.step"):
+            engine.optimizer.step()
+        model.count = 7
+        engine.save_checkpoint(FOLDER / "habits")
+        model.count = 0
+        engine.load_checkpoint(FOLDER / "habits")
+        with torch.no_grad():
+            total = [engine().float() for _ in range(1 + RANK)][-1]
+        deepspeed.comm.all_reduce(total)
+        assert (total.item(), model.count, model.frequency.dtype) == (SIZE * (36 * 0.75 + 20), 7, torch.float32)
+
+
 def diverging():
     engine = start()
     with pytest.raises(headrace.HeadraceError, match=r"rank 0 is in save_checkpoint.*rank 1 is in step"):

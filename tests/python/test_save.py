@@ -185,3 +185,29 @@ def test_version_1_of_the_scaled_format_and_of_ties(tmp_path):
         "w": expected,
         "v": expected,
     }
+
+
+def test_a_compiled_model_is_saved_as_it_is_now(tmp_path):
+    model = headrace.compile_regions(mlp(), backend="eager")
+    model.append(nn.Linear(128, 2))
+    headrace.save(model, tmp_path)
+    torch.testing.assert_close(stored(tmp_path), dict(model.state_dict()), rtol=0, atol=0)
+
+
+class Counter(nn.Linear):
+    count = 0
+
+    def get_extra_state(self):
+        return torch.tensor(self.count)
+
+    def set_extra_state(self, state):
+        self.count = int(state)
+
+
+def test_streaming_keeps_extra_state_and_gradient_hooks(tmp_path):
+    saved, model = Counter(2, 2), Counter(2, 2)
+    saved.count = 7
+    headrace.save(saved, tmp_path)
+    model.bias.register_hook(lambda gradient: 3 * gradient)
+    headrace.stream(model, tmp_path)(torch.ones(2)).sum().backward()
+    assert (model.count, model.bias.grad.tolist()) == (7, [3, 3])

@@ -25,7 +25,7 @@ EAGER = [
     "streamed",
     "data",
 ]
-EVERYTHING = [*EAGER, "compiled", "skipped_frames", "saving", "resuming"]
+EVERYTHING = [*EAGER, "compiled", "skipped_frames", "saving", "resuming", "habits_of_scripts"]
 exhaustive = pytest.mark.exhaustive
 
 

@@ -16,7 +16,7 @@ from headrace.loading import for_diffusers
 from headrace.loading.conventions import conventions_of
 from headrace.loading.files import clean_view, read_json_object
 from headrace.loading.hub import Source
-from headrace.loading.matching import match
+from headrace.loading.matching import match, with_extra_state
 from headrace.loading.saving import save_pretrained
 from headrace.origins import Origin
 from headrace.regions.compiling import compile_regions
@@ -59,7 +59,11 @@ def _build(folder: Path, pending: dict[str, Path], source: Source, model_class: 
 
 
 def _fill(model: torch.nn.Module, stored: dict[str, Origin] | None, label: str, settings: Settings) -> None:
+    extras = {key: module for key, module in with_extra_state(model).items() if key in (stored or ())}
+    states = [(module, stored.pop(key).read()) for key, module in extras.items() if stored]
     install(model, match(conventions_of(model), stored, label, settings.dtype), settings)
+    for module, state in states:
+        module.set_extra_state(state)
     if getattr(getattr(type(model), "save_pretrained", None), "__module__", "").startswith(
         ("transformers.", "diffusers.")
     ):

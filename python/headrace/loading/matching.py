@@ -23,6 +23,16 @@ def is_persistent(model: torch.nn.Module, name: str) -> bool:
     return leaf not in owner._non_persistent_buffers_set
 
 
+def with_extra_state(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """The modules that have `get_extra_state`, by its key in a state dict."""
+    plain = torch.nn.Module.get_extra_state
+    return {
+        f"{path}._extra_state".lstrip("."): m
+        for path, m in model.named_modules()
+        if type(m).get_extra_state is not plain
+    }
+
+
 def tied_groups(named: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[list[str], torch.Tensor]]:
     groups: dict[int, tuple[list[str], torch.Tensor]] = {}
     for name, tensor in named:

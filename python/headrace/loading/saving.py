@@ -34,7 +34,7 @@ def _unwrapped(model: Any) -> torch.nn.Module:
     engine_class = getattr(sys.modules.get("headrace.training.trainer"), "Engine", torch.nn.DataParallel)
     if isinstance(model, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel, engine_class)):
         return _unwrapped(model.module)
-    return _unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model
+    return _unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
 
 
 def save(
@@ -87,5 +87,5 @@ def save_pretrained(
     usual = {"safe_serialization": True, "save_original_format": True, "push_to_hub": False}
     if unusual := [name for name, value in others.items() if value is not usual.get(name)]:
         raise ArgumentError(f"A streamed model's save_pretrained does not take {unusual[0]}=. Leave it out.")
-    if is_main_process:
+    if is_main_process or _ranks_sharing(model):
         save(model, save_directory, max_shard_size=max_shard_size, variant=variant)

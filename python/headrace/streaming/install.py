@@ -112,6 +112,21 @@ def new_cell(store: engine.WeightStore, layout: engine.WeightLayout, origin: Ori
     return Cell(store, weight, None)
 
 
+def hook_carrier(old: torch.Tensor) -> Callable[[torch.Tensor], None]:
+    """A function that gives another tensor the gradient hooks that this one has now."""
+    before = list((old._backward_hooks or {}).values())
+    after = list((getattr(old, "_post_accumulate_grad_hooks", None) or {}).values())
+
+    def carry_to(new: Any) -> None:
+        new._backward_hooks = new._post_accumulate_grad_hooks = None
+        for hook in before:
+            new.register_hook(hook)
+        for hook in after:
+            new.register_post_accumulate_grad_hook(hook)
+
+    return carry_to if old.requires_grad and (before or after) else lambda new: None
+
+
 def put(model: torch.nn.Module, names: list[str], tensor: torch.Tensor) -> None:
     """As it is, even inside `init_empty_weights`."""
     with registering_as(None):
@@ -149,6 +164,7 @@ def install(model: torch.nn.Module, slots: list[Slot], settings: Settings) -> No
         old = model.get_parameter(slot.names[0])
         handle = torch.nn.Parameter(Handle.of_cell(cell, slot.dtype), old.requires_grad)
         handle.__dict__.update(old.__dict__ | handle.__dict__ | {"_is_hf_initialized": True})
+        hook_carrier(old)(handle)
         tensors.append((slot, handle))
         if settings.progress and cell.extents is None:
             converted_bytes += engine.stored_bytes(layout.format, layout.shape)

@@ -9,7 +9,7 @@ import torch
 
 from headrace._native import PathLike, engine, torch_dtype
 from headrace.errors import ArgumentError, describe
-from headrace.loading.matching import tied_groups
+from headrace.loading.matching import is_persistent, tied_groups
 from headrace.streaming.install import put
 from headrace.training import process_group
 from headrace.training.optimizers import WarmupSchedule, choose_optimizer, move_to_shards
@@ -58,9 +58,9 @@ def _copy_buffers(model: torch.nn.Module, dtype: torch.dtype, ranks: Ranks) -> N
     ranks.meet(f"copying buffers of {[list(tensor.shape) for _, tensor in groups]}")
     links = ranks.links
     for names, tensor in groups:
-        values = tensor.to(
-            dtype if tensor.is_floating_point() else tensor.dtype, copy=True, memory_format=torch.contiguous_format
-        )
+        # Computed ones, such as rotary frequencies, need their precision.
+        is_cast = tensor.is_floating_point() and is_persistent(model, names[0])
+        values = tensor.to(dtype if is_cast else tensor.dtype, copy=True, memory_format=torch.contiguous_format)
         flat = values.view(-1)
         links.exchange(*(([(rank, flat) for rank in links.others], []) if ranks.rank == 0 else ([], [(0, flat)])))
         put(model, names, values)

@@ -26,8 +26,7 @@ class ShardedAdam(torch.optim.Optimizer):
         super().__init__(parameters, defaults | {"bias_correction": settings.bias_correction})
 
     def step(self, closure: Any = None, *, shards: dict[torch.Tensor, Shard] | None = None, factor: float = 1) -> None:  # type: ignore[override]
-        if shards is None:
-            raise ArgumentError("This optimizer is stepped by its engine. Call engine.step().")
+        shards = shards or {}
         for group in self.param_groups:
             settings = engine.AdamSettings(
                 float(group["lr"]),
@@ -94,9 +93,15 @@ def choose_optimizer(
     return given  # type: ignore[no-any-return]
 
 
+def _refuse_direct_steps(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if not optimizer.__dict__.pop("_engine_is_stepping", False):
+        raise ArgumentError("This optimizer is stepped by its engine, which has the gradients. Call engine.step().")
+
+
 def move_to_shards(
     optimizer: torch.optim.Optimizer, shard_for: Callable[[torch.Tensor], Shard]
 ) -> dict[torch.Tensor, Shard]:
+    optimizer.register_step_pre_hook(_refuse_direct_steps)
     shards = {}
     for group in optimizer.param_groups:
         for index, parameter in enumerate(group["params"]):
@@ -112,6 +117,7 @@ def move_to_shards(
 
 def take_step(optimizer: torch.optim.Optimizer, shards: dict[torch.Tensor, Shard], factor: float) -> None:
     """A parameter that no rank used is left as it is."""
+    optimizer.__dict__["_engine_is_stepping"] = True
     if isinstance(optimizer, ShardedAdam):
         return optimizer.step(shards=shards, factor=factor)
     used = [(shard, shard.gradient) for shard in shards.values() if shard.has_gradient and shard.gradient is not None]

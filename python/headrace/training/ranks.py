@@ -185,3 +185,9 @@ def _ranks_of(world: object) -> Ranks:
 def the_ranks(port: int = 29500) -> Ranks:
     process_group.start(port)
     return _ranks_of(dist.group.WORLD)
+
+
+def serve_until_all_are_here() -> None:
+    """Before a collective of the user's, inside which this rank could not serve one that is still computing."""
+    if _ranks_of.cache_info().currsize and not (ranks := the_ranks()).shares_memory:
+        ranks.wait(Waiting.backward)

@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 
@@ -11,7 +12,7 @@ from headrace.errors import ArgumentError
 from headrace.origins import Origin
 from headrace.streaming.cells import Cell, CellView
 from headrace.streaming.handle import Handle
-from headrace.streaming.install import put
+from headrace.streaming.install import hook_carrier, put
 from headrace.training.ranks import Ranks
 
 
@@ -25,7 +26,7 @@ class Shard:
         self, ranks: Ranks, name: str, shape: torch.Size, dtype: torch.dtype, stage: int, stays_whole: bool
     ) -> None:
         self.ranks, self.name, self.shape, self.dtype = ranks, name, shape, dtype
-        self.is_replicated = stage == 0
+        self.stage = stage
         self._ranges = [
             engine.owned_range(shape, *((0, 1) if stage == 0 else (r, ranks.size))) for r in range(ranks.size)
         ]
@@ -129,7 +130,7 @@ def shard_of(tensor: torch.Tensor) -> Shard | None:
 
 def publish(ranks: Ranks, shards: Sequence[Shard]) -> None:
     """Collective: makes the slices that their owners have just written what every rank sees."""
-    wholes = [(shard, shard.whole) for shard in shards if shard.whole is not None and not shard.is_replicated]
+    wholes = [(shard, shard.whole) for shard in shards if shard.whole is not None and shard.stage > 0]
     ranks.links.exchange(
         [(rank, shard.own) for shard, _ in wholes for rank in ranks.links.others],
         [(rank, shard.part(whole, rank)) for shard, whole in wholes for rank in ranks.links.others],
@@ -173,16 +174,20 @@ class ShardedCell(Cell):
         return Origin(self.shape, self.layout.format, None, lambda: self.weight)
 
 
-def replace(model: torch.nn.Module, names: list[str], old: torch.Tensor, new: torch.nn.Parameter) -> torch.Tensor:
-    """Where PyTorch allows it the parameter stays the same object, so that no list of the user's keeps the whole."""
-    new.__dict__.update(
-        {k: v for k, v in old.__dict__.items() if k not in new.__dict__ and not isinstance(old, CellView)}
-    )
-    old.grad = None
+def become(old: torch.Tensor, new: torch.nn.Parameter) -> torch.nn.Parameter:
+    """Where PyTorch allows it `old` itself turns into `new`, so that every reference to it stays good, and none keeps
+    the whole. Otherwise the result is `new`."""
+    new.__dict__.update({} if isinstance(old, CellView) else old.__dict__ | new.__dict__)
+    carry_hooks_to, old.grad = hook_carrier(old), None
     with contextlib.suppress(RuntimeError):
         torch.utils.swap_tensors(old, new)
-        return old
-    put(model, names, new)
+        new = cast(torch.nn.Parameter, old)
+    carry_hooks_to(new)
+    return new
+
+
+def replace(model: torch.nn.Module, names: list[str], old: torch.Tensor, new: torch.nn.Parameter) -> torch.Tensor:
+    put(model, names, new := become(old, new))
     return new
 
 

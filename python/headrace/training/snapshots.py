@@ -16,7 +16,7 @@ from headrace.checkpoints.reading import open_checkpoint
 from headrace.checkpoints.writing import Outgoing, write
 from headrace.errors import ArgumentError, CheckpointError
 from headrace.loading.files import read_json_object
-from headrace.loading.matching import is_persistent, listed
+from headrace.loading.matching import is_persistent, listed, with_extra_state
 from headrace.origins import Origin
 from headrace.training.shards import Shard, publish
 
@@ -85,7 +85,9 @@ def _own_tensors(trainer: "Engine", client_state: Any) -> dict[str, torch.Tensor
         [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups] if optimizer else []
     )
     scheduler = trainer.lr_scheduler.state_dict() if trainer.lr_scheduler else None
-    return tensors | {"objects": _pickled({"groups": groups, "scheduler": scheduler, "client_state": client_state})}
+    extras = {key: module.get_extra_state() for key, module in with_extra_state(trainer.module).items()}
+    objects = {"groups": groups, "scheduler": scheduler, "extra_state": extras, "client_state": client_state}
+    return tensors | {"objects": _pickled(objects)}
 
 
 def save(trainer: "Engine", root: Path, tag: object, client_state: Any, save_latest: bool) -> None:
@@ -208,6 +210,9 @@ def load(
     objects = ranks.together(read_own)
     publish(ranks, trainer._shards)
     trainer.zero_grad()
+    for key, module in with_extra_state(trainer.module).items():
+        if key in objects["extra_state"]:
+            module.set_extra_state(objects["extra_state"][key])
     if optimizer and with_optimizer:
         for group, values in zip(optimizer.param_groups, objects["groups"], strict=False):
             group.update(values)

@@ -72,7 +72,6 @@ class Engine(torch.nn.Module):
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self._config, self._ranks, self._scaler = config, ranks, config.loss_scaler
         self._shards, self._parameter_of, self._trained = list(parameters), parameters, trained
-        self._versions = {shard: parameter._version for shard, parameter in parameters.items()}
         self._gradient_norm: float | None = None
         self._deepcompile_z3_eager_fallback = _GatherCounts(ranks)
         if not ranks.shares_memory and any(shard.whole is None for shard in parameters):
@@ -107,9 +106,13 @@ class Engine(torch.nn.Module):
         if gradient is not None:
             self._ranks.reduce(shard, gradient, self._config.reduce_bucket)
 
-    def _hand_over_the_rest(self) -> None:
+    def _hand_over_strays(self) -> None:
+        """Gradients from a plain `loss.backward()`, which has not scaled them."""
         for shard in self._trained.values():
-            self._hand_over(shard, self._parameter_of[shard])
+            parameter = self._parameter_of[shard]
+            if parameter.grad is not None:
+                parameter.grad.mul_(self._scaler.scale / self._config.accumulation_steps)
+                self._hand_over(shard, parameter)
 
     def backward(self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> torch.Tensor:
         """Each gradient leaves for its owners as soon as it is made. Returns the loss over the accumulation steps."""
@@ -117,6 +120,7 @@ class Engine(torch.nn.Module):
             raise ArgumentError(
                 "This engine has no optimizer. Name one in the configuration, or pass it to initialize."
             )
+        self._hand_over_strays()
         loss = loss / self._config.accumulation_steps if scale_wrt_gas else loss
         trained = [(shard, self._parameter_of[shard]) for shard in self._trained.values()]
         # Only for this pass, because `Module.to` drops hooks.
@@ -130,7 +134,6 @@ class Engine(torch.nn.Module):
         finally:
             for hook in hooks:
                 hook.remove()
-        self._hand_over_the_rest()
         self._ranks.wait(Waiting.backward)
         return loss
 
@@ -139,6 +142,7 @@ class Engine(torch.nn.Module):
 
     def step(self) -> None:
         """Call it after every micro-batch. On a boundary it clips, updates, zeroes and schedules."""
+        self._hand_over_strays()
         if self.optimizer is not None and self.is_gradient_accumulation_boundary():
             self._update(self.optimizer)
             self.global_steps += 1
@@ -149,13 +153,12 @@ class Engine(torch.nn.Module):
         for shard, parameter in self._parameter_of.items():
             if shard_of(parameter) is not shard and shard.shape.numel():
                 raise ArgumentError(f"{shard.name!r} was cast, moved or replaced after initialize. Do that before it.")
-            if self._versions[shard] != parameter._version:
+            if shard.whole is not None:  # An ordinary tensor, whose edits through `.data` leave no trace.
                 shard.follow_edits()
 
     def _update(self, optimizer: torch.optim.Optimizer) -> None:
         ranks, threads = self._ranks, torch.get_num_threads()
         self._check_parameters()
-        self._hand_over_the_rest()
         ranks.meet("step")
         used = [shard for shard in self._trained.values() if shard.has_gradient]
         squares = math.fsum(
@@ -178,11 +181,10 @@ class Engine(torch.nn.Module):
             publish(ranks, used)
             if self.lr_scheduler is not None:
                 self.lr_scheduler.step()
-        self._versions = {shard: parameter._version for shard, parameter in self._parameter_of.items()}
         self._scaler.update(overflowed)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """`step` does this by itself."""
+        """Discards what has been accumulated. `step` does this by itself."""
         for shard in self._trained.values():
             if shard.has_gradient and shard.gradient is not None:
                 shard.gradient.zero_()

@@ -1,26 +1,17 @@
 """torch.distributed under DeepSpeed's names."""
 
 import datetime
+import functools
+import inspect
 import os
+from collections.abc import Callable
+from typing import Any
 
 import torch.distributed as dist
-from torch.distributed import (
-    ReduceOp,
-    all_gather,
-    all_gather_into_tensor,
-    all_reduce,
-    all_to_all_single,
-    barrier,
-    broadcast,
-    destroy_process_group,
-    is_initialized,
-    new_group,
-    recv,
-    reduce,
-    send,
-)
+from torch.distributed import ReduceOp, destroy_process_group, is_initialized, new_group, recv, send
 
 from headrace.training import process_group
+from headrace.training.ranks import serve_until_all_are_here
 
 __all__ = [
     "ReduceOp",
@@ -41,6 +32,27 @@ __all__ = [
     "reduce",
     "send",
 ]
+
+
+def _serving_first(collective: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(collective)
+
+    @functools.wraps(collective)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if signature.bind(*args, **kwargs).arguments.get("group") in (None, dist.group.WORLD):
+            serve_until_all_are_here()
+        return collective(*args, **kwargs)
+
+    return call
+
+
+all_gather = _serving_first(dist.all_gather)
+all_gather_into_tensor = _serving_first(dist.all_gather_into_tensor)
+all_reduce = _serving_first(dist.all_reduce)
+all_to_all_single = _serving_first(dist.all_to_all_single)
+barrier = _serving_first(dist.barrier)
+broadcast = _serving_first(dist.broadcast)
+reduce = _serving_first(dist.reduce)
 
 
 def init_distributed(

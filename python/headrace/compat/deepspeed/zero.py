@@ -13,7 +13,7 @@ from headrace.streaming.cells import CellView
 from headrace.streaming.empty import registering_as
 from headrace.training.entry import Config, read_config
 from headrace.training.ranks import the_ranks
-from headrace.training.shards import Shard, replace, shard_of, shard_parameter
+from headrace.training.shards import Shard, become, replace, shard_of, shard_parameter
 
 
 class Init(contextlib.ContextDecorator):
@@ -45,9 +45,14 @@ class Init(contextlib.ContextDecorator):
             old.requires_grad
         )
 
+    def _in_place(self, old: torch.nn.Parameter) -> torch.nn.Parameter | None:
+        """A constructor may go on to initialise the parameter through its own name for it."""
+        new = self._sharded(old)
+        return None if new is None or become(old, new) is old else new
+
     def __enter__(self) -> None:
         if self._enabled:
-            self._entered.enter_context(registering_as(self._sharded))
+            self._entered.enter_context(registering_as(self._in_place))
 
     def __exit__(self, *_: object) -> None:
         self._entered.close()
@@ -66,6 +71,8 @@ def GatheredParameters(
     """Collective. Inside, each rank has the parameters whole. Only the edits of `modifier_rank` last."""
     tensors = [params] if isinstance(params, torch.Tensor) else list(params)
     shards = {shard: tensor for tensor in tensors if enabled and (shard := shard_of(tensor)) is not None}
+    # Below stage 3 parameters are ordinary tensors, and only a modifier's edits need sending.
+    shards = {shard: tensor for shard, tensor in shards.items() if shard.stage == 3 or modifier_rank is not None}
     if not shards:
         yield
         return
