@@ -4,7 +4,7 @@ file(STRINGS python/headrace/_version.py version_line REGEX "^__version__")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(headrace VERSION ${version} LANGUAGES CXX)
 
-option(HEADRACE_PYTHON "Build the Python extension" ${SKBUILD})
+option(HEADRACE_PYTHON "Build the Python extension" OFF)
 option(HEADRACE_TESTS "Build the engine's tests" OFF)
 option(HEADRACE_BENCHMARKS "Build the engine's benchmarks" OFF)
 option(HEADRACE_PROGRAM "Build the headrace program" ON)

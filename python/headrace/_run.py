@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import signal
 import sys
 import time
@@ -15,6 +16,7 @@ from typing import Any, TextIO
 from headrace.errors import ArgumentError, CheckpointError, HeadraceError, describe
 
 _DEFAULT_PROMPT = "Once upon a time"
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _TOKENIZER_FILES = (
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges.txt"),
     *("*.model", "*.spm", "*.tiktoken", "chat_template.*"),
@@ -23,10 +25,7 @@ _TOKENIZER_FILES = (
 
 def _shown(text: str) -> str:
     """Keeps lines and tabs, and nothing else that could drive a terminal."""
-    from headrace._native import engine
-
-    lines = text.encode(errors="backslashreplace").decode().split("\n")
-    return "\n".join("\t".join(map(engine.printable, line.split("\t"))) for line in lines)
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class _TokenStream:

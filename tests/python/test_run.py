@@ -3,6 +3,8 @@
 import json
 import signal
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -51,6 +53,17 @@ def test_text_is_printable_and_the_summary_goes_to_standard_error(folder):
     assert all(c in remaining for c in text if c.isprintable())
     assert done.stderr.startswith("60 tokens, ")
     assert all(words in done.stderr for words in ("tokens/s", "peak", "budget", "read"))
+
+
+@pytest.mark.exhaustive
+def test_an_installed_wheel_runs_outside_the_checkout(folder, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
+    # The dependencies are borrowed, to spare their download. That does not bring the checkout along.
+    (next(tmp_path.glob("lib/*/site-packages")) / "borrowed.pth").write_text(str(Path(torch.__file__).parents[1]))
+    subprocess.run([tmp_path / "bin/pip", "install", "--no-deps", Path(__file__).parents[2]], check=True)
+    command = [tmp_path / "bin/headrace", "run", folder, "--prompt", "a", "--max-new-tokens", "3", "--json"]
+    done = subprocess.run(command, cwd=tmp_path, env={"PATH": "/nowhere"}, stdout=subprocess.PIPE, check=True)
+    assert json.loads(done.stdout)["token_ids"] == greedy(folder, "Q: a A:", 3)[0]
 
 
 def test_ctrl_c_stops_it_without_a_traceback(folder):
