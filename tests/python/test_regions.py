@@ -1,6 +1,7 @@
 """Regional compilation."""
 
 import copy
+import importlib
 import os
 import pickle
 
@@ -133,6 +134,24 @@ def test_graphs_do_not_grow_with_depth_in_forward_generation_and_training(kind, 
         summaries.append(summary(model))
     assert summaries[0] == summaries[1]
     assert all(graphs > 0 and (breaks, fallback) == ([], None) for graphs, breaks, fallback in summaries[0].values())
+
+
+class WithExperts(Block):
+    def __init__(self):
+        super().__init__(128)
+        self.experts = nn.Parameter(torch.randn(2, 128, 128) / 11)
+
+    def forward(self, x):
+        routed = torch.ops.transformers.grouped_mm_fallback(x, self.experts.mT, torch.tensor([1, 3]).int())
+        return routed + x[:, ::2] @ self.linear.weight[:, ::2].T
+
+
+def test_stacked_experts_and_strided_views_compile():
+    importlib.import_module("transformers.integrations.moe")
+    plain = Stack(WithExperts, 2)
+    model = headrace.compile_regions(headrace.stream(copy.deepcopy(plain), budget="70KB"), backend="aot_eager")
+    with torch.no_grad():
+        assert_agrees(model(X), plain(X))
 
 
 def test_an_encoder_decoder_generates_with_fewer_graphs_than_layers():

@@ -56,6 +56,7 @@ def test_text_is_printable_and_the_summary_goes_to_standard_error(folder):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.timeout(1800)
 def test_an_installed_wheel_runs_outside_the_checkout(folder, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
     # The dependencies are borrowed, to spare their download. That does not bring the checkout along.

@@ -200,6 +200,7 @@ def test_a_long_product_lets_other_threads_run_and_ctrl_c_stop_it():
     # The signal comes from a Python thread, once the product has begun.
     code = """
 import os, signal, threading, torch, headrace
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 model = headrace.stream(torch.nn.Linear(4096, 4096), budget="70KB").requires_grad_(False)
 x = torch.zeros(1, 4096).expand(30000, 4096).contiguous()
 read = headrace.stats(model).bytes_read

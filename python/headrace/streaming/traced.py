@@ -7,6 +7,7 @@ import torch
 
 from headrace.streaming import fused
 from headrace.streaming.cells import CellView, cell_of, span_of
+from headrace.streaming.handle import Handle
 
 # A fetch of this many values is worth keeping next to its use, at the cost of fusion around it.
 _LARGE = 1 << 16
@@ -23,7 +24,7 @@ def _define(schema: str, real: Any, fake: Any) -> None:
 
 
 def _view(id: torch.Tensor, sizes: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype) -> CellView:
-    return CellView.make(id, cell_of(id), sizes, strides, offset, dtype)
+    return Handle.make(id, cell_of(id), sizes, strides, offset, dtype)
 
 
 def _multiply(
