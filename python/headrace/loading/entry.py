@@ -32,9 +32,12 @@ GENERATES_TEXT = object()
 _building = threading.RLock()
 
 
-def _build(folder: Path, pending: dict[str, Path], source: Source, model_class: Any, dtype: torch.dtype) -> Any:
+def _build(
+    folder: Path, config: dict[str, Any], pending: dict[str, Path], source: Source, model_class: Any, dtype: torch.dtype
+) -> Any:
     label, name = engine.printable(str(folder / "config.json")), os.fspath(source.name)
-    config = read_json_object(pending.get("config.json", folder / "config.json"))
+    if "config.json" in pending:
+        config = read_json_object(pending["config.json"])
     if config.get("quantization_config"):
         raise CheckpointError(f"{label} describes a quantized model, which headrace does not run. Use the original.")
     try:
@@ -59,8 +62,8 @@ def _build(folder: Path, pending: dict[str, Path], source: Source, model_class: 
 
 
 def _fill(model: torch.nn.Module, stored: dict[str, Origin] | None, label: str, settings: Settings) -> None:
-    extras = {key: module for key, module in with_extra_state(model).items() if key in (stored or ())}
-    states = [(module, stored.pop(key).read()) for key, module in extras.items() if stored]
+    owners = with_extra_state(model)
+    states = [(module, stored.pop(key).read()) for key, module in owners.items() if stored and key in stored]
     install(model, match(conventions_of(model), stored, label, settings.dtype), settings)
     for module, state in states:
         module.set_extra_state(state)
@@ -83,7 +86,7 @@ def load_folder(folder: Path, source: Source, settings: Settings, model_class: A
     stored = open_checkpoint(
         folder / str(own_file) if named else folder, source.variant, engine.DIFFUSERS_STEM if diffusers_own else ""
     )
-    model = _build(folder, stored.pending_files, source, model_class, settings.dtype or torch.float32)
+    model = _build(folder, config, stored.pending_files, source, model_class, settings.dtype or torch.float32)
     _fill(model, stored.tensors, str(folder), settings)
     return model.eval()
 

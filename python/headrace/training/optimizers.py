@@ -15,6 +15,7 @@ _ELEMENTWISE = {
     name.lower(): getattr(torch.optim, name)
     for name in ("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
 }
+_ELEMENTWISE_NAMES = ", ".join(each.__name__ for each in _ELEMENTWISE.values())
 
 
 class ShardedAdam(torch.optim.Optimizer):
@@ -71,9 +72,8 @@ def choose_optimizer(
         return ShardedAdam(parameters, config.adam)
     if given is None and config.torch_optimizer:
         if config.torch_optimizer.lower() not in _ELEMENTWISE:
-            names = ", ".join(each.__name__ for each in _ELEMENTWISE.values())
             raise ArgumentError(
-                f"The configuration's 'optimizer.type' is {config.torch_optimizer!r}. Use one of {names}."
+                f"The configuration's 'optimizer.type' is {config.torch_optimizer!r}. Use one of {_ELEMENTWISE_NAMES}."
             )
         try:
             given = _ELEMENTWISE[config.torch_optimizer.lower()](
@@ -88,7 +88,7 @@ def choose_optimizer(
     if given is not None and type(given) not in _ELEMENTWISE.values():
         raise ArgumentError(
             f"{type(given).__name__} is not known to be element-wise, so it cannot run on slices. Use one of "
-            f"torch.optim's {', '.join(each.__name__ for each in _ELEMENTWISE.values())}."
+            f"torch.optim's {_ELEMENTWISE_NAMES}."
         )
     return given  # type: ignore[no-any-return]
 
