@@ -70,6 +70,8 @@ class WritableFile : public File {
   virtual void reserve(std::uint64_t offset, std::uint64_t bytes) = 0;
   // Returns once the contents are on the disk.
   virtual void sync() = 0;
+  // Where this user's other processes on this machine find it while it is open. Empty if they cannot.
+  virtual std::string shared_address() const { return {}; }
 };
 
 enum class FileKind : std::uint8_t { kMissing, kBrokenLink, kFile, kFolder, kOther };

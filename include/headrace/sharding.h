@@ -52,9 +52,10 @@ class RoundProtocol {
   // The unit last used, and those expected after it, up to about `most_values` in all.
   std::vector<std::size_t> expected_units(std::int64_t most_values) const;
 
-  // `call` describes a collective wait. Only its first 96 bytes are shown in errors, but all are compared.
+  // `call` describes a collective wait. Only its first 96 bytes are shown in errors, but all are compared. A unit
+  // that any rank has `deleted` is not gathered: ranks collect their garbage at different times.
   std::vector<std::byte> post(Waiting waiting, const std::string& call, std::span<const std::size_t> gathers,
-                              std::span<const std::size_t> reductions) const;
+                              std::span<const std::size_t> reductions, std::span<const std::size_t> deleted = {}) const;
   // Takes all the messages, one after another in rank order. Throws HeadraceError, on every rank alike, if ranks are
   // waiting in different calls.
   Round decide(std::span<const std::byte> messages) const;

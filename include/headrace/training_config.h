@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -9,6 +10,13 @@
 #include "headrace/optimizer.h"
 
 namespace headrace {
+
+// Where parameters, or gradients and the optimizer's state, rest.
+struct OffloadTarget {
+  enum Place : std::uint8_t { kDevice, kHost, kDisk };  // On a CPU the first two are the same.
+  Place place = kDevice;
+  std::filesystem::path folder;  // Empty for a temporary one.
+};
 
 struct TrainingConfig {
   std::int64_t micro_batch = 1;
@@ -29,10 +37,20 @@ struct TrainingConfig {
   std::string torch_optimizer;  // Any other optimizer's name, with its "params" as JSON.
   std::string torch_optimizer_params = "{}";
   std::optional<Schedule> schedule;
+
+  OffloadTarget offload_parameters;
+  OffloadTarget offload_optimizer;
+  std::string budget;  // The memory of each rank for what is on a disk, as parse_size reads it. Empty for the default.
+};
+
+// These take precedence over the configuration. A budget sends to the disk all that it does not place elsewhere.
+struct OffloadArguments {
+  std::string budget;
+  std::filesystem::path offload_dir;
 };
 
 // Throws ArgumentError, naming the key, for a value that is wrong and for a key that is unknown or would change the
 // result and is not supported. "auto" stands for the default.
-TrainingConfig parse_training_config(std::string_view json, int world_size);
+TrainingConfig parse_training_config(std::string_view json, int world_size, const OffloadArguments& arguments = {});
 
 }  // namespace headrace

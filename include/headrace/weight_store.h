@@ -174,6 +174,12 @@ class WeightStore {
   // The same, with the values of a weight of any store, converted to `layout.format`. The shapes must be equal.
   Conversion add_converted(WeightLayout layout, const Weight& source, const Execution& execution);
 
+  // The same, with the values of `source` in `layout.format`, which has no scales, after `edit` has had each run of
+  // them that lies in [first, end). So the weight need not fit in the budget.
+  using Edit = std::function<void(std::int64_t first, std::span<std::byte> values)>;
+  Weight add_edited(WeightLayout layout, const Weight& source, std::int64_t first, std::int64_t end, const Edit& edit,
+                    const Execution& execution);
+
   // Chooses the resident set now, and reads it. Optional: operations do both as they go.
   void load_resident(const Progress& progress = {});
 

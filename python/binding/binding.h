@@ -11,6 +11,8 @@ void bind_base(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_checkpoint_io(nb::module_& module);
 void bind_device_map(nb::module_& module);
+void bind_offload(nb::module_& module);
+void bind_ranks(nb::module_& module);
 void bind_residency(nb::module_& module);
 void bind_training(nb::module_& module);
 void bind_weight_store(nb::module_& module);

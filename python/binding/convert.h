@@ -4,6 +4,7 @@
 #include <nanobind/ndarray.h>
 
 #include <cstddef>
+#include <memory>
 #include <span>
 
 #include "binding.h"
@@ -15,6 +16,8 @@ namespace headrace::binding {
 // not looked at, since older PyTorch releases cannot export every type: a DType is passed beside it.
 using Buffer = nb::ndarray<nb::c_contig, nb::device::cpu>;
 
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
 inline std::span<std::byte> bytes_of(const Buffer& buffer) {
   return {static_cast<std::byte*>(buffer.data()), buffer.nbytes()};
 }
@@ -22,6 +25,14 @@ inline std::span<std::byte> bytes_of(const Buffer& buffer) {
 // The engine's memory as a memoryview. `owner` keeps it alive; without one it is good only during a callback.
 inline nb::object memory_view(const void* data, std::size_t bytes, nb::handle owner = {}) {
   return nb::ndarray<nb::memview, std::uint8_t>(const_cast<void*>(data), {bytes}, owner).cast(nb::rv_policy::reference);
+}
+
+// A Python object that the engine may let go of without the GIL.
+inline std::shared_ptr<nb::object> shared_object(nb::object object) {
+  return {new nb::object(std::move(object)), [](nb::object* held) {
+            const nb::gil_scoped_acquire gil;
+            delete held;
+          }};
 }
 
 // Runs Python's signal handlers, so that Ctrl-C stops a long call. Needs no GIL.

@@ -45,4 +45,6 @@ NB_MODULE(_engine, module) {
   bind_weight_store(module);
   bind_checkpoint_io(module);
   bind_training(module);
+  bind_offload(module);
+  bind_ranks(module);
 }

@@ -1,37 +1,16 @@
-// optimizer.h, sharding.h and training_config.h.
+// optimizer.h and training_config.h.
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 
 #include "binding.h"
-#include "convert.h"
-#include "headrace/error.h"
-#include "headrace/sharding.h"
 #include "headrace/training_config.h"
 
 namespace headrace::binding {
 namespace {
 
 using namespace nb::literals;
-using Units = std::vector<std::size_t>;
-
-std::span<float> floats_of(const Buffer& buffer) {
-  return {static_cast<float*>(buffer.data()), buffer.nbytes() / sizeof(float)};
-}
-
-void step(const Buffer& weights, const Buffer& gradients, const Buffer& first, const Buffer& second,
-          const std::optional<Buffer>& narrow, DType dtype, const AdamSettings& settings, std::int64_t number,
-          float factor, int threads) {
-  if (narrow && narrow->nbytes() != floats_of(weights).size() * element_bytes(dtype)) {
-    throw ArgumentError("The narrow copy of a slice has the wrong size. Check its shape.");
-  }
-  const nb::gil_scoped_release released;
-  adam_step({floats_of(weights), floats_of(gradients), floats_of(first), floats_of(second),
-             narrow ? narrow->data() : nullptr, dtype},
-            settings, number, factor, threads);
-}
 
 void bind_optimizer(nb::module_& module) {
   nb::class_<AdamSettings>(module, "AdamSettings")
@@ -43,12 +22,6 @@ void bind_optimizer(nb::module_& module) {
       .def_ro("weight_decay", &AdamSettings::weight_decay)
       .def_ro("decoupled_decay", &AdamSettings::decoupled_decay)
       .def_ro("bias_correction", &AdamSettings::bias_correction);
-  module.def("adam_step", &step, "weights"_a, "gradients"_a, "first_moments"_a, "second_moments"_a, "narrow"_a.none(),
-             "narrow_dtype"_a, "settings"_a, "step"_a, "gradient_factor"_a, "threads"_a);
-  module.def(
-      "sum_of_squares", [](const Buffer& values, int threads) { return sum_of_squares(floats_of(values), threads); },
-      "values"_a, "threads"_a);
-  module.def("gradient_factor", &gradient_factor, "sum_of_squares"_a, "scale"_a, "clipping"_a);
   nb::class_<LossScaler>(module, "LossScaler")
       .def_rw("scale", &LossScaler::scale)
       .def_rw("good_steps", &LossScaler::good_steps)
@@ -60,6 +33,10 @@ void bind_optimizer(nb::module_& module) {
 }
 
 void bind_config(nb::module_& module) {
+  nb::enum_<OffloadTarget::Place>(module, "Place")
+      .value("device", OffloadTarget::kDevice)
+      .value("host", OffloadTarget::kHost)
+      .value("disk", OffloadTarget::kDisk);
   nb::class_<TrainingConfig>(module, "TrainingConfig")
       .def_ro("micro_batch", &TrainingConfig::micro_batch)
       .def_ro("accumulation_steps", &TrainingConfig::accumulation_steps)
@@ -75,50 +52,17 @@ void bind_config(nb::module_& module) {
       .def_ro("adam", &TrainingConfig::adam)
       .def_ro("torch_optimizer", &TrainingConfig::torch_optimizer)
       .def_ro("torch_optimizer_params", &TrainingConfig::torch_optimizer_params)
-      .def_ro("schedule", &TrainingConfig::schedule);
-  module.def("parse_training_config", &parse_training_config, "json"_a, "world_size"_a);
-}
-
-void bind_sharding(nb::module_& module) {
-  module.def("owned_range", &owned_range, "shape"_a, "rank"_a, "world_size"_a);
-  nb::enum_<Waiting>(module, "Waiting")
-      .value("nothing", Waiting::kNothing)
-      .value("forward", Waiting::kForward)
-      .value("backward", Waiting::kBackward)
-      .value("collective", Waiting::kCollective)
-      .value("exit", Waiting::kExit);
-  nb::class_<Round::Exchange>(module, "Exchange")
-      .def_ro("unit", &Round::Exchange::unit)
-      .def_ro("ranks", &Round::Exchange::ranks);
-  nb::class_<Round>(module, "Round")
-      .def_ro("gathers", &Round::gathers)
-      .def_ro("reductions", &Round::reductions)
-      .def_ro("may_go_on", &Round::may_go_on);
-  nb::class_<RoundProtocol>(module, "RoundProtocol")
-      .def(nb::init<int, int>(), "rank"_a, "world_size"_a)
-      .def("add_unit", &RoundProtocol::add_unit, "values"_a)
-      .def("note_use", &RoundProtocol::note_use, "unit"_a)
-      .def("expected_units", &RoundProtocol::expected_units, "most_values"_a)
-      .def(
-          "post",
-          [](const RoundProtocol& protocol, Waiting waiting, const std::string& call, const Units& gathers,
-             const Units& reductions) {
-            const std::vector<std::byte> message = protocol.post(waiting, call, gathers, reductions);
-            return nb::bytes(message.data(), message.size());
-          },
-          "waiting"_a, "call"_a, "gathers"_a, "reductions"_a)
-      .def(
-          "decide",
-          [](const RoundProtocol& protocol, const Buffer& messages) { return protocol.decide(bytes_of(messages)); },
-          "messages"_a);
-  nb::class_<SharedMemory>(module, "SharedMemory")
-      .def(nb::init<std::size_t>(), "bytes"_a)
-      .def(nb::init<const std::string&, std::size_t>(), "address"_a, "bytes"_a)
-      .def("address", &SharedMemory::address)
-      .def("stop_offering", &SharedMemory::stop_offering)
-      .def("memory", [](const SharedMemory& shared) {
-        return memory_view(shared.bytes().data(), shared.bytes().size(), nb::find(shared));
-      });
+      .def_ro("schedule", &TrainingConfig::schedule)
+      .def_prop_ro("parameters_place", [](const TrainingConfig& config) { return config.offload_parameters.place; })
+      .def_prop_ro("optimizer_place", [](const TrainingConfig& config) { return config.offload_optimizer.place; })
+      .def_rw("budget", &TrainingConfig::budget);
+  module.def(
+      "parse_training_config",
+      [](std::string_view json, int world_size, const std::string& budget,
+         const std::optional<std::filesystem::path>& offload_dir) {
+        return parse_training_config(json, world_size, {budget, offload_dir.value_or("")});
+      },
+      "json"_a, "world_size"_a, "budget"_a, "offload_dir"_a.none());
 }
 
 }  // namespace
@@ -126,7 +70,6 @@ void bind_sharding(nb::module_& module) {
 void bind_training(nb::module_& module) {
   bind_optimizer(module);
   bind_config(module);
-  bind_sharding(module);
 }
 
 }  // namespace headrace::binding

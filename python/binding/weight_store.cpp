@@ -16,7 +16,6 @@ namespace headrace::binding {
 namespace {
 
 using namespace nb::literals;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // Calls `callback(x, weight, y, out_in)`, where each matrix is (memory, rows, columns, row stride).
 class PythonGemm final : public Gemm {
@@ -147,6 +146,17 @@ void bind_weight_store(nb::module_& module) {
             return std::pair(conversion.weight, conversion.clamped);
           },
           "layout"_a, "source"_a, "threads"_a, WithoutGil())
+      .def(
+          "add_edited",
+          [](WeightStore& store, const WeightLayout& layout, const Weight& source, std::int64_t first, std::int64_t end,
+             const nb::callable& edit, int threads) {
+            const auto call = [&](std::int64_t from, std::span<std::byte> values) {
+              const nb::gil_scoped_acquire gil;
+              edit(from, memory_view(values.data(), values.size()));
+            };
+            return store.add_edited(layout, source, first, end, call, on(threads));
+          },
+          "layout"_a, "source"_a, "first"_a, "end"_a, "edit"_a, "threads"_a, WithoutGil())
       .def(
           "load_resident", [](WeightStore& store, nb::handle progress) { store.load_resident(progress_to(progress)); },
           "progress"_a = nb::none(), WithoutGil())

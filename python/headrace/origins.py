@@ -48,6 +48,11 @@ class Origin:
         return origin
 
     @staticmethod
+    def of_weight(weight: engine.Weight, extents: list[engine.Extent] | None = None) -> "Origin":
+        layout = weight.layout
+        return Origin(torch.Size(layout.shape), layout.format, extents, lambda: weight)
+
+    @staticmethod
     def of_tensor(tensor: torch.Tensor) -> "Origin":
         return Origin.computed(tensor.shape, tensor.dtype, lambda: tensor)
 

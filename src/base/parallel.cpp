@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <csignal>
 #include <exception>
 #include <thread>
 
@@ -61,6 +62,12 @@ void run_while_others_sleep(const std::function<void()>& work) {
     });
     work();
   });
+}
+
+void leave_signals_to_other_threads() {
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);
 }
 
 int usable_cores() {

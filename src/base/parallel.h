@@ -14,6 +14,9 @@ void run_in_parallel(int parts, const std::function<void(int part)>& work);
 // run on this thread alone.
 void run_while_others_sleep(const std::function<void()>& work);
 
+// For the engine's own threads, so that the front end's handlers run on the threads that expect them.
+void leave_signals_to_other_threads();
+
 // The number of cores that this process may run on.
 int usable_cores();
 

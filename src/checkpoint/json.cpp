@@ -210,6 +210,16 @@ class IndexReader final : public Reader {
   std::unordered_map<std::string, const std::vector<std::string>*> homes_;
 };
 
+std::string json_string(const std::string& text, bool ascii_only = false) {
+  try {
+    return Json(text).dump(-1, ' ', ascii_only);
+  } catch (const Json::type_error&) {
+    throw ArgumentError(fmt::format("{} is not UTF-8, as safetensors requires. Rename it.", in_quotes(text)));
+  }
+}
+
+}  // namespace
+
 // Windows PowerShell and Notepad's "Unicode" save UTF-16. Other characters than ASCII can only be inside strings, where
 // JSON's escapes are UTF-16 too.
 std::optional<std::string> json_from_utf16(std::string_view text) {
@@ -223,16 +233,6 @@ std::optional<std::string> json_from_utf16(std::string_view text) {
   }
   return ascii;
 }
-
-std::string json_string(const std::string& text, bool ascii_only = false) {
-  try {
-    return Json(text).dump(-1, ' ', ascii_only);
-  } catch (const Json::type_error&) {
-    throw ArgumentError(fmt::format("{} is not UTF-8, as safetensors requires. Rename it.", in_quotes(text)));
-  }
-}
-
-}  // namespace
 
 Header parse_header_json(std::string_view text, std::string_view label) {
   HeaderReader reader(label);

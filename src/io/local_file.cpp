@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <sys/uio.h>
 
 #include <atomic>
@@ -167,7 +168,8 @@ class ReadOnlyFile final : public File {
 
 class OwnFile final : public WritableFile {
  public:
-  OwnFile(Descriptor descriptor, fs::path path) : path_(std::move(path)), descriptors_(std::move(descriptor), O_RDWR) {}
+  OwnFile(Descriptor descriptor, fs::path path, int access)
+      : path_(std::move(path)), descriptors_(std::move(descriptor), access) {}
 
   const fs::path& path() const override { return path_; }
   std::uint64_t size_bytes() const override { return 0; }
@@ -190,6 +192,13 @@ class OwnFile final : public WritableFile {
     }
   }
   void reserve(std::uint64_t offset, std::uint64_t bytes) override {
+    // A claim that fails would first take all there is from other programs.
+    struct statvfs disk{};
+    if (::fstatvfs(descriptors_.buffered(), &disk) == 0 && disk.f_blocks > 0 && bytes > disk.f_bfree * disk.f_frsize) {
+      throw_file_error(fmt::format("find {} of space, with {} free, for", format_size(bytes),
+                                   format_size(disk.f_bfree * disk.f_frsize)),
+                       path_, ENOSPC);
+    }
     const auto allocate = [&] {
       return ::fallocate(descriptors_.buffered(), 0, static_cast<off_t>(offset), static_cast<off_t>(bytes));
     };
@@ -200,6 +209,9 @@ class OwnFile final : public WritableFile {
   void sync() override {
     if (retry_interrupted([&] { return ::fsync(descriptors_.buffered()); }) != 0)
       throw_file_error("sync", path_, errno);
+  }
+  std::string shared_address() const override {
+    return fmt::format("/proc/{}/fd/{}", ::getpid(), descriptors_.buffered());
   }
 
  private:
@@ -215,7 +227,14 @@ std::shared_ptr<File> open_local_file(const fs::path& path) {
 }
 
 std::shared_ptr<WritableFile> adopt_writable_file(Descriptor descriptor, fs::path path) {
-  return std::make_shared<OwnFile>(std::move(descriptor), std::move(path));
+  return std::make_shared<OwnFile>(std::move(descriptor), std::move(path), O_RDWR);
+}
+
+std::shared_ptr<File> open_shared_file(const std::string& address) {
+  Descriptor descriptor(retry_interrupted([&] { return ::open(address.c_str(), O_RDONLY | O_CLOEXEC); }));
+  if (descriptor) return std::make_shared<OwnFile>(std::move(descriptor), "another rank's offload file", O_RDONLY);
+  throw CheckpointError(fmt::format("Cannot open another rank's offload file: {}. Set HEADRACE_SHARED_MEMORY=0.",
+                                    std::generic_category().message(errno)));
 }
 
 }  // namespace headrace

@@ -34,7 +34,8 @@ class UseOrder {
 
   // Whether anything has ever followed this use.
   bool has_seen_past(const Use& use) const { return after_one_.contains(use); }
-  // Empty if nothing has followed yet, or if the last guess here was wrong.
+  // Empty if nothing has followed yet, or if the last guess here was wrong. A first step against the order is
+  // taken for the start of a backward pass.
   std::optional<Use> predict(const RecentUses& recent) const;
 
  private:
@@ -46,6 +47,7 @@ class UseOrder {
   RecentUses recent_;
   std::map<Use, Guess> after_one_;
   std::map<RecentUses, Guess> after_two_;
+  std::map<Use, Use> first_before_;  // What came before each use the first time.
 };
 
 }  // namespace headrace

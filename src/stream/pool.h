@@ -80,6 +80,8 @@ class Pool {
    private:
     Pool& pool_;
   };
+  // Whether this thread is in such a stretch. It must not wait for others then, which may be waiting for it.
+  static bool is_in_scope();
   // The memory of one operation's leases.
   struct Grant {
     std::vector<Block> blocks;  // Empty where the panel was lent.

@@ -1,9 +1,7 @@
 // Reading ahead: what is expected next, and the threads that fetch it.
-#include <pthread.h>
-
 #include <algorithm>
-#include <csignal>
 
+#include "base/parallel.h"
 #include "stream/pool.h"
 #include "stream/sources.h"
 
@@ -15,12 +13,6 @@ constexpr std::size_t kReaders = 8;
 constexpr int kMostUsesAhead = 64;
 
 bool is_predictable(const WeightState& weight) { return weight.layout.use != WeightUse::kRouted; }
-
-void leave_signals_to_other_threads() {
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);
-}
 
 }  // namespace
 

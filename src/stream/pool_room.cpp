@@ -29,6 +29,8 @@ Pool::Scope::~Scope() {
   pool_.changed_.notify_all();
 }
 
+bool Pool::is_in_scope() { return scopes_on_this_thread > 0; }
+
 void Pool::wait(Lock& lock, Interrupts& interrupts) {
   changed_.wait_for(lock, Interrupts::kInterval);
   if (!interrupts.is_due()) return;

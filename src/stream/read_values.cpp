@@ -5,8 +5,11 @@
 
 #include <algorithm>
 #include <atomic>
+#include <future>
 #include <numeric>
 
+#include "base/on_exit.h"
+#include "base/parallel.h"
 #include "headrace/error.h"
 #include "headrace/text.h"
 #include "kernels/stored_matrix.h"
@@ -15,37 +18,66 @@
 namespace headrace {
 namespace {
 
+using Clock = detail::Interrupts::Clock;
 using detail::Rows;
 using detail::WeightState;
 
 // Reading past this many unwanted bytes costs less than another request.
 constexpr std::uint64_t kLargestGapBytes = 16 * kKiB;
+constexpr std::chrono::microseconds kSlowLookUp{60};
+constexpr std::size_t kMostHelpers = 31;
 
 void gather_single_rows(WeightState& weight, std::span<const std::int64_t> indices, std::byte* destination, DType dtype,
                         const Execution& execution) {
   std::vector<std::size_t> order(indices.size());
   std::iota(order.begin(), order.end(), 0);
   std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) { return indices[a] < indices[b]; });
+  std::vector<std::size_t> starts;  // In `order`, of the runs that are read together.
+  for (std::size_t i = 0; i < order.size(); ++i) {
+    const std::int64_t row = indices[order[i]];
+    const std::int64_t before = i == 0 ? -1 : indices[order[i - 1]];
+    const bool joins = i > 0 && weight.panel_of(row) == weight.panel_of(before) &&
+                       (row == before || (row - before - 1) * weight.row_bytes <= kLargestGapBytes);
+    if (!joins) starts.push_back(i);
+  }
+  const std::size_t runs = starts.size();
+  starts.push_back(order.size());
+
   const std::int64_t entry_bytes = weight.columns * element_bytes(dtype);
-  detail::Interrupts interrupts(execution.check_interrupt);
-  for (std::size_t begin = 0, end = 0; begin < order.size(); begin = end) {
-    const std::int64_t first_row = indices[order[begin]];
-    detail::Panel& panel = weight.panels[weight.panel_of(first_row)];
-    std::int64_t end_row = first_row + 1;
-    for (; end < order.size(); ++end) {
-      const std::int64_t row = indices[order[end]];
-      if (row >= panel.first_row + panel.rows) break;
-      if (row > end_row && (row - end_row) * weight.row_bytes > kLargestGapBytes) break;
-      end_row = row + 1;
+  std::atomic<std::size_t> next = 0;
+  const auto take_next = [&](detail::Interrupts& interrupts) {
+    const std::size_t run = next++;
+    if (run >= runs) return false;
+    const std::int64_t first_row = indices[order[starts[run]]];
+    const std::int64_t end_row = indices[order[starts[run + 1] - 1]] + 1;
+    weight.pool->look_up(weight.panels[weight.panel_of(first_row)], first_row, end_row, interrupts,
+                         [&](const Rows& rows) {
+                           for (std::size_t i = starts[run]; i < starts[run + 1]; ++i) {
+                             const std::int64_t row = indices[order[i]] - first_row;
+                             gather_rows(rows.matrix, {&row, 1}, destination + order[i] * entry_bytes, dtype, 1);
+                           }
+                         });
+    return true;
+  };
+  const auto help = [&] {
+    leave_signals_to_other_threads();
+    const std::function<void()> never;
+    for (detail::Interrupts none(never); take_next(none);) {
     }
-    weight.pool->look_up(panel, first_row, end_row, interrupts, [&](const Rows& rows) {
-      for (std::size_t i = begin; i < end; ++i) {
-        const std::int64_t row = indices[order[i]] - first_row;
-        gather_rows(rows.matrix, {&row, 1}, destination + order[i] * entry_bytes, dtype, 1);
-      }
-    });
+  };
+  std::vector<std::future<void>> helpers;
+  const OnExit stop([&] { next = runs; });
+  detail::Interrupts interrupts(execution.check_interrupt);
+  for (auto start = Clock::now(); take_next(interrupts); start = Clock::now()) {
+    // Each wait for the disk calls for another reader, since small reads cost their latency and not their size.
+    const bool is_slow = Clock::now() - start > kSlowLookUp && !detail::Pool::is_in_scope();
+    if (is_slow && helpers.size() < kMostHelpers && next + 2 * helpers.size() + 4 < runs) {
+      for (std::size_t more = helpers.size() + 1; more > 0; --more)
+        helpers.push_back(std::async(std::launch::async, help));
+    }
     interrupts.poll();
   }
+  for (std::future<void>& helper : helpers) helper.get();
 }
 
 }  // namespace

@@ -131,6 +131,24 @@ Conversion WeightStore::add_converted(WeightLayout layout, const Weight& source,
   return {std::move(weight), clamped};
 }
 
+Weight WeightStore::add_edited(WeightLayout layout, const Weight& source, std::int64_t first, std::int64_t end,
+                               const Edit& edit, const Execution& execution) {
+  if (layout.shape != source.layout().shape || layout.format.scaled) {
+    throw ArgumentError(
+        fmt::format("An edit of {} keeps its shape and has no scales. Correct the layout.", in_quotes(layout.name)));
+  }
+  const DType dtype = layout.format.dtype;
+  const std::int64_t columns = row_length(layout.shape);
+  const int width = element_bytes(dtype);
+  return add(std::move(layout), [&](std::int64_t first_row, std::int64_t rows, std::span<std::byte> target) {
+    const std::int64_t start = first_row * columns;
+    source.read(start, rows * columns, target.data(), dtype, execution);
+    const std::int64_t from = std::max(first, start);
+    const std::int64_t count = std::min(end, start + rows * columns) - from;
+    if (count > 0) edit(from, target.subspan((from - start) * width, count * width));
+  });
+}
+
 void WeightStore::load_resident(const Progress& progress) { pool_->load_resident(progress); }
 
 StoreStats WeightStore::stats() const { return pool_->stats(); }

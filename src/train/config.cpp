@@ -61,25 +61,50 @@ void read_precision(ConfigSection& root, TrainingConfig& config) {
   fp16.finish("", "consecutive_hysteresis fp16_master_weights_and_grads");
 }
 
-void read_sharding(ConfigSection zero, TrainingConfig& config) {
-  config.stage = static_cast<int>(zero.count("stage", 0, 3).value_or(0));
+OffloadTarget read_target(ConfigSection section, bool usually_on_disk, const OffloadArguments& arguments) {
+  const std::string device = section.text("device", usually_on_disk ? "nvme" : "none");
+  if (device != "none" && device != "cpu" && device != "nvme")
+    section.refuse("device", "is wrong. Use 'nvme', 'cpu' or 'none'");
+  const std::string folder = section.text("nvme_path");
+  section.finish(
+      "pin_memory buffer_count buffer_size max_in_cpu pipeline pipeline_read pipeline_write fast_init ratio");
+  return {device == "nvme"  ? OffloadTarget::kDisk
+          : device == "cpu" ? OffloadTarget::kHost
+                            : OffloadTarget::kDevice,
+          arguments.offload_dir.empty() ? std::filesystem::path(folder) : arguments.offload_dir};
+}
+
+void read_offload(ConfigSection& zero, const OffloadArguments& arguments, TrainingConfig& config) {
+  config.budget = zero.size("budget");
+  if (!arguments.budget.empty()) {
+    parse_size(arguments.budget, 0);
+    config.budget = arguments.budget;
+  }
+  const auto stage = zero.count("stage", 0, 3);
+  const bool has_budget = !config.budget.empty();
+  config.offload_parameters =
+      read_target(zero.section("offload_param"), has_budget && stage.value_or(3) == 3, arguments);
+  config.offload_optimizer = read_target(zero.section("offload_optimizer"), has_budget, arguments);
+  if (zero.take("cpu_offload") == true && config.offload_optimizer.place == OffloadTarget::kDevice) {
+    config.offload_optimizer.place = OffloadTarget::kHost;
+  }
+  const bool streams = config.offload_parameters.place == OffloadTarget::kDisk;
+  config.stage = static_cast<int>(stage.value_or(streams ? 3 : 0));
+  if (streams && config.stage < 3)
+    zero.refuse("offload_param", "needs stage 3. Set the stage, or offload the optimizer alone");
+}
+
+void read_sharding(ConfigSection zero, const OffloadArguments& arguments, TrainingConfig& config) {
+  read_offload(zero, arguments, config);
   config.reduce_bucket = std::min(zero.count("reduce_bucket_size").value_or(kLargestBucket), kLargestBucket);
   const auto prefetch = zero.number("stage3_prefetch_bucket_size").value_or(kLargestBucket);
   const auto live = zero.number("stage3_max_live_parameters").value_or(kLargestBucket);
   config.gather_bucket = static_cast<std::int64_t>(std::min({prefetch, live, double{kLargestBucket}}));
-  config.persistence_threshold = zero.count("stage3_param_persistence_threshold").value_or(100'000);
-  for (const char* name : {"offload_param", "offload_optimizer"}) {
-    ConfigSection offload = zero.section(name);
-    const std::string device = offload.text("device", "none");
-    // Training runs on the CPU, so that is where everything is already.
-    if (device != "none" && device != "cpu") offload.refuse("device", "is not supported. Use 'cpu' or 'none'");
-    offload.finish(
-        "nvme_path pin_memory buffer_count buffer_size max_in_cpu pipeline pipeline_read pipeline_write fast_init "
-        "ratio");
-  }
+  // What stays whole is outside the budget, and a store keeps small weights first anyway.
+  const bool streams = config.offload_parameters.place == OffloadTarget::kDisk;
+  config.persistence_threshold = zero.count("stage3_param_persistence_threshold").value_or(streams ? 0 : 100'000);
   zero.finish(
-      "allgather_bucket_size allgather_partitions contiguous_gradients cpu_offload cpu_offload_param "
-      "cpu_offload_params "
+      "allgather_bucket_size allgather_partitions contiguous_gradients cpu_offload_param cpu_offload_params "
       "cpu_offload_use_pin_memory elastic_checkpoint gather_16bit_weights_on_model_save ignore_unused_parameters "
       "leaf_module legacy_stage1 load_from_fp32_weights log_trace_cache_warnings memory_efficient_linear "
       "mics_hierarchical_params_gather mics_shard_size overlap_comm override_module_apply pipeline_loading_checkpoint "
@@ -152,7 +177,7 @@ void read_schedule(ConfigSection scheduler, TrainingConfig& config) {
 
 }  // namespace
 
-TrainingConfig parse_training_config(std::string_view json, int world_size) {
+TrainingConfig parse_training_config(std::string_view json, int world_size, const OffloadArguments& arguments) {
   if (world_size < 1) throw ArgumentError("A job needs at least one rank. Check WORLD_SIZE.");
   ConfigSection root(parse_json(json), "");
   TrainingConfig config;
@@ -160,7 +185,7 @@ TrainingConfig parse_training_config(std::string_view json, int world_size) {
   config.gradient_clipping = root.number("gradient_clipping").value_or(config.gradient_clipping);
   config.drops_last_batch = root.flag("dataloader_drop_last");
   read_precision(root, config);
-  read_sharding(root.section("zero_optimization"), config);
+  read_sharding(root.section("zero_optimization"), arguments, config);
   read_optimizer(root.section("optimizer"), config);
   read_schedule(root.section("scheduler"), config);
   // Gradients are summed in float32 whatever the keys on their type say, which is never less exact.

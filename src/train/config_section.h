@@ -57,6 +57,19 @@ class ConfigSection {
     refuse(key, fmt::format("is {}. Give a string", shown(value)));
   }
 
+  // As text for parse_size. Empty if it is absent.
+  std::string size(const std::string& key) {
+    const Json value = take(key);
+    if (value.is_null()) return "";
+    std::string text = value.is_string() ? value.get<std::string>() : value.dump();
+    try {
+      parse_size(text, 0);
+    } catch (const ArgumentError&) {
+      refuse(key, fmt::format("is {}. Give a size, such as \"256MB\"", shown(value)));
+    }
+    return text;
+  }
+
   ConfigSection section(const std::string& key) {
     Json value = take(key);
     if (!value.is_null() && !value.is_object()) refuse(key, fmt::format("is {}. Give an object", shown(value)));

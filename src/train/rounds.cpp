@@ -15,6 +15,7 @@ namespace {
 
 constexpr std::byte kGather{1};
 constexpr std::byte kReduce{2};
+constexpr std::byte kDeleted{4};
 
 // A message is this, and then a byte for each unit.
 struct Head {
@@ -95,7 +96,8 @@ std::vector<std::size_t> RoundProtocol::expected_units(std::int64_t most_values)
 
 std::vector<std::byte> RoundProtocol::post(Waiting waiting, const std::string& call,
                                            std::span<const std::size_t> gathers,
-                                           std::span<const std::size_t> reductions) const {
+                                           std::span<const std::size_t> reductions,
+                                           std::span<const std::size_t> deleted) const {
   Head head;
   std::memset(&head, 0, sizeof head);
   head.call_hash = std::hash<std::string>()(call);
@@ -105,6 +107,7 @@ std::vector<std::byte> RoundProtocol::post(Waiting waiting, const std::string& c
   std::memcpy(message.data(), &head, sizeof head);
   for (const std::size_t unit : gathers) message.at(sizeof head + unit) |= kGather;
   for (const std::size_t unit : reductions) message.at(sizeof head + unit) |= kReduce;
+  for (const std::size_t unit : deleted) message.at(sizeof head + unit) |= kDeleted;
   return message;
 }
 
@@ -122,13 +125,16 @@ Round RoundProtocol::decide(std::span<const std::byte> messages) const {
 
   Round round{{}, {}, heads[rank_].waiting == earliest.waiting};
   for (std::size_t unit = 0; unit < values_.size(); ++unit) {
-    for (const auto& [flag, exchanges] : {std::pair(kGather, &round.gathers), {kReduce, &round.reductions}}) {
+    const auto ranks_with = [&](std::byte flag) {
       std::vector<int> ranks;
       for (int rank = 0; rank < world_size_; ++rank) {
         if ((messages[rank * message_bytes() + sizeof(Head) + unit] & flag) == flag) ranks.push_back(rank);
       }
-      if (!ranks.empty()) exchanges->push_back({unit, std::move(ranks)});
-    }
+      return ranks;
+    };
+    if (auto ranks = ranks_with(kGather); !ranks.empty() && ranks_with(kDeleted).empty())
+      round.gathers.push_back({unit, std::move(ranks)});
+    if (auto ranks = ranks_with(kReduce); !ranks.empty()) round.reductions.push_back({unit, std::move(ranks)});
   }
   return round;
 }

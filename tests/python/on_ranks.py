@@ -125,7 +125,7 @@ def stages():
     assert engine.global_steps == 3
     assert engine.module.head.weight is engine.module.table.weight
     assert engine.module.table.weight.ds_tensor.numel() <= math.ceil(17 / SIZE) * 13
-    assert not any(shard.weight for shard in engine._shards)
+    assert not any(shard.native.is_gathered for shard in engine._shards)
 
 
 def recomputation():
@@ -234,6 +234,40 @@ def streamed():
     engine = start(model)
     train(engine, range(2))
     assert_same(model, reference(2))
+
+
+def on_disk(parameters="nvme", optimizer="nvme", stage=3, **more):
+    settings = config(stage, **more)
+    places = {"offload_param": parameters, "offload_optimizer": optimizer}
+    settings["zero_optimization"] |= {k: {"device": v, "nvme_path": str(FOLDER / "disk")} for k, v in places.items()}
+    settings["zero_optimization"]["budget"] = "128KiB"
+    return settings
+
+
+def offloaded():
+    for places in (("nvme", "nvme"), ("nvme", "cpu"), ("cpu", "nvme"), ("none", "nvme", 2), ("none", "nvme", 0)):
+        engine = start(build(reentrant=False), config=on_disk(*places))
+        train(engine, range(6))
+        assert_same(engine.module, reference(6))
+        stats = headrace.stats(engine)
+        assert 0 < stats.peak_bytes <= stats.budget_bytes == 128 << 10
+        assert stats.bytes_written > 0
+    assert list((FOLDER / "disk").iterdir()) == []
+
+    engine = start(config=on_disk(bf16={"enabled": True}))
+    train(engine, range(4))
+    assert_same(engine.module, reference(4), 0.03)
+
+    with deepspeed.zero.Init(config_dict_or_path=on_disk()):
+        model = build()
+    engine = start(model, config=on_disk(), optimizer=torch.optim.AdamW(model.parameters(), **ADAM))
+    train(engine, range(2))
+    engine.save_checkpoint(FOLDER / "offloaded")
+    for settings in (on_disk(), config(0)):
+        engine = start(Model(), config=settings)
+        engine.load_checkpoint(FOLDER / "offloaded")
+        train(engine, range(2, 6))
+        assert_same(engine.module, reference(6))
 
 
 def saving():

@@ -11,6 +11,7 @@ from headrace._native import DTypeLike, PathLike, Size, engine, storage_argument
 from headrace.checkpoints.writing import Outgoing, split_ties, write
 from headrace.errors import ArgumentError
 from headrace.loading.conventions import conventions_of
+from headrace.streaming.cells import CellView
 from headrace.streaming.install import sensitivity_of
 from headrace.streaming.loans import state_with_values
 
@@ -62,14 +63,20 @@ def save(
         names = [name, *(alias for alias, home in ties.items() if home == name)]
         sensitivities[id(tensor)] = sensitivity_of(model, names, name in buffers or conventions.is_kept_wide(name))
     tensors, ties = conventions.for_saving(unique, ties)
-    outgoing = {name: Outgoing.of(tensor, as_stored=True) for name, tensor in tensors.items()}
+    # Partly in scaled fp8, a checkpoint would be neither small nor readable by other libraries.
+    cells = {name: tensor._cell for name, tensor in tensors.items() if isinstance(tensor, CellView)}
+    widens = storage is None and any(cell.left_fp8 for cell in cells.values())
+    scaled = {name for name, cell in cells.items() if cell.layout.format.scaled}
+    outgoing = {name: Outgoing.of(tensor, not (widens and name in scaled)) for name, tensor in tensors.items()}
     for name, each in outgoing.items():
         sensitivity = sensitivities.get(id(tensors[name]), engine.Sensitivity.none)
         each.format = engine.choose_storage(each.format, each.origin.shape, storage, sensitivity)
     companions = conventions.companions(_main_dtype(outgoing))
     write_all = functools.partial(write, folder, outgoing, max_shard_size, variant, conventions.stem, ties, companions)
     if ranks := _ranks_sharing(model):
-        ranks.on_the_first(write_all, "headrace.save")
+        from headrace.training.ranks import on_the_first
+
+        on_the_first(ranks, write_all, "headrace.save")
     else:
         write_all()
 
@@ -83,9 +90,17 @@ def save_pretrained(
     variant: str | None = None,
     **others: Any,
 ) -> None:
-    """Stands in for a library's own method, which would ask streamed weights for their addresses."""
+    """Stands in for a library's own method, which would hold a whole shard in memory, in the compute dtype.
+
+    That still saves adapters, and a `state_dict` that is passed.
+    """
     usual = {"safe_serialization": True, "save_original_format": True, "push_to_hub": False}
-    if unusual := [name for name, value in others.items() if value is not usual.get(name)]:
+    if unusual := [name for name, value in others.items() if name != "state_dict" and value is not usual.get(name)]:
         raise ArgumentError(f"A streamed model's save_pretrained does not take {unusual[0]}=. Leave it out.")
-    if is_main_process or _ranks_sharing(model):
+    if others.get("state_dict") is not None or getattr(model, "_hf_peft_config_loaded", False):
+        own: Any = type(model)
+        own.save_pretrained(
+            model, save_directory, is_main_process, max_shard_size=max_shard_size, variant=variant, **others
+        )
+    elif is_main_process or _ranks_sharing(model):
         save(model, save_directory, max_shard_size=max_shard_size, variant=variant)

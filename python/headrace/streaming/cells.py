@@ -3,7 +3,7 @@
 import itertools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch
@@ -32,6 +32,8 @@ def _gemm(x: _Matrix, weight: _Matrix, y: _Matrix, out_in: bool) -> None:
 class Cell:
     """The current values of one tensor and its views. Weights are immutable, so an edit puts a new one here."""
 
+    left_fp8 = False  # An edit has widened it.
+
     def __init__(self, store: engine.WeightStore, weight: engine.Weight, extents: list[engine.Extent] | None) -> None:
         self.store = store
         self._set(weight, extents)
@@ -43,21 +45,30 @@ class Cell:
 
     def _set(self, weight: engine.Weight, extents: list[engine.Extent] | None) -> None:
         """`extents` are where the weight rests, if that is outside the store."""
-        layout = weight.layout
-        self.weight, self.extents, self.layout = weight, extents, layout
-        self.shape = torch.Size(layout.shape)
+        self._weight, self.extents = weight, extents
+        self._describe(weight.layout)
+
+    def _describe(self, layout: engine.WeightLayout) -> None:
+        self.layout, self.shape, self.row_length = layout, torch.Size(layout.shape), engine.row_length(layout.shape)
         self.stored_dtype = torch_dtype(layout.format.dtype)
+
+    def current_weight(self) -> engine.Weight:
+        return self._weight
+
+    def meter(self) -> engine.WeightStore | engine.Offload:
+        """Whose figures are this weight's."""
+        return self.store
 
     def read(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
         flat = torch.empty(count, dtype=dtype, device=_CPU)
         if count:
-            self.weight.read(offset, buffer(flat), engine_dtype(dtype), torch.get_num_threads())
+            self.current_weight().read(offset, buffer(flat), engine_dtype(dtype), torch.get_num_threads())
         return flat
 
     def gather(self, indices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         rows = torch.empty((*indices.shape, *self.shape[1:]), dtype=dtype, device=_CPU)
         if rows.numel():
-            self.weight.gather(
+            self.current_weight().gather(
                 buffer(indices.long().contiguous()), buffer(rows), engine_dtype(dtype), torch.get_num_threads()
             )
         return rows
@@ -67,27 +78,39 @@ class Cell:
     ) -> torch.Tensor | None:
         """x @ view + bias, for any number of leading dimensions. None if the engine does not take the view."""
         view = engine.View(sizes, strides, offset)
-        if not self.weight.can_multiply(view):
+        weight = self.current_weight()
+        if not weight.can_multiply(view):
             return None
         x = x.contiguous()
         y = x.new_empty((*x.shape[:-1], sizes[1]))
         if bias is not None:
             bias = buffer((bias._values() if isinstance(bias, CellView) else bias).contiguous())
-        self.weight.multiply(
-            buffer(x), view, bias, buffer(y), ACTIVATION_DTYPES[x.dtype], torch.get_num_threads(), _gemm
-        )
+        weight.multiply(buffer(x), view, bias, buffer(y), ACTIVATION_DTYPES[x.dtype], torch.get_num_threads(), _gemm)
         return y
 
     def fork(self) -> "Cell":
         """A cell with the same values, at no cost, which later edits do not share."""
-        return Cell(self.store, self.weight, self.extents)
+        return Cell(self.store, self._weight, self.extents)
 
     def origin(self) -> Origin:
-        weight = self.weight
-        return Origin(self.shape, self.layout.format, self.extents, lambda: weight)
+        return Origin.of_weight(self._weight, self.extents)
 
     def write(self, values: torch.Tensor) -> None:
-        self._set(self.holding(values), None)
+        self._replace(self.holding(values))
+
+    def _replace(self, edited: engine.Weight) -> None:
+        self.left_fp8 |= self.layout.format.scaled
+        self._set(edited, None)
+
+    def edit(self, first: int, end: int, dtype: torch.dtype, change: Callable[[int, torch.Tensor], None]) -> None:
+        """`change` gets the values in [first, end) a few rows at a time, after the number of the first."""
+        old, new = self.layout, engine_dtype(dtype)
+        layout = engine.WeightLayout(old.name, old.shape, engine.StorageFormat(new), old.use, new)
+
+        def on_memory(at: int, memory: memoryview) -> None:
+            change(at, torch.frombuffer(memory, dtype=dtype))
+
+        self._replace(self.store.add_edited(layout, self._weight, first, end, on_memory, torch.get_num_threads()))
 
     def takes_in_place(self, values: torch.Tensor) -> bool:
         """Whether assigning these to `.data` writes to this cell, where it would otherwise make a new one."""
@@ -98,6 +121,19 @@ class Cell:
         origin, old = Origin.of_tensor(values), self.layout
         layout = engine.WeightLayout(old.name, origin.shape, origin.format, old.use, origin.format.dtype)
         return self.store.add_converted(layout, origin.open(), torch.get_num_threads())[0]
+
+
+class ChangingCell(Cell):
+    """Its values change where they rest, as training's do, so it has no one weight."""
+
+    def __init__(self, store: engine.WeightStore, layout: engine.WeightLayout) -> None:
+        self.store, self.extents = store, None
+        self._describe(layout)
+        self._register()
+
+    def fork(self) -> Cell:
+        copy, _ = self.store.add_converted(self.layout, self.origin().open(), torch.get_num_threads())
+        return Cell(self.store, copy, None)
 
 
 def cell_of(id_tensor: torch.Tensor) -> Cell:
@@ -169,7 +205,13 @@ class CellView(torch.Tensor):
 
     def _adopting(self, values: torch.Tensor) -> Self:
         """A handle to a copy of `values`, in the same store and under the same name."""
-        return self.of_cell(Cell(self._cell.store, self._cell.holding(values), None), values.dtype)
+        order = list(range(values.dim()))
+        if values.dim() >= 4 and not values.is_contiguous():  # Such as `channels_last`: they rest as they lie.
+            order.sort(key=lambda dim: -values.stride(dim))
+        cell = Cell(self._cell.store, self._cell.holding(values.permute(order)), None)
+        cell.left_fp8 = self._cell.left_fp8 or self._cell.layout.format.scaled
+        strides = [_strides_of(cell.shape)[order.index(dim)] for dim in range(values.dim())]
+        return self.make(new_id(cell), cell, values.shape, strides, 0, values.dtype)
 
     def _stand_in(self) -> torch.Tensor:
         """The same view of a meta tensor. Use it outside the tracer's modes: it is no part of a graph."""
@@ -181,6 +223,13 @@ class CellView(torch.Tensor):
             n == 1 or a == b for n, a, b in zip(self._sizes, self._strides, _strides_of(self._sizes), strict=True)
         )
         return self._sizes == self._cell.shape and self._offset == 0 and in_order
+
+    def _covers_cell(self) -> bool:
+        """Whether it shows each value once, in any order of dimensions."""
+        order = sorted(range(len(self._sizes)), key=lambda dim: -self._strides[dim])
+        sizes, strides = [self._sizes[dim] for dim in order], [self._strides[dim] for dim in order]
+        dense = all(n == 1 or a == b for n, a, b in zip(sizes, strides, _strides_of(sizes), strict=True))
+        return dense and math.prod(sizes) == self._cell.shape.numel()
 
     def _holds_exactly(self) -> bool:
         """Whether the dtype that it shows loses nothing of what is stored."""

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from headrace.errors import ArgumentError
 from headrace.streaming import fused
 from headrace.streaming.cells import Cell, CellView
+from headrace.streaming.edits import edit_in_panels, is_pointwise_edit
 from headrace.streaming.leases import Arguments, Keywords, LeasedCall, call_with, handles_in, written_handles
 
 aten = torch.ops.aten
@@ -83,16 +84,16 @@ def _to_copy(handle: CellView, **options: Any) -> torch.Tensor:
     if handle._dtype in _CASTABLE and wanted.stride() == handle._strides and handle._holds_exactly():
         return handle._forked(wanted.dtype)
     values: torch.Tensor = aten._to_copy(handle._values(), **options)
-    return handle._adopting(values) if isinstance(handle._cell, Cell) and handle._is_whole() else values
+    return handle._adopting(values) if isinstance(handle._cell, Cell) and handle._covers_cell() else values
 
 
 def _copy_(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor | None:
-    values = source._values() if isinstance(source, CellView) else source
     if not isinstance(target, CellView):
-        return target.copy_(values)
+        return target.copy_(source._values())  # type: ignore[attr-defined]
     if not (isinstance(target._cell, Cell) and target._is_whole()):
-        return None
+        return edit_in_panels(aten.copy_.default, target, source)
     # The old values are not needed, so the weight need not fit in the budget.
+    values = source._values() if isinstance(source, CellView) else source
     target._cell.write(values.to(target._dtype).expand(target._sizes))
     return target
 
@@ -143,6 +144,8 @@ def route_of(func: Any) -> Route | None:
         return functools.partial(_view, func)
     if name.startswith("aten::_foreach_"):
         return functools.partial(_one_at_a_time, func)
+    if func._schema.is_mutable and is_pointwise_edit(func):
+        return functools.partial(edit_in_panels, func)
     return None
 
 

@@ -1,6 +1,7 @@
 """The tensor subclass that stands for a weight."""
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,11 @@ from torch.autograd import forward_ad
 from torch.nn.functional import linear
 
 import headrace
-from headrace._native import keep_from_dynamo
+from headrace._native import buffer, engine, engine_dtype, keep_from_dynamo
 from headrace.errors import ArgumentError
 from headrace.streaming import fused
+from headrace.streaming.assignment import own_copies, watch_assignments
+from headrace.streaming.callers import called_from, calling_package
 from headrace.streaming.cells import Cell, CellView, cell_of
 from headrace.streaming.dispatch import dispatch
 
@@ -35,6 +38,26 @@ def _linear_alone(x: Any, weight: Any, bias: Any = None) -> Any:
     return fused.multiply(x, weight, bias, transposed=True)
 
 
+def _unflatten(inner: dict[str, torch.Tensor], context: Any, sizes: Any, strides: Any) -> "Handle":
+    id_tensor, (dtype, offset, shape) = inner["_id"], context
+    if type(id_tensor) is torch.Tensor and not id_tensor.is_meta and not torch._is_functional_tensor(id_tensor):
+        return Handle.make(id_tensor, cell_of(id_tensor), sizes, strides, offset, dtype)
+    from headrace.streaming.traced import TracedCell
+
+    traced: Any = TracedCell(id_tensor, shape)
+    return Handle.make(id_tensor, traced, list(map(int, sizes)), list(map(int, strides)), offset, dtype)
+
+
+class _ForTheCompiler:
+    """A static method that `Module.to` does not see. That would otherwise swap the parameter for another, which drops
+    its hooks and attributes, and fails while a graph refers to it. As it is, it assigns to `.data`."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if instance is not None and called_from(torch.nn.Module._apply, 3):
+            raise AttributeError("__tensor_unflatten__")
+        return _unflatten
+
+
 class Handle(CellView):
     """A weight with its true shape and compute dtype, whose values are fetched by each operation that needs them."""
 
@@ -47,6 +70,8 @@ class Handle(CellView):
                 result = _linear_alone(*args)
                 if result is not None:
                     return result
+            if func is torch.Tensor.detach and called_from(torch.nn.Module._save_to_state_dict, 1):
+                return StateEntry.of(func(*args))
             return func(*args, **(kwargs or {}))
 
     @classmethod
@@ -59,15 +84,7 @@ class Handle(CellView):
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["_id"], (self._dtype, self._offset, self._cell.shape)
 
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, torch.Tensor], context: Any, sizes: Any, strides: Any) -> "Handle":
-        id_tensor, (dtype, offset, shape) = inner["_id"], context
-        if type(id_tensor) is torch.Tensor and not id_tensor.is_meta and not torch._is_functional_tensor(id_tensor):
-            return Handle.make(id_tensor, cell_of(id_tensor), sizes, strides, offset, dtype)
-        from headrace.streaming.traced import TracedCell
-
-        traced: Any = TracedCell(id_tensor, shape)
-        return Handle.make(id_tensor, traced, list(map(int, sizes)), list(map(int, strides)), offset, dtype)
+    __tensor_unflatten__ = _ForTheCompiler()
 
     def _stable_hash_for_caching(self) -> str:
         """The compiler's cache knows nothing of the code that dispatches, so the version stands for it."""
@@ -80,6 +97,8 @@ class Handle(CellView):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
+        if values is self:
+            return
         if self._cell.takes_in_place(values):
             self.detach().copy_(values.detach())
             return
@@ -105,7 +124,8 @@ class Handle(CellView):
     def __deepcopy__(self, memo: dict[int, Any]) -> "Handle":
         twin = memo[id(self)] = self._forked(self._dtype).requires_grad_(self.requires_grad)
         twin.grad = copy.deepcopy(self.grad, memo)
-        twin.__dict__.update({k: copy.deepcopy(v, memo) for k, v in self.__dict__.items() if k not in _OWN_FIELDS})
+        others = {name: value for name, value in self.__dict__.items() if name not in (*_OWN_FIELDS, "_room")}
+        twin.__dict__.update(copy.deepcopy(others, memo))
         return twin  # type: ignore[return-value]
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -127,10 +147,63 @@ class Handle(CellView):
         return self._as_ordinary().__dlpack__(**options)
 
     def data_ptr(self) -> int:
+        # peft finds tied weights by their addresses. This compares alike, and cannot pass for a pointer.
+        if calling_package() == "peft":
+            return (self._cell.number, self._offset)  # type: ignore[return-value]
         raise ArgumentError(
             f"The streamed weight {self._cell.layout.name!r} has no address. Use .clone() for a copy that has one, "
             "or headrace.save to write the model."
         )
 
 
+class _Room:
+    """Memory for a cell's values, which takes up none until they are read into it. It stands in for a storage."""
+
+    def __init__(self, cell: Cell, dtype: torch.dtype) -> None:
+        self.values = torch.empty(cell.shape.numel(), dtype=dtype, device="cpu")
+        self.filled_from: engine.Weight | None = None
+
+    def data_ptr(self) -> int:
+        return self.values.data_ptr()
+
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+
+_rooms: weakref.WeakValueDictionary[tuple[int, torch.dtype], _Room] = weakref.WeakValueDictionary()
+
+
+class StateEntry(Handle):
+    """A handle in a state dict. Code that saves one asks for its address, so it is read then, into memory that lasts as
+    long as the entry does. Writing there does not reach the weight."""
+
+    @staticmethod
+    def of(handle: Handle) -> Handle:
+        if isinstance(handle._cell, Cell):
+            handle.__class__ = StateEntry
+        return handle
+
+    @property
+    def __tensor_flatten__(self) -> Any:  # type: ignore[override]
+        """Savers would take the id for the data."""
+        raise AttributeError("__tensor_flatten__")
+
+    def clone(self, **options: Any) -> torch.Tensor:  # type: ignore[override]
+        values = super().clone(**options)
+        own_copies.add(values.untyped_storage())
+        return values
+
+    def untyped_storage(self) -> Any:
+        self._room = _rooms.setdefault((self._cell.number, self._dtype), _Room(self._cell, self._dtype))
+        return self._room
+
+    def data_ptr(self) -> int:
+        room, weight = self.untyped_storage(), self._cell.current_weight()
+        if room.filled_from is not weight and room.nbytes():
+            weight.read(0, buffer(room.values), engine_dtype(self._dtype), torch.get_num_threads())
+            room.filled_from = weight
+        return room.data_ptr() + self._offset * self._dtype.itemsize  # type: ignore[no-any-return]
+
+
 keep_from_dynamo(Handle.__torch_function__, Handle.__torch_dispatch__)
+watch_assignments()

@@ -79,15 +79,15 @@ def owner_of(model: torch.nn.Module, name: str) -> tuple[torch.nn.Module, str]:
     return model.get_submodule(path), leaf
 
 
-def _use_of(model: torch.nn.Module, slot: Slot) -> engine.WeightUse:
+def use_of(model: torch.nn.Module, names: list[str], shape: torch.Size) -> engine.WeightUse:
     """Sets aside room for a whole matrix only where that is sure to be needed, so that no guess refuses a budget."""
-    use, rank = engine.WeightUse, len(slot.origin.shape)
-    owners = [owner_of(model, name)[0] for name in slot.names]
+    use, rank = engine.WeightUse, len(shape)
+    owners = [owner_of(model, name)[0] for name in names]
     if rank < 2 or any(isinstance(owner, torch.nn.modules.conv._ConvNd) for owner in owners):
         return use.whole
     if all(isinstance(owner, torch.nn.Embedding) for owner in owners):
         return use.lookup
-    return use.routed if engine.guess_use(slot.names[0], slot.origin.shape) == use.routed else use.product
+    return use.routed if engine.guess_use(names[0], shape) == use.routed else use.product
 
 
 def sensitivity_of(model: torch.nn.Module, names: list[str], keep_wide: bool) -> engine.Sensitivity:
@@ -146,7 +146,7 @@ def install(model: torch.nn.Module, slots: list[Slot], settings: Settings) -> No
             engine.choose_storage(
                 origin.format, origin.shape, settings.storage_dtype, sensitivity_of(model, slot.names, slot.keep_wide)
             ),
-            _use_of(model, slot),
+            use_of(model, slot.names, origin.shape),
             engine_dtype(slot.dtype),
         )
         for slot, origin in zip(parameters, origins, strict=True)

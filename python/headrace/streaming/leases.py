@@ -45,13 +45,23 @@ def written_handles(func: Any, args: Arguments, kwargs: Keywords) -> list[CellVi
     return list(handles_in(written))
 
 
+def _write_back(cell: Cell, first: int, values: torch.Tensor) -> None:
+    def copy(at: int, part: torch.Tensor) -> None:
+        part.copy_(values[at - first : at - first + len(part)])
+
+    if len(values) == cell.shape.numel():
+        cell.write(values.view(cell.shape))
+    else:
+        cell.edit(first, first + len(values), values.dtype, copy)
+
+
 class LeasedCall:
     """One call of an operator, with leased memory in place of its handles."""
 
     def __init__(self, func: Any, args: Arguments, kwargs: Keywords) -> None:
         self._call = (func, args, kwargs)
         self._edited = {handle._cell for handle in written_handles(func, args, kwargs)}
-        # Of each cell, one range that covers all its views. An edit needs the rest too, to make the new weight.
+        # Of each cell, one range that covers all its views.
         self._ranges: dict[Cell, tuple[int, int, torch.dtype]] = {}
         self._memory: dict[Cell, torch.Tensor] = {}
         self._edited_views: list[tuple[torch.Tensor, CellView]] = []
@@ -59,7 +69,9 @@ class LeasedCall:
             cell, first = handle._cell, handle._offset
             end = first + span_of(handle._sizes, handle._strides)
             if first < end:
-                first, end = (0, cell.shape.numel()) if cell in self._edited else (first, end)
+                first, end = (
+                    (0, cell.shape.numel()) if cell in self._edited and type(cell) is not Cell else (first, end)
+                )
                 least, most, _ = self._ranges.get(cell, (first, end, None))
                 self._ranges[cell] = (min(first, least), max(end, most), handle._dtype)
 
@@ -74,7 +86,7 @@ class LeasedCall:
             requests = []
             for cell in cells:
                 first, end, dtype = self._ranges[cell]
-                requests.append((cell.weight, engine_dtype(dtype), first, end - first, cell in self._edited))
+                requests.append((cell.current_weight(), engine_dtype(dtype), first, end - first, cell in self._edited))
             return store.with_leases(requests, torch.get_num_threads(), functools.partial(self._use, cells))
         finally:
             # A traceback keeps this object alive, and must not keep the leases.
@@ -106,7 +118,7 @@ class LeasedCall:
                     f"{handle._cell.layout.name!r} in place. Assign a new tensor to its .data instead."
                 )
         for cell in filter(self._edited.__contains__, self._memory):
-            cell.write(self._memory[cell].view(cell.shape))
+            _write_back(cell, self._ranges[cell][0], self._memory[cell])
         handles = {id(view): handle for view, handle in self._edited_views}
         if isinstance(result, tuple):
             return tuple(handles.get(id(item), item) for item in result)

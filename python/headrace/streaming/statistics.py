@@ -26,9 +26,10 @@ class Stats:
 
 def stats(model: torch.nn.Module) -> Stats:
     """The figures of the store behind a model or a part of one. For parts that were streamed apart, their sums."""
-    stores: list[engine.WeightStore | None] = []
+    stores: list[engine.WeightStore | engine.Offload | None] = []
     if isinstance(model, torch.nn.Module):
-        stores += [p._cell.store for p in model.parameters() if isinstance(p, CellView)]
+        stores += [p._cell.meter() for p in model.parameters() if isinstance(p, CellView)]
+        stores.append(model.__dict__.get("_offload"))  # A training engine's.
         stores += [lender._store() for lender, _ in lenders_in(model)]
     snapshots = [store.stats() for store in dict.fromkeys(stores) if store is not None]
     if not snapshots:

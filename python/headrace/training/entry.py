@@ -7,20 +7,23 @@ from typing import Any
 
 import torch
 
-from headrace._native import PathLike, engine, torch_dtype
+from headrace._native import PathLike, Size, buffer, engine, engine_dtype, torch_dtype
 from headrace.errors import ArgumentError, describe
 from headrace.loading.matching import is_persistent, tied_groups
-from headrace.streaming.install import put
+from headrace.streaming.cells import Cell, CellView
+from headrace.streaming.install import put, use_of
 from headrace.training import process_group
-from headrace.training.optimizers import WarmupSchedule, choose_optimizer, move_to_shards
-from headrace.training.ranks import Ranks, the_ranks
-from headrace.training.shards import Shard, replace, shard_parameter
+from headrace.training.optimizers import WarmupSchedule, check_for_disk, choose_optimizer, move_to_shards
+from headrace.training.ranks import the_ranks
+from headrace.training.shards import Shard, fill, replace
 from headrace.training.trainer import Engine
 
 Config = Mapping[str, Any] | PathLike
 
 
-def read_config(config: Config) -> engine.TrainingConfig:
+def read_config(
+    config: Config, budget: Size | None = None, offload_dir: PathLike | None = None
+) -> engine.TrainingConfig:
     try:
         if isinstance(config, Mapping):
             text = json.dumps(dict(config))
@@ -31,7 +34,8 @@ def read_config(config: Config) -> engine.TrainingConfig:
         raise ArgumentError(
             f"The configuration cannot be read ({describe(error)}). Give a dictionary or a JSON file."
         ) from None
-    return engine.parse_training_config(text, process_group.world_size())
+    folder = None if offload_dir is None else Path(offload_dir).expanduser()
+    return engine.parse_training_config(text, process_group.world_size(), "" if budget is None else str(budget), folder)
 
 
 class _ShardedLoader(torch.utils.data.DataLoader[Any]):
@@ -45,25 +49,41 @@ class _ShardedLoader(torch.utils.data.DataLoader[Any]):
         return super().__iter__()
 
 
-def _loader(data: Any, collate_fn: Any, config: engine.TrainingConfig, ranks: Ranks) -> Any:
+def _loader(data: Any, collate_fn: Any, config: engine.TrainingConfig, ranks: engine.Ranks) -> Any:
     sampler: Any = torch.utils.data.DistributedSampler(data, ranks.size, ranks.rank)
     return _ShardedLoader(
         data, config.micro_batch, sampler=sampler, collate_fn=collate_fn, drop_last=config.drops_last_batch
     )
 
 
-def _copy_buffers(model: torch.nn.Module, dtype: torch.dtype, ranks: Ranks) -> None:
+def _copy_buffers(model: torch.nn.Module, dtype: torch.dtype, ranks: engine.Ranks) -> None:
     """Every rank starts with rank 0's."""
     groups = list(tied_groups(model.named_buffers(remove_duplicate=False)))
     ranks.meet(f"copying buffers of {[list(tensor.shape) for _, tensor in groups]}")
-    links = ranks.links
     for names, tensor in groups:
         # Computed ones, such as rotary frequencies, need their precision.
         is_cast = tensor.is_floating_point() and is_persistent(model, names[0])
         values = tensor.to(dtype if is_cast else tensor.dtype, copy=True, memory_format=torch.contiguous_format)
-        flat = values.view(-1)
-        links.exchange(*(([(rank, flat) for rank in links.others], []) if ranks.rank == 0 else ([], [(0, flat)])))
+        if values.numel():
+            ranks.broadcast(buffer(values), 0)
         put(model, names, values)
+
+
+def _streaming_budget(model: torch.nn.Module) -> str:
+    stores = {p._cell.store for p in model.parameters() if isinstance(p, CellView) and type(p._cell) is Cell}
+    return str(sum(store.stats().budget_bytes for store in stores) or "")
+
+
+def _layout(
+    model: torch.nn.Module, names: list[str], old: torch.Tensor, config: engine.TrainingConfig, is_optimized: bool
+) -> engine.ShardLayout:
+    if old.is_meta:
+        raise ArgumentError(
+            f"{names[0]!r} is on the meta device. Load it with headrace.stream, or build under zero.Init."
+        )
+    floating, use = old.is_floating_point(), use_of(model, names, old.shape)
+    dtype, whole = config.dtype if floating else engine_dtype(old.dtype), engine.stays_whole(config, old.shape)
+    return engine.ShardLayout(names[0], old.shape, dtype, config.stage, whole, floating and is_optimized, use)
 
 
 def initialize(
@@ -80,10 +100,14 @@ def initialize(
     config: Config | None = None,
     mesh_param: Any = None,
     config_params: Config | None = None,
+    *,
+    budget: Size | None = None,
+    offload_dir: PathLike | None = None,
 ) -> tuple[Engine, Any, Any, Any]:
     """Shards a model among the ranks, and returns the engine, the optimizer, the data loader and the scheduler.
 
-    Collective. It takes DeepSpeed's arguments and configuration, and starts torch.distributed if need be.
+    Collective. It takes DeepSpeed's arguments and configuration, and starts torch.distributed if need be. With a
+    `budget`, parameters, gradients and Adam's state rest in `offload_dir`, and each rank holds no more of them.
     """
     given = [each for each in (config, config_params, getattr(args, "deepspeed_config", None)) if each is not None]
     if len(given) != 1:
@@ -94,7 +118,8 @@ def initialize(
         raise ArgumentError(f"initialize needs a module, not a {type(model).__name__}. Pass it as model=.")
     if mpu is not None or mesh_param is not None:
         raise ArgumentError("headrace has no tensor or sequence parallelism. Leave `mpu` and `mesh_param` out.")
-    settings = read_config(given[0])
+    settings = read_config(given[0], budget, offload_dir)
+    settings.budget = settings.budget or _streaming_budget(model)
     trainable = (p for p in model.parameters() if p.requires_grad) if model_parameters is None else model_parameters
     optimizer = choose_optimizer(settings, optimizer, trainable)
     if optimizer is None and (settings.schedule or lr_scheduler):
@@ -102,29 +127,25 @@ def initialize(
     optimized = {id(p) for group in optimizer.param_groups for p in group["params"]} if optimizer else set()
     if optimized - set(map(id, model.parameters())):
         raise ArgumentError("The optimizer has parameters that are not the model's. Make them part of it.")
+    if optimizer and settings.optimizer_place == engine.Place.disk:
+        check_for_disk(optimizer)
+    groups = list(tied_groups(model.named_parameters(remove_duplicate=False)))
+    layouts = [_layout(model, names, old, settings, id(old) in optimized) for names, old in groups]
 
-    ranks, dtype = the_ranks(distributed_port), torch_dtype(settings.dtype)
-    ranks.gather_bucket = settings.gather_bucket
-    ranks.meet(f"initialize with stage {settings.stage}, accumulating {settings.accumulation_steps}")
-    _copy_buffers(model, dtype, ranks)
+    ranks = the_ranks(distributed_port)
+    ranks.gather_bucket, ranks.reduce_bucket = settings.gather_bucket, settings.reduce_bucket
+    places = f"{settings.parameters_place.name} and {settings.optimizer_place.name}"
+    ranks.meet(f"initialize with stage {settings.stage} on {places}, accumulating {settings.accumulation_steps}")
+    offload = engine.open_offload(ranks, settings, layouts)
+    _copy_buffers(model, torch_dtype(settings.dtype), ranks)
     by_old_id: dict[int, Shard] = {}
     parameters: dict[Shard, torch.Tensor] = {}
-    for names, old in tied_groups(model.named_parameters(remove_duplicate=False)):
-        floating = old.is_floating_point()
-        stays_whole = settings.stage < 3 or old.numel() <= settings.persistence_threshold
-        shard = shard_parameter(
-            ranks,
-            names[0],
-            old,
-            dtype if floating else old.dtype,
-            settings.stage,
-            stays_whole,
-            floating and id(old) in optimized,
-        )
-        by_old_id[id(old)], parameters[shard] = shard, replace(model, names, old, shard.as_parameter(old.requires_grad))
+    for (names, old), layout in zip(groups, layouts, strict=True):
+        shard = by_old_id[id(old)] = fill(Shard(ranks, layout, offload), old)
+        parameters[shard] = replace(model, names, old, shard.as_parameter(old.requires_grad))
     trained = move_to_shards(optimizer, lambda old: by_old_id[id(old)]) if optimizer else {}
 
-    trainer = Engine(model, settings, ranks, parameters, optimizer, trained)
+    trainer = Engine(model, settings, ranks, parameters, optimizer, trained, offload)
     if lr_scheduler is not None:
         trainer.lr_scheduler = lr_scheduler if hasattr(lr_scheduler, "step") else lr_scheduler(optimizer)
     elif settings.schedule is not None and optimizer is not None:

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
-from headrace._native import buffer, engine, engine_dtype
+from headrace._native import engine
 from headrace.errors import ArgumentError, describe
+from headrace.origins import Origin
+from headrace.streaming.cells import CellView, origin_of
 from headrace.training.shards import Shard
 
 # Each value's update depends on that value alone, so it does not matter which rank has it.
@@ -26,42 +28,39 @@ class ShardedAdam(torch.optim.Optimizer):
         defaults |= {"weight_decay": settings.weight_decay, "adam_w_mode": settings.decoupled_decay}
         super().__init__(parameters, defaults | {"bias_correction": settings.bias_correction})
 
-    def step(self, closure: Any = None, *, shards: dict[torch.Tensor, Shard] | None = None, factor: float = 1) -> None:  # type: ignore[override]
-        shards = shards or {}
-        for group in self.param_groups:
-            settings = engine.AdamSettings(
-                float(group["lr"]),
-                group["betas"][0],
-                group["betas"][1],
-                group["eps"],
-                group["weight_decay"],
-                group["adam_w_mode"],
-                group["bias_correction"],
-            )
-            for master in group["params"]:
-                if shards[master].has_gradient:
-                    self._update(shards[master], self.state[master], settings, factor)
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        """The engine has taken it by now. Schedulers and hooks watch for this call."""
 
-    @staticmethod
-    def _update(shard: Shard, state: dict[str, Any], settings: engine.AdamSettings, factor: float) -> None:
-        if not state:
-            state.update(
-                step=torch.tensor(0), exp_avg=torch.zeros_like(shard.master), exp_avg_sq=torch.zeros_like(shard.master)
-            )
-        state["step"] += 1
-        if shard.gradient is not None and shard.gradient.numel():
-            engine.adam_step(
-                buffer(shard.master),
-                buffer(shard.gradient),
-                buffer(state["exp_avg"]),
-                buffer(state["exp_avg_sq"]),
-                None if shard.master is shard.own else buffer(shard.own),
-                engine_dtype(shard.dtype),
-                settings,
-                int(state["step"]),
-                factor,
-                torch.get_num_threads(),
-            )
+
+def _adam_settings(group: dict[str, Any]) -> engine.AdamSettings:
+    decouples = group.get("adam_w_mode", group.get("decoupled_weight_decay", False))
+    first, second = map(float, group["betas"])
+    return engine.AdamSettings(
+        float(group["lr"]),
+        first,
+        second,
+        group["eps"],
+        group["weight_decay"],
+        decouples,
+        group.get("bias_correction", True),
+    )
+
+
+def _is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
+    unusual = any(group.get("amsgrad") or group.get("maximize") for group in optimizer.param_groups)
+    return type(optimizer) in (ShardedAdam, torch.optim.Adam, torch.optim.AdamW) and not unusual
+
+
+def _runs_in_engine(optimizer: torch.optim.Optimizer, shard: Shard) -> bool:
+    return isinstance(optimizer, ShardedAdam) or isinstance(shard.state.gradient, CellView)
+
+
+def check_for_disk(optimizer: torch.optim.Optimizer) -> None:
+    if not _is_plain_adam(optimizer):
+        raise ArgumentError(
+            f"This {type(optimizer).__name__} cannot keep its state on a disk. Use Adam or AdamW without amsgrad and "
+            "maximize, or set 'offload_optimizer.device' to 'cpu'."
+        )
 
 
 def choose_optimizer(
@@ -98,6 +97,24 @@ def _refuse_direct_steps(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         raise ArgumentError("This optimizer is stepped by its engine, which has the gradients. Call engine.step().")
 
 
+def restore_state(optimizer: torch.optim.Optimizer, shard: Shard, state: dict[str, Any]) -> None:
+    """Gives a slice this state, whose values may still be the engine's weights."""
+    own, threads = shard.state, torch.get_num_threads()
+    if _runs_in_engine(optimizer, shard) and state:
+        if not {"step", "exp_avg", "exp_avg_sq"} <= state.keys():
+            raise ArgumentError(f"The saved state of {shard.name!r} is not Adam's. Pass load_optimizer_states=False.")
+        first, second = (
+            value if isinstance(value, engine.Weight) else origin_of(value).open()
+            for value in (state["exp_avg"], state["exp_avg_sq"])
+        )
+        own.native.set_moments(first, second, threads)
+        state = {"step": state["step"], "exp_avg": own.first_moments, "exp_avg_sq": own.second_moments}
+    optimizer.state.pop(own.master, None)
+    for key, value in state.items():
+        is_weight = isinstance(value, engine.Weight)
+        optimizer.state[own.master][key] = Origin.of_weight(value).read() if is_weight else value
+
+
 def move_to_shards(
     optimizer: torch.optim.Optimizer, shard_for: Callable[[torch.Tensor], Shard]
 ) -> dict[torch.Tensor, Shard]:
@@ -106,29 +123,45 @@ def move_to_shards(
     for group in optimizer.param_groups:
         for index, parameter in enumerate(group["params"]):
             shard = shard_for(parameter)
-            group["params"][index], shards[shard.master] = shard.master, shard
-            for key, value in optimizer.state.pop(parameter, {}).items():
-                is_sliced = torch.is_tensor(value) and value.shape == shard.shape and key != "step"
-                optimizer.state[shard.master][key] = (
-                    value.flatten()[shard.first : shard.end].float().clone() if is_sliced else value
-                )
+            group["params"][index], shards[shard.state.master] = shard.state.master, shard
+            state = optimizer.state.pop(parameter, {})
+            for key, value in state.items():
+                if torch.is_tensor(value) and value.shape == shard.shape and key != "step":
+                    state[key] = value.flatten()[shard.first : shard.end].float().clone()
+            restore_state(optimizer, shard, state)
     return shards
+
+
+def _step_in_engine(optimizer: torch.optim.Optimizer, used: list[tuple[Shard, dict[str, Any]]], factor: float) -> None:
+    for shard, _ in used:
+        state = optimizer.state[shard.state.master]
+        if state and state.get("exp_avg") is not shard.state.first_moments:  # After its `load_state_dict`.
+            restore_state(optimizer, shard, state)
+        shard.state.native.steps = int(state.get("step", 0))
+    slices = [(shard.state.native, _adam_settings(group)) for shard, group in used]
+    engine.adam_steps(slices, factor, torch.get_num_threads())
+    for shard, _ in used:
+        own = shard.state
+        optimizer.state[own.master].update(
+            step=torch.tensor(own.native.steps, device="cpu"), exp_avg=own.first_moments, exp_avg_sq=own.second_moments
+        )
 
 
 def take_step(optimizer: torch.optim.Optimizer, shards: dict[torch.Tensor, Shard], factor: float) -> None:
     """A parameter that no rank used is left as it is."""
+    listed = [(shards[master], group) for group in optimizer.param_groups for master in group["params"]]
+    used = [(shard, group) for shard, group in listed if shard.state.has_gradient]
+    _step_in_engine(optimizer, [pair for pair in used if _runs_in_engine(optimizer, pair[0])], factor)
+    states = [shard.state for shard, _ in used if not _runs_in_engine(optimizer, shard)]
+    for state in states:
+        state.follow_edits()
+        state.master.grad = state.gradient.mul_(factor)
     optimizer.__dict__["_engine_is_stepping"] = True
-    if isinstance(optimizer, ShardedAdam):
-        return optimizer.step(shards=shards, factor=factor)
-    used = [(shard, shard.gradient) for shard in shards.values() if shard.has_gradient and shard.gradient is not None]
-    for shard, gradient in used:
-        shard.master.grad = gradient.mul_(factor)
     optimizer.step()
-    for shard, gradient in used:
-        shard.master.grad = None
-        gradient.zero_()
-        if shard.master is not shard.own:
-            shard.own.copy_(shard.master)
+    for state in states:
+        state.master.grad = None
+        state.discard_gradient()
+        state.follow_master()
 
 
 class WarmupSchedule:

@@ -2,7 +2,6 @@
 
 import datetime
 import ipaddress
-import json
 import os
 import socket
 from collections.abc import Sequence
@@ -12,16 +11,14 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
-from headrace.errors import ArgumentError, HeadraceError, describe
+from headrace._native import engine
+from headrace.errors import HeadraceError, describe
 
-Transfers = Sequence[tuple[int, torch.Tensor]]
+Transfers = Sequence[tuple[int, memoryview]]
 
 
 def timeout() -> datetime.timedelta:
-    text = os.environ.get("HEADRACE_TIMEOUT", "1800")
-    if not text.replace(".", "", 1).isdecimal() or float(text) == 0:
-        raise ArgumentError(f"HEADRACE_TIMEOUT is {text!r}. Give a number of seconds.")
-    return datetime.timedelta(seconds=float(text))
+    return datetime.timedelta(seconds=engine.rank_timeout_seconds())
 
 
 def world_size() -> int:
@@ -75,44 +72,22 @@ def _await_everyone(store: Store, rank: int, size: int) -> None:
 class Links:
     """A private group, so that the user's own collectives cannot pair up with the engine's."""
 
-    def __init__(self) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.others = [rank for rank in range(self.size) if rank != self.rank]
-        self._timeout = timeout()
-        self._group: Any = dist.new_group(backend="gloo", timeout=self._timeout) if self.others else None
-        self.is_broken = False
+    def __init__(self, backend: str) -> None:
+        self._size, self._timeout = dist.get_world_size(), timeout()
+        self._group: Any = dist.new_group(backend=backend, timeout=self._timeout) if self._size > 1 else None
 
-    def exchange(self, sends: Transfers, receives: Transfers) -> None:
-        """Between two ranks, tensors pair up in order. Each is waited for by itself, so a failure names its rank."""
+    def exchange_memory(self, sends: Transfers, receives: Transfers) -> tuple[int, bool] | None:
+        """The engine's `Collective`. Each transfer is waited for by itself, so that a failure names its rank."""
         peer, works = 0, []
         try:
-            for transfers, begin in ((receives, "recv"), (sends, "send")):
-                tags = [0] * self.size
-                for peer, tensor in transfers:
-                    if tensor.numel():
-                        works.append((peer, getattr(self._group, begin)([tensor.view(torch.uint8)], peer, tags[peer])))
-                        tags[peer] += 1
+            for transfers, begin in ((receives, self._group.recv), (sends, self._group.send)):
+                tags = [0] * self._size
+                for peer, memory in transfers:
+                    works.append((peer, begin([torch.frombuffer(memory, dtype=torch.uint8)], peer, tags[peer])))
+                    tags[peer] += 1
             while works:
                 peer, work = works.pop(0)
                 work.wait(self._timeout)
         except RuntimeError as error:
-            self.is_broken = True
-            what = (
-                f"has not answered for {self._timeout.total_seconds():g} s" if "Timed out" in str(error) else "is gone"
-            )
-            raise HeadraceError(
-                f"Rank {peer} {what}, and rank {self.rank} was waiting for it. Look for its own error, or for code "
-                "that only some ranks run. HEADRACE_TIMEOUT sets how many seconds to wait."
-            ) from error
-
-    def all_gather(self, mine: torch.Tensor) -> torch.Tensor:
-        everyones = mine.repeat(self.size, 1)
-        self.exchange([(rank, mine) for rank in self.others], [(rank, everyones[rank]) for rank in self.others])
-        return everyones
-
-    def share(self, value: Any) -> list[Any]:
-        """Every rank's value, which must suit JSON."""
-        mine = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-        lengths = self.all_gather(torch.tensor([len(mine)], device="cpu")).flatten().tolist()
-        texts = self.all_gather(torch.nn.functional.pad(mine, (0, max(lengths) - len(mine)), value=ord(" ")))
-        return [json.loads(bytes(text.tolist())) for text in texts]
+            return peer, "Timed out" in str(error)
+        return None

@@ -1,50 +1,24 @@
-"""Training checkpoints. Each rank saves its slices, and the manifest makes them a checkpoint once all have."""
+"""What a rank puts into a training checkpoint, and takes out of one. The engine makes it whole or absent."""
 
 import io
-import json
-import os
 import pickle
-import secrets
-import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from headrace._native import engine
-from headrace.checkpoints.reading import open_checkpoint
 from headrace.checkpoints.writing import Outgoing, write
-from headrace.errors import ArgumentError, CheckpointError
-from headrace.loading.files import read_json_object
-from headrace.loading.matching import is_persistent, listed, with_extra_state
+from headrace.errors import ArgumentError
+from headrace.loading.matching import is_persistent, with_extra_state
 from headrace.origins import Origin
-from headrace.training.shards import Shard, publish
+from headrace.training.optimizers import restore_state
+from headrace.training.shards import publish
 
 if TYPE_CHECKING:
     from headrace.training.trainer import Engine
 
-_VERSION = 1
-_PREFIX = "slices-"
-
-
-def _put_whole(path: Path, text: str) -> None:
-    aside = path.with_name(f".{path.name}.part")
-    with aside.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    aside.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
-
-
-def _checked_tag(tag: object) -> str:
-    if (name := str(tag)) in ("", ".", "..", "latest") or "/" in name or not name.isprintable():
-        raise ArgumentError(f"The tag {name!r} cannot name a checkpoint's folder. Use a plain word, or none.")
-    return name
+_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
 
 def _pickled(value: Any) -> torch.Tensor:
@@ -69,13 +43,18 @@ def _buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in model.named_buffers() if is_persistent(model, name)}
 
 
+def _shapes(trainer: "Engine") -> dict[str, list[int]]:
+    return {shard.name: list(shard.shape) for shard in trainer._shards}
+
+
 def _own_tensors(trainer: "Engine", client_state: Any) -> dict[str, torch.Tensor]:
     ranks, optimizer = trainer._ranks, trainer.optimizer
     tensors = {f"buffer/{name}": tensor for name, tensor in _buffers(trainer.module).items()}
     for shard in trainer._shards:
         first, end = (edge - shard.first for edge in engine.owned_range(shard.shape, ranks.rank, ranks.size))
-        tensors[f"weight/{shard.name}"] = shard.master[first:end]
-        for key, value in (optimizer.state.get(shard.master, {}) if optimizer else {}).items():
+        shard.state.follow_edits()
+        tensors[f"weight/{shard.name}"] = shard.state.master[first:end]
+        for key, value in (optimizer.state.get(shard.state.master, {}) if optimizer else {}).items():
             if value is not None:
                 value = torch.as_tensor(value)
                 tensors[f"{'slice' if value.dim() else 'scalar'}/{key}/{shard.name}"] = (
@@ -87,127 +66,66 @@ def _own_tensors(trainer: "Engine", client_state: Any) -> dict[str, torch.Tensor
     scheduler = trainer.lr_scheduler.state_dict() if trainer.lr_scheduler else None
     extras = {key: module.get_extra_state() for key, module in with_extra_state(trainer.module).items()}
     objects = {"groups": groups, "scheduler": scheduler, "extra_state": extras, "client_state": client_state}
-    return tensors | {"objects": _pickled(objects)}
+    return tensors | {"objects": _pickled(objects | {"random": (ranks.rank, torch.get_rng_state())})}
 
 
-def save(trainer: "Engine", root: Path, tag: object, client_state: Any, save_latest: bool) -> None:
-    ranks, tag = trainer._ranks, _checked_tag(tag)
-    ranks.meet(f"save_checkpoint with the tag {tag}")
-    folder, is_first = root / tag, ranks.rank == 0
-    slices = folder / ranks.links.share(_PREFIX + secrets.token_hex(6))[0]
-
-    def write_own() -> None:
+def save(trainer: "Engine", root: Path, tag: str, client_state: Any, save_latest: bool) -> None:
+    def write_own(folder: Path) -> None:
+        if trainer._offload:
+            trainer._offload.settle()
         outgoing = {name: Outgoing.of(tensor) for name, tensor in _own_tensors(trainer, client_state).items()}
-        write(slices / f"rank-{ranks.rank}", outgoing, "1TB", None)
+        write(folder, outgoing, "1TB", None)
 
-    def commit() -> None:
-        if unseen := [rank for rank in range(ranks.size) if not (slices / f"rank-{rank}").is_dir()]:
-            raise CheckpointError(
-                f"Rank 0 does not see what rank {unseen[0]} saved in {root}. Use a folder that all share."
-            )
-        scaler = {name: getattr(trainer._scaler, name) for name in ("scale", "good_steps", "overflows")}
-        manifest = {"version": _VERSION, "slices": slices.name, "world_size": ranks.size, "loss_scaler": scaler}
-        manifest |= {name: getattr(trainer, name) for name in ("global_steps", "global_samples", "skipped_steps")}
-        manifest["shapes"] = {shard.name: list(shard.shape) for shard in trainer._shards}
-        _put_whole(folder / "manifest.json", json.dumps(manifest, indent=1))
-        if save_latest:
-            _put_whole(root / "latest", tag)
-        for old in set(folder.glob(_PREFIX + "*")) - {slices}:
-            shutil.rmtree(old)
-
-    try:
-        ranks.together(write_own)
-    except Exception:
-        if is_first:
-            shutil.rmtree(slices, ignore_errors=True)
-        raise
-    ranks.together(commit if is_first else lambda: None)
+    manifest = engine.SnapshotManifest(
+        trainer.global_steps, trainer.global_samples, trainer.skipped_steps, trainer._scaler, _shapes(trainer)
+    )
+    engine.save_snapshot(trainer._ranks, root, tag, save_latest, manifest, write_own)
 
 
-class _Saved:
-    """A checkpoint, of any number of ranks."""
+def _read_tensors(trainer: "Engine", saved: engine.Snapshot, with_optimizer: bool) -> None:
+    """Everything is looked up before anything changes."""
+    buffers = [
+        (tensor, Origin.of_file(saved.tensor(f"buffer/{name}", tensor.shape)))
+        for name, tensor in _buffers(trainer.module).items()
+    ]
+    shards = {shard.name: shard for shard in trainer._shards}
 
-    def __init__(self, folder: Path, trainer: "Engine") -> None:
-        self._label = engine.printable(str(folder))
-        self.manifest = manifest = read_json_object(folder / "manifest.json")
-        if manifest.get("version") != _VERSION:
-            raise CheckpointError(
-                f"{self._label} has version {manifest.get('version')!r}, and this release reads {_VERSION}. "
-                "Upgrade headrace."
-            )
-        kinds = {"slices": str, "shapes": dict, "loss_scaler": dict} | dict.fromkeys(
-            ("world_size", "global_steps", "global_samples", "skipped_steps"), int
-        )
-        if wrong := [key for key, kind in kinds.items() if not isinstance(manifest.get(key), kind)]:
-            raise CheckpointError(f"The manifest of {self._label} has no valid {wrong[0]!r}. Use another checkpoint.")
-        own = {shard.name: list(shard.shape) for shard in trainer._shards}
-        if differing := [name for name in own | manifest["shapes"] if own.get(name) != manifest["shapes"].get(name)]:
-            raise CheckpointError(
-                f"{self._label} and the model differ in {listed(differing)}. Use the model that it was saved from."
-            )
-        slices = folder / Path(manifest["slices"]).name
-        self.files = [
-            open_checkpoint(slices / f"rank-{rank}").tensors for rank in range(max(manifest["world_size"], 1))
-        ]
-        self.own = self.files[trainer._ranks.rank % len(self.files)]
+    def slice_of(key: str, name: str) -> engine.Weight:
+        return saved.slice(key, shards[name].shape, shards[name].first, shards[name].end)
 
-    def origin(self, file: dict[str, Origin], key: str, shape: Any) -> Origin:
-        if key not in file or file[key].shape != shape:
-            raise CheckpointError(
-                f"{self._label} lacks {listed([key])}, or has it in another shape. Use another checkpoint."
-            )
-        return file[key]
+    states: dict[str, dict[str, Any]] = {name: {} for name in shards}
+    for info in saved.own.tensors if with_optimizer else ():
+        if info.name.startswith(("slice/", "scalar/")):
+            kind, key, name = info.name.split("/", 2)
+            states[name][key] = slice_of(info.name, name) if kind == "slice" else Origin.of_file(info).read()
+    weights = {name: slice_of(f"weight/{name}", name) for name in shards}
 
-    def read_slice(self, key: str, shard: Shard) -> torch.Tensor:
-        pieces = []
-        for rank, file in enumerate(self.files):
-            first, end = engine.owned_range(shard.shape, rank, len(self.files))
-            origin, start = self.origin(file, key, (end - first,)), max(first, shard.first)
-            count = max(0, min(end, shard.end) - start)
-            pieces.append(
-                origin._read(origin.open(), start - first, count) if count else torch.empty(0, dtype=origin.dtype)
-            )
-        return torch.cat(pieces)
+    if trainer._offload and with_optimizer:
+        trainer._offload.forgive()
+    for tensor, origin in buffers:
+        tensor.copy_(origin.read())
+    for name, shard in shards.items():
+        shard.state.set(weights.pop(name))
+        if trainer.optimizer and with_optimizer and shard.layout.is_trained:
+            restore_state(trainer.optimizer, shard, states.pop(name))
 
 
 def load(
-    trainer: "Engine", root: Path, tag: object, with_optimizer: bool, with_scheduler: bool
+    trainer: "Engine", root: Path, tag: str | None, with_optimizer: bool, with_scheduler: bool
 ) -> tuple[str | None, Any]:
     ranks, optimizer = trainer._ranks, trainer.optimizer
-    ranks.meet("load_checkpoint")
-    if tag is None:
-        latest = root / "latest"
-        tag = ranks.links.share(
-            ranks.together(lambda: latest.read_text("utf-8-sig").strip() if latest.exists() else None)
-        )[0]
-        if tag is None:
-            return None, None
-    folder = root / _checked_tag(tag)
-    saved: _Saved = ranks.together(lambda: _Saved(folder, trainer))
-    state_keys: dict[str, list[list[str]]] = {}
-    for kind, key, name in (name.split("/", 2) for name in saved.own if name.startswith(("slice/", "scalar/"))):
-        state_keys.setdefault(name, []).append([kind, key])
+    saved = engine.Snapshot.open(ranks, root, tag, _shapes(trainer))
+    if saved is None:
+        return None, None
+    # A checkpoint from C++ has tensors only.
+    objects: dict[str, Any] = {"groups": [], "scheduler": None, "extra_state": {}, "client_state": {}}
 
-    def read_own() -> Any:
-        buffers = [
-            (tensor, saved.origin(saved.own, f"buffer/{name}", tensor.shape))
-            for name, tensor in _buffers(trainer.module).items()
-        ]
-        objects = _unpickled(saved.own["objects"].read())
-        for tensor, origin in buffers:
-            tensor.copy_(origin.read())
-        for shard in trainer._shards:
-            shard.own.copy_(shard.master.copy_(saved.read_slice(f"weight/{shard.name}", shard)))
-            if optimizer and with_optimizer:
-                optimizer.state.pop(shard.master, None)
-                for kind, key in state_keys.get(shard.name, ()) if shard.master in trainer._trained else ():
-                    name = f"{kind}/{key}/{shard.name}"
-                    optimizer.state[shard.master][key] = (
-                        saved.read_slice(name, shard) if kind == "slice" else saved.own[name].read()
-                    )
-        return objects
+    def read_own() -> None:
+        for info in saved.own.tensors:
+            objects.update(_unpickled(Origin.of_file(info).read()) if info.name == "objects" else {})
+        _read_tensors(trainer, saved, with_optimizer)
 
-    objects = ranks.together(read_own)
+    ranks.together(read_own)
     publish(ranks, trainer._shards)
     trainer.zero_grad()
     for key, module in with_extra_state(trainer.module).items():
@@ -216,11 +134,14 @@ def load(
     if optimizer and with_optimizer:
         for group, values in zip(optimizer.param_groups, objects["groups"], strict=False):
             group.update(values)
-        for name, value in saved.manifest["loss_scaler"].items() if trainer._scaler.is_dynamic else ():
-            setattr(trainer._scaler, name, value)
+        for name in ("scale", "good_steps", "overflows") if trainer._scaler.is_dynamic else ():
+            setattr(trainer._scaler, name, getattr(saved.manifest.scaler, name))
+        # Dropout goes on as it would have. A rank that is new keeps its own numbers.
+        if objects.get("random", [None])[0] == ranks.rank:
+            torch.set_rng_state(objects["random"][1])
     if trainer.lr_scheduler and with_scheduler and objects["scheduler"] is not None:
         trainer.lr_scheduler.load_state_dict(objects["scheduler"])
-    for name in ("global_steps", "global_samples", "skipped_steps") if with_optimizer or with_scheduler else ():
-        setattr(trainer, name, saved.manifest[name])
+    for name in _COUNTERS if with_optimizer or with_scheduler else ():
+        setattr(trainer, name, getattr(saved.manifest, name))
     trainer.micro_steps = trainer.global_steps * trainer.gradient_accumulation_steps()
-    return str(folder), objects["client_state"]
+    return str(saved.folder), objects["client_state"]

@@ -1,25 +1,24 @@
 """The engine that `initialize` returns."""
 
 import functools
-import math
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from headrace._native import PathLike, buffer, engine, keep_from_dynamo, torch_dtype
+from headrace._native import PathLike, engine, keep_from_dynamo, torch_dtype
 from headrace.checkpoints.writing import Outgoing, split_ties, write
 from headrace.errors import ArgumentError
 from headrace.regions.compiling import Compiler
 from headrace.training import snapshots
 from headrace.training.optimizers import take_step
-from headrace.training.ranks import Ranks, Waiting
+from headrace.training.ranks import on_the_first
 from headrace.training.shards import Shard, publish, shard_of
 
 
 class _GatherCounts:
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: engine.Ranks) -> None:
         self._ranks, self._before = ranks, ranks.gathered_count
 
     def stats(self) -> dict[str, int]:
@@ -29,7 +28,7 @@ class _GatherCounts:
 class _EndOfForward:
     """Ranks that are done go on serving the others, so that none is left waiting behind a collective of the user's."""
 
-    def __init__(self, ranks: Ranks | None) -> None:
+    def __init__(self, ranks: engine.Ranks | None) -> None:
         self._ranks = ranks
 
     def __reduce__(self) -> Any:
@@ -43,7 +42,7 @@ class _EndOfForward:
 
     def _wait(self) -> None:
         if self._ranks is not None:
-            self._ranks.wait(Waiting.forward)
+            self._ranks.wait(engine.Waiting.forward)
 
 
 keep_from_dynamo(_EndOfForward.__call__)
@@ -56,10 +55,11 @@ class Engine(torch.nn.Module):
         self,
         module: torch.nn.Module,
         config: engine.TrainingConfig,
-        ranks: Ranks,
+        ranks: engine.Ranks,
         parameters: dict[Shard, torch.Tensor],
         optimizer: torch.optim.Optimizer | None,
         trained: dict[torch.Tensor, Shard],
+        offload: engine.Offload | None,
     ) -> None:
         super().__init__()
         self.module, self.optimizer, self.device = module, optimizer, torch.device("cpu")
@@ -72,6 +72,7 @@ class Engine(torch.nn.Module):
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self._config, self._ranks, self._scaler = config, ranks, config.loss_scaler
         self._shards, self._parameter_of, self._trained = list(parameters), parameters, trained
+        self._offload = offload
         self._gradient_norm: float | None = None
         self._deepcompile_z3_eager_fallback = _GatherCounts(ranks)
         if not ranks.shares_memory and any(shard.whole is None for shard in parameters):
@@ -104,7 +105,8 @@ class Engine(torch.nn.Module):
     def _hand_over(self, shard: Shard, parameter: torch.Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None
         if gradient is not None:
-            self._ranks.reduce(shard, gradient, self._config.reduce_bucket)
+            dense = gradient.to_dense() if gradient.is_sparse else gradient
+            shard.reduce(dense.detach().reshape(-1).contiguous())
 
     def _hand_over_strays(self) -> None:
         """Gradients from a plain `loss.backward()`, which has not scaled them."""
@@ -123,7 +125,7 @@ class Engine(torch.nn.Module):
         self._hand_over_strays()
         loss = loss / self._config.accumulation_steps if scale_wrt_gas else loss
         trained = [(shard, self._parameter_of[shard]) for shard in self._trained.values()]
-        # Only for this pass, because `Module.to` drops hooks.
+        # Only for this pass: a plain `loss.backward()` has not scaled its gradients.
         hooks = [
             p.register_post_accumulate_grad_hook(functools.partial(self._hand_over, s))
             for s, p in trained
@@ -134,7 +136,7 @@ class Engine(torch.nn.Module):
         finally:
             for hook in hooks:
                 hook.remove()
-        self._ranks.wait(Waiting.backward)
+        self._ranks.wait(engine.Waiting.backward)
         return loss
 
     def is_gradient_accumulation_boundary(self) -> bool:
@@ -153,49 +155,39 @@ class Engine(torch.nn.Module):
         for shard, parameter in self._parameter_of.items():
             if shard_of(parameter) is not shard and shard.shape.numel():
                 raise ArgumentError(f"{shard.name!r} was cast, moved or replaced after initialize. Do that before it.")
-            if shard.whole is not None:  # An ordinary tensor, whose edits through `.data` leave no trace.
-                shard.follow_edits()
 
     def _update(self, optimizer: torch.optim.Optimizer) -> None:
-        ranks, threads = self._ranks, torch.get_num_threads()
+        ranks = self._ranks
         self._check_parameters()
         ranks.meet("step")
-        used = [shard for shard in self._trained.values() if shard.has_gradient]
-        squares = math.fsum(
-            engine.sum_of_squares(buffer(s.gradient), threads)
-            for s in used
-            if s.gradient is not None and s.gradient.numel()
-        )
-        if self._config.stage > 0:
-            squares = sum(ranks.links.all_gather(torch.tensor([squares], dtype=torch.float64)).flatten().tolist())
-        scale = ranks.size * self._scaler.scale
-        self._gradient_norm = math.sqrt(squares) / scale
-        overflowed = self._scaler.skips_overflows and not math.isfinite(squares)
-        if overflowed:
+        used = [shard for shard in self._trained.values() if shard.state.has_gradient]
+        if self._offload:
+            ranks.together(self._offload.settle)
+        squares = sum(shard.state.gradient_squares() for shard in used)
+        verdict = engine.judge_gradients(ranks, squares, self._config, self._scaler)
+        self._gradient_norm = verdict.norm
+        if verdict.overflowed:
             self.skipped_steps += 1
             self.zero_grad()
         else:
-            take_step(optimizer, self._trained, engine.gradient_factor(squares, scale, self._config.gradient_clipping))
-            for shard in used:
-                shard.has_gradient = False
+            ranks.together(lambda: take_step(optimizer, self._trained, verdict.factor))
             publish(ranks, used)
             if self.lr_scheduler is not None:
                 self.lr_scheduler.step()
-        self._scaler.update(overflowed)
+        self._scaler.update(verdict.overflowed)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards what has been accumulated. `step` does this by itself."""
         for shard in self._trained.values():
-            if shard.has_gradient and shard.gradient is not None:
-                shard.gradient.zero_()
-            shard.has_gradient, self._parameter_of[shard].grad = False, None
+            shard.state.discard_gradient()
+            self._parameter_of[shard].grad = None
 
     def save_checkpoint(
         self, save_dir: PathLike, tag: Any = None, client_state: Any = None, save_latest: bool = True
     ) -> bool:
         """Collective. It appears only when every rank has finished, and resumes on any number of ranks."""
         self._check_parameters()
-        tag = f"global_step{self.global_steps}" if tag is None else tag
+        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
         snapshots.save(self, Path(save_dir), tag, client_state or {}, save_latest)
         return True
 
@@ -209,7 +201,7 @@ class Engine(torch.nn.Module):
         load_module_only: bool = False,
     ) -> tuple[str | None, Any]:
         """Collective. Returns the checkpoint's folder and `client_state`, or two Nones if there is no latest."""
-        more = not load_module_only
+        more, tag = not load_module_only, None if tag is None else str(tag)
         return snapshots.load(
             self, Path(load_dir), tag, more and load_optimizer_states, more and load_lr_scheduler_states
         )
@@ -233,7 +225,7 @@ class Engine(torch.nn.Module):
                 os.fsync(file.fileno())
             aside.replace(folder / save_filename)
 
-        self._ranks.on_the_first(write_file, "save_16bit_model")
+        on_the_first(self._ranks, write_file, "save_16bit_model")
         return True
 
     def get_lr(self) -> list[float]:

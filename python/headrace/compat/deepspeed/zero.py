@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from headrace._native import torch_dtype
+from headrace._native import engine, engine_dtype, torch_dtype
 from headrace.errors import ArgumentError
 from headrace.loading.matching import tied_groups
 from headrace.streaming.cells import CellView
 from headrace.streaming.empty import registering_as
 from headrace.training.entry import Config, read_config
 from headrace.training.ranks import the_ranks
-from headrace.training.shards import Shard, become, replace, shard_of, shard_parameter
+from headrace.training.shards import Shard, become, fill, replace, shard_of
 
 
 class Init(contextlib.ContextDecorator):
@@ -27,10 +27,17 @@ class Init(contextlib.ContextDecorator):
         enabled: bool = True,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if remote_device not in (None, "cpu", "none"):
-            raise ArgumentError(f"remote_device={remote_device!r} is not supported. Use 'cpu', or leave it out.")
-        if dtype is None and config_dict_or_path is not None:
-            dtype = torch_dtype(read_config(config_dict_or_path).dtype)
+        if remote_device not in (None, "cpu", "none", "nvme"):
+            raise ArgumentError(f"remote_device={remote_device!r} is not supported. Use 'cpu' or 'nvme'.")
+        config = None if config_dict_or_path is None else read_config(config_dict_or_path)
+        if dtype is None and config is not None:
+            dtype = torch_dtype(config.dtype)
+        if remote_device == "nvme" and (config is None or config.parameters_place != engine.Place.disk):
+            config = read_config({"zero_optimization": {"offload_param": {"device": "nvme"}}})
+        self._offload = None
+        if enabled and config is not None and config.parameters_place == engine.Place.disk:
+            config.budget = ""  # An initialiser needs each parameter whole.
+            self._offload = engine.open_offload(the_ranks(), config, [])
         self._enabled, self._dtype, self._entered = enabled, dtype, contextlib.ExitStack()
         if enabled and module is not None:
             for names, old in tied_groups(module.named_parameters(remove_duplicate=False)):
@@ -41,9 +48,10 @@ class Init(contextlib.ContextDecorator):
         if shard_of(old) is not None or old.is_meta or old.numel() == 0:
             return None
         dtype = self._dtype if self._dtype and old.is_floating_point() else old.dtype
-        return shard_parameter(the_ranks(), "a new parameter", old, dtype, 3, False, False).as_parameter(
-            old.requires_grad
+        layout = engine.ShardLayout(
+            "a new parameter", old.shape, engine_dtype(dtype), 3, False, False, engine.WeightUse.product
         )
+        return fill(Shard(the_ranks(), layout, self._offload), old).as_parameter(old.requires_grad)
 
     def _in_place(self, old: torch.nn.Parameter) -> torch.nn.Parameter | None:
         """A constructor may go on to initialise the parameter through its own name for it."""
@@ -72,7 +80,7 @@ def GatheredParameters(
     tensors = [params] if isinstance(params, torch.Tensor) else list(params)
     shards = {shard: tensor for tensor in tensors if enabled and (shard := shard_of(tensor)) is not None}
     # Below stage 3 parameters are ordinary tensors, and only a modifier's edits need sending.
-    shards = {shard: tensor for shard, tensor in shards.items() if shard.stage == 3 or modifier_rank is not None}
+    shards = {shard: tensor for shard, tensor in shards.items() if shard.layout.stage == 3 or modifier_rank is not None}
     if not shards:
         yield
         return

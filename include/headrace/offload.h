@@ -1,0 +1,144 @@
+// One rank's training state, in memory or on a disk, and the steps that stream through it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "headrace/optimizer.h"
+#include "headrace/weight_store.h"
+
+namespace headrace {
+
+namespace detail {
+class Disk;
+class Job;
+}  // namespace detail
+
+// A flat run of values, in memory or in a file. Copies refer to the same values, and keep them alive.
+struct Slice {
+  DType dtype = DType::kF32;
+  std::int64_t size = 0;
+  std::shared_ptr<std::byte> memory;   // Null if they are in `file`.
+  std::shared_ptr<WritableFile> file;  // With room for the padding of direct requests.
+  std::uint64_t offset = 0;
+
+  // Zeros, which take up memory only once they are touched.
+  static Slice in_memory(DType dtype, std::int64_t size);
+
+  explicit operator bool() const { return memory || file; }
+  std::uint64_t size_bytes() const { return static_cast<std::uint64_t>(size) * element_bytes(dtype); }
+  // A weight on it must be dropped whenever the values change.
+  Extent extent() const;
+};
+
+struct OffloadOptions {
+  std::optional<std::uint64_t> budget_bytes;  // For the store and the buffers together. By default, default_budget().
+  // The folders for what rests on a disk. An empty path is a temporary folder. Without one, that part stays in memory.
+  std::optional<std::filesystem::path> parameters;
+  std::optional<std::filesystem::path> optimizer;
+  FileSystem* file_system = nullptr;  // Null for the local one. It must outlive every slice.
+};
+
+struct SliceSize {
+  DType dtype = DType::kF32;
+  std::int64_t size = 0;
+  bool is_trained = false;
+  bool stays_in_memory = false;  // Its values do, wherever its optimizer's state is.
+};
+
+// The disk below a training run. Its files have no names, so runs can share a folder and leave nothing behind. Copies
+// refer to the same one. It is used from one thread at a time, but for `store` and `stats`.
+class Offload {
+ public:
+  // Throws BudgetError.
+  explicit Offload(const OffloadOptions& options);
+
+  // Claims the space for these slices at once. Throws CheckpointError if the disk lacks it.
+  void reserve(std::span<const SliceSize> slices);
+  bool holds_parameters() const;
+  bool holds_optimizer() const;
+  // Streams the parameters, in what the buffers leave of the budget.
+  WeightStore& store() const;
+  // Of the store and the buffers together.
+  StoreStats stats() const;
+
+  // Waits for the work in the background. After any failed read or write the state is incomplete, and this
+  // throws CheckpointError until `forgive` is called.
+  void settle();
+  // For after all the state has been replaced.
+  void forgive();
+
+ private:
+  friend class SliceState;
+  friend class Shard;
+  std::shared_ptr<detail::Disk> disk_;
+};
+
+// Values in memory that `owner` keeps alive. It is released on a thread that calls the engine, never on one of its own.
+struct SharedValues {
+  const std::byte* data = nullptr;
+  std::shared_ptr<const void> owner;
+};
+
+// One slice of a parameter, with its float32 master, summed gradient and Adam moments. Not thread-safe. With an
+// offload, any call may throw CheckpointError.
+class SliceState {
+ public:
+  // `values`, if given, are used in place of new ones.
+  SliceState(const SliceSize& size, const std::optional<Offload>& offload, Slice values = {});
+  SliceState(const SliceState&) = delete;
+  ~SliceState();
+
+  const Slice& values() const { return values_; }
+  const Slice& master() const { return master_; }  // The values themselves, unless they are too narrow or too far away.
+  bool has_own_master() const { return has_own_master_; }
+  // These three are empty unless the slice is trained. They hold nothing useful before a gradient or a step.
+  const Slice& gradient() const { return gradient_; }
+  const Slice& first_moments() const { return first_moments_; }
+  const Slice& second_moments() const { return second_moments_; }
+
+  // Each takes as many values as the slice has from `source`, from `first` on.
+  void set(const Weight& source, std::int64_t first, int threads);
+  void set_moments(const Weight& first_moments, const Weight& second_moments, int threads);
+  // As `set`, but the master keeps its extra bits wherever the new value is still its rounding.
+  void edit(const Weight& source, std::int64_t first, int threads);
+  // The same, for values that were edited where they lie in memory. A step does this by itself.
+  void follow_edits(int threads);
+  // For a master that someone else has stepped.
+  void follow_master(int threads);
+
+  // Adds the parts, in order. On a disk this goes on in the background.
+  void add_gradient(std::span<const SharedValues> parts, int threads);
+  bool has_gradient() const { return has_gradient_; }
+  double gradient_squares();
+  void discard_gradient();
+
+  std::int64_t steps = 0;  // Adam's count. At 0 the moments are zeros.
+
+ private:
+  friend void adam_steps(std::span<const std::pair<SliceState*, AdamSettings>>, float, int);
+  class Chunk;
+  using Work = std::function<void(Chunk&)>;
+
+  // In memory it is done on return, and the result is null.
+  std::shared_ptr<detail::Job> start(int threads, Work work, std::shared_ptr<const void> owner = {},
+                                     std::uint64_t owned_bytes = 0);
+  void run(int threads, Work work);
+  void await_background();
+
+  std::shared_ptr<detail::Disk> disk_;
+  Slice values_, master_, gradient_, first_moments_, second_moments_;
+  bool has_own_master_ = false;
+  bool has_gradient_ = false;
+  std::vector<double> squares_;  // Of each chunk of the gradient.
+  std::shared_ptr<detail::Job> background_;
+};
+
+// Takes one Adam step on each slice that has a gradient, and uses that up. Reading, stepping and writing overlap.
+void adam_steps(std::span<const std::pair<SliceState*, AdamSettings>> slices, float gradient_factor, int threads);
+
+}  // namespace headrace

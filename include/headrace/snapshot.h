@@ -1,0 +1,58 @@
+// Training checkpoints. Each rank saves its slices, and a manifest makes them a checkpoint once all have.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "headrace/checkpoint.h"
+#include "headrace/ranks.h"
+
+namespace headrace {
+
+struct SnapshotManifest {
+  std::int64_t global_steps = 0;
+  std::int64_t global_samples = 0;
+  std::int64_t skipped_steps = 0;
+  LossScaler scaler;                    // Only its scale and its counts are kept.
+  std::map<std::string, Shape> shapes;  // Of the parameters.
+};
+
+// Collective. `write_own` saves this rank's tensors as a checkpoint in the folder that it is given. If that fails on
+// any rank, or a process is killed, the earlier snapshots stay whole.
+void save_snapshot(Ranks& ranks, const std::filesystem::path& root, const std::string& tag, bool make_latest,
+                   const SnapshotManifest& manifest,
+                   const std::function<void(const std::filesystem::path&)>& write_own);
+
+// A snapshot of any number of ranks, with its files open. Immutable and thread-safe.
+class Snapshot {
+ public:
+  // Collective. Without a tag it opens the latest, or returns nothing if there is none. Throws CheckpointError, also if
+  // the parameters differ from `shapes`.
+  static std::optional<Snapshot> open(Ranks& ranks, const std::filesystem::path& root, std::optional<std::string> tag,
+                                      const std::map<std::string, Shape>& shapes);
+
+  const std::filesystem::path& folder() const { return folder_; }
+  const SnapshotManifest& manifest() const { return manifest_; }
+  // What this rank's namesake saved, for the tensors that are not divided.
+  const Checkpoint& own() const { return files_[own_]; }
+  // One of those. Throws CheckpointError unless it is there with this shape.
+  const TensorInfo& tensor(const std::string& key, const Shape& shape) const { return tensor(own(), key, shape); }
+  // Values [first, end) of a tensor of `shape` that the ranks saved in slices, as a vector. Throws CheckpointError.
+  Weight slice(const std::string& key, const Shape& shape, std::int64_t first, std::int64_t end) const;
+
+ private:
+  Snapshot(std::filesystem::path folder, int rank, const std::map<std::string, Shape>& shapes);
+  const TensorInfo& tensor(const Checkpoint& file, const std::string& key, const Shape& shape) const;
+
+  std::filesystem::path folder_;
+  SnapshotManifest manifest_;
+  std::vector<Checkpoint> files_;
+  std::size_t own_ = 0;
+};
+
+}  // namespace headrace

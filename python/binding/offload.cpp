@@ -1,0 +1,77 @@
+// offload.h.
+#include "headrace/offload.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
+#include "binding.h"
+#include "convert.h"
+#include "headrace/error.h"
+
+namespace headrace::binding {
+namespace {
+
+using namespace nb::literals;
+
+nb::object memory_of(const Slice& slice) {
+  if (!slice.memory) return nb::none();
+  const nb::capsule owner(new Slice(slice), [](void* held) noexcept { delete static_cast<Slice*>(held); });
+  return memory_view(slice.memory.get(), slice.size_bytes(), owner);
+}
+
+void add_gradient(SliceState& state, const std::vector<Buffer>& buffers, int threads) {
+  std::vector<SharedValues> parts;
+  for (const Buffer& part : buffers) {
+    if (part.nbytes() != state.values().size_bytes())
+      throw ArgumentError("A gradient has the wrong size. Check its shape.");
+    parts.push_back({bytes_of(part).data(), std::make_shared<Buffer>(part)});
+  }
+  const nb::gil_scoped_release released;
+  state.add_gradient(parts, threads);
+}
+
+}  // namespace
+
+void bind_offload(nb::module_& module) {
+  nb::class_<Slice>(module, "Slice")
+      .def_ro("dtype", &Slice::dtype)
+      .def_ro("size", &Slice::size)
+      .def("memory", &memory_of)
+      .def("extent", &Slice::extent);
+  nb::class_<SliceSize>(module, "SliceSize");
+
+  nb::class_<Offload>(module, "Offload")
+      .def_prop_ro("holds_parameters", &Offload::holds_parameters)
+      .def("stats", &Offload::stats)
+      .def("settle", &Offload::settle, WithoutGil())
+      .def("forgive", &Offload::forgive, WithoutGil());
+
+  constexpr auto kCopy = nb::rv_policy::copy;
+  nb::class_<SliceState>(module, "SliceState")
+      .def(nb::init<const SliceSize&, const std::optional<Offload>&>(), "size"_a, "offload"_a.none())
+      .def_prop_ro("values", &SliceState::values, kCopy)
+      .def_prop_ro("master", &SliceState::master, kCopy)
+      .def_prop_ro("gradient", &SliceState::gradient, kCopy)
+      .def_prop_ro("first_moments", &SliceState::first_moments, kCopy)
+      .def_prop_ro("second_moments", &SliceState::second_moments, kCopy)
+      .def_prop_ro("has_own_master", &SliceState::has_own_master)
+      .def_prop_ro("has_gradient", &SliceState::has_gradient)
+      .def_rw("steps", &SliceState::steps)
+      .def("set", &SliceState::set, "source"_a, "first"_a, "threads"_a, WithoutGil())
+      .def("set_moments", &SliceState::set_moments, "first"_a, "second"_a, "threads"_a, WithoutGil())
+      .def("edit", &SliceState::edit, "source"_a, "first"_a, "threads"_a, WithoutGil())
+      .def("follow_edits", &SliceState::follow_edits, "threads"_a, WithoutGil())
+      .def("follow_master", &SliceState::follow_master, "threads"_a, WithoutGil())
+      .def("add_gradient", &add_gradient, "parts"_a, "threads"_a)
+      .def("gradient_squares", &SliceState::gradient_squares, WithoutGil())
+      .def("discard_gradient", &SliceState::discard_gradient);
+  module.def(
+      "adam_steps",
+      [](const std::vector<std::pair<SliceState*, AdamSettings>>& slices, float factor, int threads) {
+        adam_steps(slices, factor, threads);
+      },
+      "slices"_a, "gradient_factor"_a, "threads"_a, WithoutGil());
+}
+
+}  // namespace headrace::binding

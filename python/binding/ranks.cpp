@@ -1,0 +1,174 @@
+// ranks.h, shard.h and snapshot.h.
+#include "headrace/ranks.h"
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "binding.h"
+#include "convert.h"
+#include "headrace/error.h"
+#include "headrace/shard.h"
+#include "headrace/snapshot.h"
+
+namespace headrace::binding {
+namespace {
+
+using namespace nb::literals;
+using Shapes = std::map<std::string, Shape>;
+
+// Calls `exchange(sends, receives)` with lists of (rank, memory). It returns None, or (rank, timed_out).
+class PythonCollective final : public Collective {
+ public:
+  PythonCollective(int rank, int size, nb::callable exchange)
+      : rank_(rank), size_(size), exchange_(shared_object(std::move(exchange))) {}
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+  std::optional<Silence> exchange(std::span<const Send> sends, std::span<const Receive> receives) override {
+    const nb::gil_scoped_acquire gil;
+    const auto silence = nb::cast<std::optional<std::pair<int, bool>>>((*exchange_)(listed(sends), listed(receives)));
+    return silence ? std::optional(Silence{silence->first, silence->second}) : std::nullopt;
+  }
+
+ private:
+  template <typename Transfer>
+  static nb::list listed(std::span<const Transfer> transfers) {
+    nb::list list;
+    for (const Transfer& each : transfers)
+      list.append(nb::make_tuple(each.rank, memory_view(each.bytes.data(), each.bytes.size())));
+    return list;
+  }
+
+  int rank_;
+  int size_;
+  std::shared_ptr<nb::object> exchange_;
+};
+
+void bind_rounds(nb::module_& module) {
+  module.def("owned_range", &owned_range, "shape"_a, "rank"_a, "world_size"_a);
+  module.def("rank_timeout_seconds", &rank_timeout_seconds);
+  nb::enum_<Waiting>(module, "Waiting")
+      .value("forward", Waiting::kForward)
+      .value("backward", Waiting::kBackward)
+      .value("exit", Waiting::kExit);
+  nb::class_<Ranks>(module, "Ranks")
+      .def(
+          "__init__",
+          [](Ranks* self, int rank, int size, nb::callable exchange) {
+            new (self) Ranks(std::make_shared<PythonCollective>(rank, size, std::move(exchange)));
+          },
+          "rank"_a, "size"_a, "exchange"_a)
+      .def_prop_ro("rank", &Ranks::rank)
+      .def_prop_ro("size", &Ranks::size)
+      .def_prop_ro("shares_memory", &Ranks::shares_memory)
+      .def_prop_ro("is_broken", &Ranks::is_broken)
+      .def_prop_ro("gathered_count", &Ranks::gathered_count)
+      .def_prop_ro("store", &Ranks::store)
+      .def_rw("gather_bucket", &Ranks::gather_bucket)
+      .def_rw("reduce_bucket", &Ranks::reduce_bucket)
+      .def(
+          "broadcast",
+          [](Ranks& ranks, const Buffer& memory, int source) { ranks.broadcast(bytes_of(memory), source); }, "memory"_a,
+          "source"_a)
+      .def("meet", &Ranks::meet, "call"_a, WithoutGil())
+      .def("wait", &Ranks::wait, "waiting"_a, "call"_a = "", WithoutGil())
+      .def("release", &Ranks::release)
+      .def(
+          "together",
+          [](Ranks& ranks, const nb::callable& action, const std::string& call) {
+            ranks.together([&] { action(); }, call);
+          },
+          "action"_a, "call"_a = "");
+}
+
+void bind_shard(nb::module_& module) {
+  nb::class_<ShardLayout>(module, "ShardLayout")
+      .def(nb::init<std::string, Shape, DType, int, bool, bool, WeightUse>(), "name"_a, "shape"_a, "dtype"_a, "stage"_a,
+           "stays_whole"_a, "is_trained"_a, "use"_a)
+      .def_ro("name", &ShardLayout::name)
+      .def_ro("shape", &ShardLayout::shape)
+      .def_ro("dtype", &ShardLayout::dtype)
+      .def_ro("stage", &ShardLayout::stage)
+      .def_ro("stays_whole", &ShardLayout::stays_whole)
+      .def_ro("is_trained", &ShardLayout::is_trained)
+      .def_ro("use", &ShardLayout::use)
+      .def("range", &ShardLayout::range, "rank"_a, "world_size"_a)
+      .def("slice", &ShardLayout::slice, "rank"_a, "world_size"_a);
+  module.def("stays_whole", &stays_whole, "config"_a, "shape"_a);
+  module.def(
+      "open_offload",
+      [](Ranks& ranks, const TrainingConfig& config, const std::vector<ShardLayout>& layouts) {
+        return open_offload(ranks, config, layouts);
+      },
+      "ranks"_a, "config"_a, "layouts"_a);
+
+  nb::class_<Shard>(module, "Shard")
+      .def_static("create", &Shard::create, "ranks"_a, "layout"_a, "offload"_a.none())
+      .def_prop_ro("unit", &Shard::unit)
+      .def_prop_ro("state", &Shard::state)
+      .def_prop_ro("whole", &Shard::whole, nb::rv_policy::copy)
+      .def_prop_ro("store", &Shard::store, nb::rv_policy::copy)
+      .def_prop_ro("is_gathered", &Shard::is_gathered)
+      .def("gathered", &Shard::gathered)
+      .def("scatter", &Shard::scatter, "values"_a.none(), "dtype"_a, "source"_a, "is_edit"_a, "threads"_a, WithoutGil())
+      .def(
+          "reduce",
+          [](Shard& shard, const Buffer& gradient, int threads) {
+            if (gradient.nbytes() != stored_bytes({shard.layout().dtype}, shard.layout().shape)) {
+              throw ArgumentError("A gradient differs from its parameter in size or dtype. Check its hooks.");
+            }
+            SharedValues values{bytes_of(gradient).data(), std::make_shared<Buffer>(gradient)};
+            const nb::gil_scoped_release released;
+            shard.reduce(std::move(values), threads);
+          },
+          "gradient"_a, "threads"_a);
+  module.def(
+      "publish", [](Ranks& ranks, const std::vector<Shard*>& shards) { Shard::publish(ranks, shards); }, "ranks"_a,
+      "shards"_a, WithoutGil());
+
+  nb::class_<GradientVerdict>(module, "GradientVerdict")
+      .def_ro("norm", &GradientVerdict::norm)
+      .def_ro("overflowed", &GradientVerdict::overflowed)
+      .def_ro("factor", &GradientVerdict::factor);
+  module.def("judge_gradients", &judge_gradients, "ranks"_a, "own_squares"_a, "config"_a, "scaler"_a);
+}
+
+void bind_snapshot(nb::module_& module) {
+  nb::class_<SnapshotManifest>(module, "SnapshotManifest")
+      .def(nb::init<std::int64_t, std::int64_t, std::int64_t, LossScaler, Shapes>())
+      .def_ro("global_steps", &SnapshotManifest::global_steps)
+      .def_ro("global_samples", &SnapshotManifest::global_samples)
+      .def_ro("skipped_steps", &SnapshotManifest::skipped_steps)
+      .def_ro("scaler", &SnapshotManifest::scaler);
+  module.def(
+      "save_snapshot",
+      [](Ranks& ranks, const std::filesystem::path& root, const std::string& tag, bool make_latest,
+         const SnapshotManifest& manifest, const nb::callable& write_own) {
+        save_snapshot(ranks, root, tag, make_latest, manifest,
+                      [&](const std::filesystem::path& folder) { write_own(folder); });
+      },
+      "ranks"_a, "root"_a, "tag"_a, "make_latest"_a, "manifest"_a, "write_own"_a);
+  nb::class_<Snapshot>(module, "Snapshot")
+      .def_static("open", &Snapshot::open, "ranks"_a, "root"_a, "tag"_a.none(), "shapes"_a)
+      .def_prop_ro("folder", &Snapshot::folder)
+      .def_prop_ro("manifest", &Snapshot::manifest)
+      .def_prop_ro("own", &Snapshot::own)
+      .def("tensor", nb::overload_cast<const std::string&, const Shape&>(&Snapshot::tensor, nb::const_), "key"_a,
+           "shape"_a)
+      .def("slice", &Snapshot::slice, "key"_a, "shape"_a, "first"_a, "end"_a);
+}
+
+}  // namespace
+
+void bind_ranks(nb::module_& module) {
+  bind_rounds(module);
+  bind_shard(module);
+  bind_snapshot(module);
+}
+
+}  // namespace headrace::binding

@@ -1,0 +1,22 @@
+"""A few callers need something else of a handle than all other code does, and offer no hook for it."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def called_from(method: Callable[..., Any], depth: int) -> bool:
+    """Whether `method` is among the `depth` frames above the one that asks."""
+    frame: Any = sys._getframe(1)
+    for _ in range(depth):
+        frame = frame.f_back
+        if frame is None:
+            return False
+        if frame.f_code is method.__code__:
+            return True
+    return False
+
+
+def calling_package() -> str:
+    """That of the code which called the function that asks."""
+    return str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0]
