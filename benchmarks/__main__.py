@@ -1,4 +1,4 @@
-"""Runs the suites named, or all of them: `make bench SUITES="streaming"`."""
+"""Runs the suites named, or the usual ones: `make bench SUITES="streaming"`."""
 
 import importlib
 import pkgutil
@@ -6,10 +6,12 @@ import sys
 
 from benchmarks import suites
 
+ONLY_BY_NAME = ("large_tuning", "gpu")
+
 
 def main():
     known = [module.name for module in pkgutil.iter_modules(suites.__path__)]
-    chosen = sys.argv[1:] or known
+    chosen = sys.argv[1:] or [name for name in known if name not in ONLY_BY_NAME]
     if unknown := sorted(set(chosen) - set(known)):
         sys.exit(f"There is no suite called {', '.join(unknown)}. Choose from: {', '.join(known)}.")
     for name in chosen:

@@ -72,6 +72,24 @@ def disk_bandwidth(folder):
     return best
 
 
+def disk_write_bandwidth(folder, size=1 << 30):
+    """Bytes a second of direct writes over a file that is there already: the best of several numbers of threads."""
+    request = 4 << 20
+    memory = mmap.mmap(-1, request, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    memory.write(os.urandom(request))
+    descriptor = os.open(folder, os.O_TMPFILE | os.O_RDWR | os.O_DIRECT)
+    os.posix_fallocate(descriptor, 0, size)
+    best = 0.0
+    for threads in (4, 1, 2, 4, 8):
+        with ThreadPoolExecutor(threads) as pool:
+            start = time.perf_counter()
+            list(pool.map(lambda offset: os.pwrite(descriptor, memory, offset), range(0, size, request)))
+            best = max(best, size / (time.perf_counter() - start))
+    os.close(descriptor)
+    return best
+
+
 def memory_field(name):
     """Bytes in a field of /proc/self/status, such as VmRSS or VmHWM."""
     fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())

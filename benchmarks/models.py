@@ -27,11 +27,29 @@ def write_llama(folder):
     AutoModelForCausalLM.from_config(llama_config(), dtype=torch.bfloat16).save_pretrained(folder)
 
 
-def llama_folder():
-    """A Llama of 1.1B random bf16 weights (2.2 GB), written by transformers on first use."""
-    folder, partial = DATA / "llama-1.1b", DATA / "llama-1.1b.partial"
+def write_gpt2(folder):
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    GPT2LMHeadModel(GPT2Config()).save_pretrained(folder)
+
+
+def generated(name, write):
+    """Written by transformers on first use."""
+    folder, partial = DATA / name, DATA / f"{name}.partial"
     if not folder.exists():
         shutil.rmtree(partial, ignore_errors=True)
-        in_new_process(write_llama, partial)
+        in_new_process(write, partial)
         partial.rename(folder)
     return folder
+
+
+def llama_folder():
+    """A Llama of 1.1B random bf16 weights (2.2 GB)."""
+    return generated("llama-1.1b", write_llama)
+
+
+def gpt2_folder():
+    """GPT-2 small with random fp32 weights (498 MB)."""
+    return generated("gpt2", write_gpt2)
