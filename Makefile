@@ -6,7 +6,7 @@ CCACHE := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING $(CCACHE)
 JOBS ?= $(shell nproc)
 
-.PHONY: build demo test test-all test-sanitizers fuzz lint format bench setup clean
+.PHONY: build demo test test-all test-gpu test-sanitizers fuzz lint format bench bench-gpu setup clean
 
 build: setup
 	@test -f build/dev/build.ninja || $(CONFIGURE) -B build/dev -DPython_EXECUTABLE=$(BIN)/python \
@@ -29,6 +29,11 @@ test: build
 test-all: build
 	HEADRACE_EXHAUSTIVE=1 build/dev/tests/engine_tests --gtest_brief=1
 	HEADRACE_EXHAUSTIVE=1 $(BIN)/python -m pytest -q
+
+test-gpu bench-gpu: GROUPS = test
+test-gpu: build
+	HEADRACE_TEST_DEVICE=real $(BIN)/python -m pytest -q tests/python/on_device.py \
+		tests/python/test_devices.py::test_training_on_real_devices
 
 # OpenMP's runtime is not built for the thread sanitizer, and gives false reports.
 test-sanitizers: setup
@@ -64,6 +69,9 @@ bench: TARGETS = all
 bench: GROUPS = test bench
 bench: build
 	$(BIN)/python -m benchmarks $(SUITES)
+
+bench-gpu: build
+	$(BIN)/python -m benchmarks gpu
 
 clean:
 	rm -rf build python/headrace/_engine.*

@@ -1,6 +1,7 @@
 """Runs the suites named, or the usual ones: `make bench SUITES="streaming"`."""
 
 import importlib
+import os
 import pkgutil
 import sys
 
@@ -14,6 +15,8 @@ def main():
     chosen = sys.argv[1:] or [name for name in known if name not in ONLY_BY_NAME]
     if unknown := sorted(set(chosen) - set(known)):
         sys.exit(f"There is no suite called {', '.join(unknown)}. Choose from: {', '.join(known)}.")
+    if chosen != ["gpu"]:  # An accelerator would be the default device.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     for name in chosen:
         print(f"\n== {name} ==", flush=True)
         importlib.import_module(f"benchmarks.suites.{name}").run()

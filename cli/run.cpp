@@ -20,7 +20,7 @@ namespace {
     if (option->count() == 0) continue;
     const std::string name = option->get_single_name();
     const std::string value = option->results().back();
-    if (name == "budget") parse_size(value, 0);
+    if (name == "budget" || name == "host-budget") parse_size(value, 0);
     if (name == "dtype" || name == "storage-dtype") parse_dtype(value);
     if (name == "io") parse_io_mode(value);
     words.emplace_back(name).append("=").append(value);
@@ -41,9 +41,11 @@ void add_run(CLI::App& app) {
   text("MODEL", "", "A Hub name or a folder")->required();
   text("--prompt", "TEXT", "What to continue or answer; '-' reads standard input");
   text("--budget", "SIZE", "Memory for weights, such as 200MB or 50% (default: what is free)");
+  text("--device", "D", "Where to compute, such as cpu or cuda:1 (default: the accelerator, if there is one)");
+  text("--host-budget", "SIZE", "With an accelerator, host memory for the weights that it streams");
   text("--max-new-tokens", "N", "The most tokens to generate (default: 64)")
       ->check(CLI::Range(1, 1'000'000'000).description(""));
-  text("--dtype", "T", "What to compute in (default: float32)");
+  text("--dtype", "T", "What to compute in (default: float32, or on an accelerator the file's)");
   text("--storage-dtype", "T", "What weights rest in, such as fp8 (default: the file's)");
   text("--io", "MODE", "auto, direct or cached (default: auto)");
   text("--offload-dir", "FOLDER", "Where narrowed weights go when they exceed the budget");

@@ -25,7 +25,7 @@ base = headrace.load(options.model, budget=options.budget)
 model = peft.get_peft_model(base, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")).train()
 optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-3)
 for step in range(options.steps):
-    ids = batches[step % len(batches)]
+    ids = batches[step % len(batches)].to(model.device)
     loss = model(ids, labels=ids).loss
     loss.backward()
     optimizer.step()

@@ -1,6 +1,11 @@
 import functools
+import os
 
 import pytest
+
+# An accelerator would be the default device. Only `make test-gpu` wants that.
+if os.environ.get("HEADRACE_TEST_DEVICE") != "real":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @functools.cache

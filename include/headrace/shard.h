@@ -25,6 +25,8 @@ struct ShardLayout {
 
   std::pair<std::int64_t, std::int64_t> range(int rank, int world_size) const;
   SliceSize slice(int rank, int world_size) const;
+  // Ranks must agree on it.
+  std::string description() const;
 };
 
 // Whether a configuration keeps a parameter of this shape whole on every rank.

@@ -47,6 +47,7 @@ struct TrainingConfig {
 struct OffloadArguments {
   std::string budget;
   std::filesystem::path offload_dir;
+  bool limits_device = false;  // An accelerator has a budget, so nothing rests there.
 };
 
 // Throws ArgumentError, naming the key, for a value that is wrong and for a key that is unknown or would change the

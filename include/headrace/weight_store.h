@@ -143,6 +143,7 @@ class Weight {
                         const Execution& execution) const;
 
  private:
+  friend class DeviceStore;
   friend class WeightStore;
   explicit Weight(std::shared_ptr<detail::WeightState> state) : state_(std::move(state)) {}
   std::shared_ptr<detail::WeightState> state_;

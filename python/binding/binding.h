@@ -10,6 +10,7 @@ namespace nb = nanobind;
 void bind_base(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_checkpoint_io(nb::module_& module);
+void bind_device(nb::module_& module);
 void bind_device_map(nb::module_& module);
 void bind_offload(nb::module_& module);
 void bind_ranks(nb::module_& module);

@@ -6,9 +6,11 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <tuple>
+#include <vector>
 
 #include "binding.h"
-#include "headrace/progress.h"
+#include "headrace/weight_store.h"
 
 namespace headrace::binding {
 
@@ -39,6 +41,19 @@ inline std::shared_ptr<nb::object> shared_object(nb::object object) {
 inline void check_signals() {
   const nb::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+inline Execution on(int threads, Gemm* gemm = nullptr) { return {threads, gemm, check_signals}; }
+
+using Request = std::tuple<Weight, DType, std::int64_t, std::int64_t, bool>;
+
+// They point into `wanted`.
+inline std::vector<LeaseRequest> lease_requests(const std::vector<Request>& wanted) {
+  std::vector<LeaseRequest> requests;
+  requests.reserve(wanted.size());
+  for (const auto& [weight, dtype, first, count, writable] : wanted)
+    requests.push_back({&weight, dtype, first, count, writable});
+  return requests;
 }
 
 // Checks for Ctrl-C and calls `callback(done, total)` unless it is None. Needs no GIL; `callback` must outlive it.

@@ -43,6 +43,7 @@ NB_MODULE(_engine, module) {
   bind_device_map(module);
   bind_residency(module);
   bind_weight_store(module);
+  bind_device(module);
   bind_checkpoint_io(module);
   bind_training(module);
   bind_offload(module);

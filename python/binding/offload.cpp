@@ -39,7 +39,7 @@ void bind_offload(nb::module_& module) {
       .def_ro("size", &Slice::size)
       .def("memory", &memory_of)
       .def("extent", &Slice::extent);
-  nb::class_<SliceSize>(module, "SliceSize");
+  nb::class_<SliceSize>(module, "SliceSize").def(nb::init<DType, std::int64_t, bool, bool>());
 
   nb::class_<Offload>(module, "Offload")
       .def_prop_ro("holds_parameters", &Offload::holds_parameters)

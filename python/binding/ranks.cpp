@@ -49,6 +49,31 @@ class PythonCollective final : public Collective {
   std::shared_ptr<nb::object> exchange_;
 };
 
+// A unit whose memory the engine cannot reach, and which makes its own exchanges.
+class ForeignUnit final : public Unit {
+ public:
+  explicit ForeignUnit(nb::tuple callbacks) : callbacks_(shared_object(std::move(callbacks))) {}
+
+  void serve_gather(std::span<const int> ranks, Transfers& /*transfers*/) override {
+    call(0, std::vector(ranks.begin(), ranks.end()));
+  }
+  void serve_reduction(std::span<const int> ranks, Transfers& /*transfers*/) override {
+    call(1, std::vector(ranks.begin(), ranks.end()));
+  }
+  void release() override { call(2); }
+
+  std::size_t number = 0;
+
+ private:
+  template <typename... Arguments>
+  void call(int index, const Arguments&... arguments) const {
+    const nb::gil_scoped_acquire gil;
+    (*callbacks_)[index](arguments...);
+  }
+
+  std::shared_ptr<nb::object> callbacks_;
+};
+
 void bind_rounds(nb::module_& module) {
   module.def("owned_range", &owned_range, "shape"_a, "rank"_a, "world_size"_a);
   module.def("rank_timeout_seconds", &rank_timeout_seconds);
@@ -78,6 +103,11 @@ void bind_rounds(nb::module_& module) {
       .def("meet", &Ranks::meet, "call"_a, WithoutGil())
       .def("wait", &Ranks::wait, "waiting"_a, "call"_a = "", WithoutGil())
       .def("release", &Ranks::release)
+      .def("note_use", &Ranks::note_use, "unit"_a)
+      .def("note_gathered", &Ranks::note_gathered, "unit"_a)
+      .def("gather", &Ranks::gather, "unit"_a)
+      .def("reduce", &Ranks::reduce, "unit"_a)
+      .def("flush", &Ranks::flush)
       .def(
           "together",
           [](Ranks& ranks, const nb::callable& action, const std::string& call) {
@@ -97,8 +127,7 @@ void bind_shard(nb::module_& module) {
       .def_ro("stays_whole", &ShardLayout::stays_whole)
       .def_ro("is_trained", &ShardLayout::is_trained)
       .def_ro("use", &ShardLayout::use)
-      .def("range", &ShardLayout::range, "rank"_a, "world_size"_a)
-      .def("slice", &ShardLayout::slice, "rank"_a, "world_size"_a);
+      .def("range", &ShardLayout::range, "rank"_a, "world_size"_a);
   module.def("stays_whole", &stays_whole, "config"_a, "shape"_a);
   module.def(
       "open_offload",
@@ -106,6 +135,18 @@ void bind_shard(nb::module_& module) {
         return open_offload(ranks, config, layouts);
       },
       "ranks"_a, "config"_a, "layouts"_a);
+
+  nb::class_<ForeignUnit>(module, "ForeignUnit")
+      .def_static(
+          "create",
+          [](Ranks& ranks, const ShardLayout& layout, const nb::callable& gather, const nb::callable& reduce,
+             const nb::callable& release) {
+            auto unit = std::make_shared<ForeignUnit>(nb::make_tuple(gather, reduce, release));
+            unit->number = ranks.add(unit, element_count(layout.shape), layout.description());
+            return unit;
+          },
+          "ranks"_a, "layout"_a, "gather"_a, "reduce"_a, "release"_a)
+      .def_ro("number", &ForeignUnit::number);
 
   nb::class_<Shard>(module, "Shard")
       .def_static("create", &Shard::create, "ranks"_a, "layout"_a, "offload"_a.none())

@@ -59,10 +59,10 @@ void bind_config(nb::module_& module) {
   module.def(
       "parse_training_config",
       [](std::string_view json, int world_size, const std::string& budget,
-         const std::optional<std::filesystem::path>& offload_dir) {
-        return parse_training_config(json, world_size, {budget, offload_dir.value_or("")});
+         const std::optional<std::filesystem::path>& offload_dir, bool limits_device) {
+        return parse_training_config(json, world_size, {budget, offload_dir.value_or(""), limits_device});
       },
-      "json"_a, "world_size"_a, "budget"_a, "offload_dir"_a.none());
+      "json"_a, "world_size"_a, "budget"_a, "offload_dir"_a.none(), "limits_device"_a);
 }
 
 }  // namespace

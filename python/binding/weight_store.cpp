@@ -38,8 +38,6 @@ class PythonGemm final : public Gemm {
   nb::handle callback_;
 };
 
-Execution on(int threads, Gemm* gemm = nullptr) { return {threads, gemm, check_signals}; }
-
 // The engine trusts its pointers, so their sizes are checked here.
 void* data_for(const Buffer& buffer, std::int64_t count, DType dtype) {
   if (buffer.nbytes() == static_cast<std::size_t>(count * element_bytes(dtype))) return buffer.data();
@@ -67,17 +65,10 @@ void gather(const Weight& weight, const Buffer& indices, const Buffer& destinati
                 data_for(destination, count * entry_values, dtype), dtype, on(threads));
 }
 
-using Request = std::tuple<Weight, DType, std::int64_t, std::int64_t, bool>;
-
 nb::object with_leases(WeightStore& store, const std::vector<Request>& wanted, int threads, const nb::callable& use) {
-  std::vector<LeaseRequest> requests;
-  requests.reserve(wanted.size());
-  for (const auto& [weight, dtype, first, count, writable] : wanted) {
-    requests.push_back({&weight, dtype, first, count, writable});
-  }
   nb::object result;
   const nb::gil_scoped_release released;
-  store.with_leases(requests, on(threads), [&](const std::vector<Lease>& leases) {
+  store.with_leases(lease_requests(wanted), on(threads), [&](const std::vector<Lease>& leases) {
     const nb::gil_scoped_acquire gil;
     nb::list views;
     for (const Lease& lease : leases) {

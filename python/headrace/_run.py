@@ -141,7 +141,13 @@ def _run(options: dict[str, str], output: TextIO) -> None:
 
     get, trusted = options.get, "trust-remote-code" in options
     settings = Settings.of(
-        get("budget"), None, get("dtype"), get("storage-dtype"), None, get("io", "auto"), get("offload-dir")
+        get("budget"),
+        get("host-budget"),
+        get("dtype"),
+        get("storage-dtype"),
+        get("device"),
+        get("io", "auto"),
+        get("offload-dir"),
     )
     source = Source(options["MODEL"], get("variant"), revision=get("revision"), trust_remote_code=trusted)
     folder = source.folder(also=_TOKENIZER_FILES)
@@ -152,7 +158,7 @@ def _run(options: dict[str, str], output: TextIO) -> None:
 
     if "compile" in options:
         model = compile_regions(model)
-    prompt = _encode(tokenizer, options)
+    prompt = _encode(tokenizer, options).to(settings.device)
     temperature = float(get("temperature", "0"))
     if "seed" in options:
         torch.manual_seed(int(options["seed"]))

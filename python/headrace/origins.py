@@ -75,7 +75,10 @@ class Origin:
         return self if shape == self.shape else Origin.computed(shape, self.dtype, self.read)
 
     def read(self) -> torch.Tensor:
-        return self._read(self.open(), 0, math.prod(self.shape)).view(self.shape)
+        return self.read_range(0, math.prod(self.shape)).view(self.shape)
+
+    def read_range(self, first: int, count: int) -> torch.Tensor:
+        return self._read(self.open(), first, count)
 
     def _read(self, weight: engine.Weight, first: int, count: int) -> torch.Tensor:
         values = torch.empty(count, dtype=self.dtype, device="cpu")

@@ -26,6 +26,7 @@ class Arena {
   // Empties `block`, which may be empty already.
   void give_back(Block& block);
 
+  std::span<std::byte> bytes() const { return pages_.bytes(); }
   std::uint64_t size_bytes() const { return pages_.bytes().size(); }
   std::uint64_t held_bytes() const { return held_bytes_; }
   std::uint64_t peak_bytes() const { return peak_bytes_; }

@@ -41,12 +41,20 @@ std::int64_t BudgetSplit::panel_rows(std::uint64_t row_bytes) const {
 }
 
 std::uint64_t BudgetSplit::cost(std::uint64_t bytes) const {
+  if (slot_alignment > 0) return round_up(bytes, slot_alignment);
   // Small panels are charged for the padding that they would have under a larger budget, for the same reason.
   return panel_bytes > kLargestBouncedRead ? slot_bytes(bytes) : slot_bytes(bytes) + bytes / 8;
 }
 
 std::uint64_t BudgetSplit::room_for_all(std::uint64_t whole_bytes) const {
   return minus_or_zero(budget_bytes, whole_bytes + std::min(budget_bytes / 16, 2 * kLargestPanel));
+}
+
+std::int64_t rows_to_boundary(const WeightLayout& layout, std::int64_t row) {
+  const std::int64_t rows = element_count(layout.shape) / row_length(layout.shape);
+  const std::int64_t entry_rows =
+      layout.use == WeightUse::kRouted && layout.shape.size() == 3 ? rows / layout.shape[0] : rows;
+  return entry_rows - row % entry_rows;
 }
 
 std::uint64_t whole_bytes(const WeightLayout& layout) {

@@ -35,7 +35,11 @@ struct BudgetSplit {
   std::uint64_t scratch_bytes;
   std::uint64_t resident_bytes;
   std::uint64_t ring_bytes;
+  std::uint64_t slot_alignment = 0;  // Set where slots are only aligned, and have no padding for direct reads.
 };
+
+// How many rows from `row` on may share a panel. Experts do not, so that only those that are routed to are read.
+std::int64_t rows_to_boundary(const WeightLayout& layout, std::int64_t row);
 
 // The memory that an operation on this weight needs for it: none unless it is used whole.
 std::uint64_t whole_bytes(const WeightLayout& layout);

@@ -90,8 +90,9 @@ ResidencyPlan plan_residency(std::span<const WeightLayout> weights, std::uint64_
     const WeightLayout& weight = weights[index];
     largest_whole_bytes = std::max(largest_whole_bytes, whole_bytes(weight));
     const std::uint64_t row_bytes = stored_row_bytes(weight.format, row_length(weight.shape));
-    for (std::uint64_t left = stored_bytes(weight.format, weight.shape); left > 0; left -= panels.back().bytes) {
-      const std::uint64_t bytes = std::min(left, split.panel_rows(row_bytes) * row_bytes);
+    for (std::uint64_t done = 0; done < stored_bytes(weight.format, weight.shape); done += panels.back().bytes) {
+      const std::int64_t most_rows = rows_to_boundary(weight, static_cast<std::int64_t>(done / row_bytes));
+      const std::uint64_t bytes = std::min(most_rows, split.panel_rows(row_bytes)) * row_bytes;
       panels.push_back({bytes, panels.size(), expected_coldness(weight.use)});
       owners.push_back(index);
     }

@@ -39,7 +39,8 @@ struct Panel {
 
   bool resident = false;  // What the plan wants, whether or not it has been read yet.
   Coldness coldness = 0;
-  std::uint64_t uses = 0;  // Since `coldness` was judged.
+  std::uint64_t uses = 0;           // Since `coldness` was judged.
+  std::int64_t rows_on_device = 0;  // Resident there.
 
   std::optional<bool> cached;  // What the page cache said when the next use was foreseen.
   bool left_in_cache = false;  // The last read went through the page cache in the hope of finding it there again.

@@ -171,8 +171,13 @@ void Pool::replan() {
     std::uint64_t number = places_[place].first_number;
     for (Panel& panel : weight->panels) {
       if (panel.borrowed) continue;
+      const bool is_on_device = panel.rows_on_device >= panel.rows;
+      if (is_on_device && panel.home.source) {
+        set_resident(panel, false);
+        continue;
+      }
       panels.push_back(&panel);
-      candidates.push_back({panel.bytes, number++, panel.coldness});
+      candidates.push_back({panel.bytes, number++, is_on_device ? kUnused : panel.coldness});
     }
   }
   const std::vector<bool> resident = choose_residents(candidates, split_, largest_whole_bytes());

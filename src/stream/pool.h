@@ -44,6 +44,8 @@ struct WalkOptions {
   bool is_light = false;  // The visitor takes little longer than reading the rows from memory.
 };
 
+class Uplink;
+
 class Pool {
  public:
   using Lock = std::unique_lock<std::mutex>;
@@ -95,6 +97,29 @@ class Pool {
   };
   void grant(std::span<Need> needs, Interrupts& interrupts, Grant& grant);
   void give_back(Block block, Panel* lent = nullptr);
+
+  // pool_holds.cpp: for devices.
+  struct Hold {
+    std::span<const std::byte> bytes;  // In the arena.
+    Panel* pinned = nullptr;
+    Block own;
+    std::uint64_t ring_bytes = 0;  // How much of the ring it keeps from other use.
+  };
+  struct Expected {
+    WeightState* weight;
+    std::int64_t first_row;
+    std::int64_t end_row;
+  };
+  std::span<std::byte> memory() const { return arena_.bytes(); }
+  std::shared_ptr<Uplink> uplink(const std::function<std::shared_ptr<Uplink>()>& make);
+  // The first of these rows, up to a panel's worth, until `let_go`. Unless it may wait, only if they are at hand.
+  std::optional<Hold> hold(WeightState& weight, std::int64_t first_row, std::int64_t end_row, bool may_wait,
+                           const Execution& execution);
+  void let_go(Hold& hold);
+  // Reads these ahead, in place of its own guess.
+  void expect(std::span<const Expected> upcoming);
+  // Rows that stay on a device need not stay here.
+  void set_on_device(WeightState& weight, std::int64_t first_row, std::int64_t end_row, bool is_there);
 
  private:
   // One operation's way through panels [next, end) of a weight.
@@ -195,6 +220,7 @@ class Pool {
   std::multiset<std::thread::id> scopes_;
 
   std::shared_ptr<SpillFile> spill_;
+  std::weak_ptr<Uplink> uplink_;
 
   std::deque<Panel*> queue_;
   std::unordered_set<Panel*> reading_;

@@ -80,8 +80,9 @@ void Pool::prefetch() {
     bytes += panel.bytes;
     if (bytes > limit_bytes) return false;
     if (panel.state != Panel::State::kAbsent || !panel.home.source) return true;
-    // The operation itself copies from the page cache: another thread would only take a core from it.
-    if (panel.resident || !is_cached(panel)) {
+    // The operation itself copies from the page cache: another thread would only take a core from it. A device
+    // leaves the cores idle.
+    if (panel.resident || !uplink_.expired() || !is_cached(panel)) {
       const Block slot = take_slot(panel);
       if (slot.empty()) return false;
       start_read(panel, slot);

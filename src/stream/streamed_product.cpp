@@ -9,25 +9,18 @@
 #include "headrace/text.h"
 #include "kernels/stored_matrix.h"
 #include "stream/pool.h"
+#include "stream/region.h"
 
 namespace headrace {
 namespace {
 
+using detail::Region;
 using detail::Rows;
 using detail::WeightState;
 
 // With more rows of x, computing takes so much longer than copying that the processor's cache makes no difference.
 constexpr std::int64_t kMostRowsInChunks = 16;
 constexpr std::int64_t kMostLightRows = 4;
-
-// The rows and columns of a weight that a view covers.
-struct Region {
-  std::int64_t first_row;
-  std::int64_t rows;
-  std::int64_t first_column;
-  std::int64_t columns;
-  Orientation orientation;
-};
 
 std::optional<Region> region_of(const WeightState& weight, const View& view) {
   if (view.sizes.size() != 2 || view.strides.size() != 2 || view.offset < 0 || weight.rows == 0) return std::nullopt;
@@ -110,15 +103,17 @@ void add_product(WeightState& weight, const ConstMatrix& x, const Region& region
 
 }  // namespace
 
+Region detail::checked_region(const WeightState& weight, const View& view) {
+  if (const std::optional<Region> region = region_of(weight, view)) return *region;
+  throw ArgumentError(fmt::format("This view of {} cannot be multiplied in panels. Lease the weight instead.",
+                                  in_quotes(weight.layout.name)));
+}
+
 bool Weight::can_multiply(const View& view) const { return region_of(*state_, view).has_value(); }
 
 void Weight::multiply(const ConstActivations& x, const View& view, const ConstActivations& bias, const Activations& y,
                       const Execution& execution) const {
-  const std::optional<Region> region = region_of(*state_, view);
-  if (!region) {
-    throw ArgumentError(fmt::format("This view of {} cannot be multiplied in panels. Lease the weight instead.",
-                                    in_quotes(state_->layout.name)));
-  }
+  const Region region = detail::checked_region(*state_, view);
   check_shapes(*state_, x, view, bias, y);
   if (x.rows == 0) return;
 
@@ -134,8 +129,7 @@ void Weight::multiply(const ConstActivations& x, const View& view, const ConstAc
     convert_rows({bias.data, bias.dtype, y.rows, y.columns, 0}, sums, {DType::kF32}, execution.threads);
   }
   const float* const inputs = wide_x ? wide_x.get() : static_cast<const float*>(x.data);
-  add_product(*state_, {inputs, x.rows, x.columns, x.columns}, *region, {sums, y.rows, y.columns, y.columns},
-              execution);
+  add_product(*state_, {inputs, x.rows, x.columns, x.columns}, region, {sums, y.rows, y.columns, y.columns}, execution);
   if (wide_y) cast(sums, DType::kF32, y.data, y.dtype, y_count, execution.threads);
 }
 

@@ -36,7 +36,10 @@ void cut_into_panels(WeightState& weight, const Extent& extent) {
   for (std::uint64_t done = 0; done < extent.bytes; done += weight.panels.back().bytes) {
     Panel panel{&weight, weight.panels.empty() ? 0 : weight.panels.back().first_row + weight.panels.back().rows};
     panel.rows = static_cast<std::int64_t>((extent.bytes - done) / weight.row_bytes);
-    if (!borrowed) panel.rows = std::min(panel.rows, weight.pool->split().panel_rows(weight.row_bytes));
+    if (!borrowed) {
+      panel.rows = std::min({panel.rows, weight.pool->split().panel_rows(weight.row_bytes),
+                             rows_to_boundary(weight.layout, panel.first_row)});
+    }
     panel.bytes = panel.rows * weight.row_bytes;
     panel.home = detail::part_of(extent, done, panel.bytes);
     if (borrowed) {

@@ -68,9 +68,9 @@ OffloadTarget read_target(ConfigSection section, bool usually_on_disk, const Off
   const std::string folder = section.text("nvme_path");
   section.finish(
       "pin_memory buffer_count buffer_size max_in_cpu pipeline pipeline_read pipeline_write fast_init ratio");
-  return {device == "nvme"  ? OffloadTarget::kDisk
-          : device == "cpu" ? OffloadTarget::kHost
-                            : OffloadTarget::kDevice,
+  return {device == "nvme"                             ? OffloadTarget::kDisk
+          : device == "cpu" || arguments.limits_device ? OffloadTarget::kHost
+                                                       : OffloadTarget::kDevice,
           arguments.offload_dir.empty() ? std::filesystem::path(folder) : arguments.offload_dir};
 }
 
@@ -88,10 +88,10 @@ void read_offload(ConfigSection& zero, const OffloadArguments& arguments, Traini
   if (zero.take("cpu_offload") == true && config.offload_optimizer.place == OffloadTarget::kDevice) {
     config.offload_optimizer.place = OffloadTarget::kHost;
   }
-  const bool streams = config.offload_parameters.place == OffloadTarget::kDisk;
+  const bool streams = config.offload_parameters.place == OffloadTarget::kDisk || arguments.limits_device;
   config.stage = static_cast<int>(stage.value_or(streams ? 3 : 0));
   if (streams && config.stage < 3)
-    zero.refuse("offload_param", "needs stage 3. Set the stage, or offload the optimizer alone");
+    zero.refuse("stage", "must be 3 for parameters to stream. Set it, or offload the optimizer alone");
 }
 
 void read_sharding(ConfigSection zero, const OffloadArguments& arguments, TrainingConfig& config) {

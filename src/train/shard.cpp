@@ -36,6 +36,10 @@ SliceSize ShardLayout::slice(int rank, int world_size) const {
   return {dtype, end - first, is_trained, stays_whole};
 }
 
+std::string ShardLayout::description() const {
+  return fmt::format("a tensor of {} as {} ({})", format_shape(shape), dtype_name(dtype), name);
+}
+
 bool stays_whole(const TrainingConfig& config, const Shape& shape) {
   return config.stage < 3 || element_count(shape) <= config.persistence_threshold;
 }
@@ -73,11 +77,9 @@ std::shared_ptr<Shard> Shard::create(std::shared_ptr<Ranks> ranks, ShardLayout l
                                      const std::optional<Offload>& offload) {
   if (!ranks) throw ArgumentError("A shard needs its ranks. Pass them.");
   layout.stays_whole = layout.stays_whole || layout.stage < 3;
-  const std::string description =
-      fmt::format("a tensor of {} as {} ({})", format_shape(layout.shape), dtype_name(layout.dtype), layout.name);
   WeightStore store = offload && offload->holds_parameters() ? offload->store() : ranks->store();
   std::shared_ptr<Shard> shard(new Shard(std::move(ranks), std::move(layout), std::move(store)));
-  shard->unit_ = shard->ranks_->add(shard, element_count(shard->layout_.shape), description);
+  shard->unit_ = shard->ranks_->add(shard, element_count(shard->layout_.shape), shard->layout_.description());
   shard->place(offload);
   return shard;
 }

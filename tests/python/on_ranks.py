@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib
 import math
 import os
 import sys
@@ -16,6 +17,10 @@ from torch.utils.checkpoint import checkpoint
 
 import headrace
 from headrace.compat import deepspeed
+
+if os.environ.get("HEADRACE_TEST_DEVICE") == "toy":
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    importlib.import_module("support.devices")
 
 FOLDER = Path(sys.argv[1])
 deepspeed.init_distributed()
@@ -88,7 +93,7 @@ def config(stage=3, **more):
 
 def train(engine, steps):
     for step in steps:
-        engine.backward(engine(batch(step)[RANK::SIZE]))
+        engine.backward(engine([(ids.to(engine.device), route) for ids, route in batch(step)[RANK::SIZE]]))
         engine.step()
 
 
@@ -107,7 +112,7 @@ def reference(steps, make=lambda parameters: torch.optim.AdamW(parameters, **ADA
 
 def assert_same(model, expected, tolerance=2e-5):
     with deepspeed.zero.GatheredParameters(model.parameters()):
-        actual = {name: tensor.clone().float() for name, tensor in model.state_dict().items()}
+        actual = {name: tensor.clone().float().cpu() for name, tensor in model.state_dict().items()}
     torch.testing.assert_close(actual, dict(expected.state_dict()), rtol=0, atol=tolerance)
 
 
@@ -268,6 +273,37 @@ def offloaded():
         engine.load_checkpoint(FOLDER / "offloaded")
         train(engine, range(2, 6))
         assert_same(engine.module, reference(6))
+
+
+def on_device():
+    ways = [
+        *({"config": config(stage)} for stage in (3, 1)),
+        *({"config": on_disk("none", place)} for place in ("cpu", "nvme")),
+        {"budget": "64KiB"},
+        {"budget": "64KiB", "host_budget": "128KiB"},
+    ]
+    for index, arguments in enumerate(ways):
+        engine = start(**arguments)
+        assert {parameter.device for parameter in engine.parameters()} == {engine.device}
+        assert (engine.device.type != "cpu", engine.device.index) == (True, RANK)
+        masters = engine.optimizer.param_groups[0]["params"]
+        assert (masters[0].device == engine.device) == (index < 2)
+        if index:
+            engine.load_checkpoint(FOLDER / "device")
+        else:
+            train(engine, range(2))
+            engine.save_checkpoint(FOLDER / "device")
+        train(engine, range(2, 6))
+        assert_same(engine.module, reference(6), 1e-4)
+    stats = headrace.stats(engine)
+    assert 0 < stats.peak_bytes <= stats.budget_bytes == 64 << 10
+    assert 0 < stats.host_peak_bytes <= stats.host_budget_bytes == 128 << 10
+
+    engine = start(config=config(bf16={"enabled": True}))
+    train(engine, range(4))
+    assert_same(engine.module, reference(4), 0.03)
+    headrace.save(engine, FOLDER / "from-device")
+    assert headrace.load_state_dict(FOLDER / "from-device")["gain"].item() == engine.module.gain.item()
 
 
 def saving():

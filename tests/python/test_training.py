@@ -118,7 +118,7 @@ def test_two_hosts(two_hosts, tmp_path):
         ({"zero_optimization": {"stage": 4}}, "'zero_optimization.stage'"),
         ({"zero_optimization": {"zero_quantized_weights": True}}, "zero_quantized_weights' would change the result"),
         ({"zero_optimization": {"offload_param": {"device": "tape"}}}, "offload_param.device"),
-        ({"zero_optimization": {"stage": 2, "offload_param": {"device": "nvme"}}}, "offload_param' needs stage 3"),
+        ({"zero_optimization": {"stage": 2, "offload_param": {"device": "nvme"}}}, "stage' must be 3"),
         ({"zero_optimization": {"budget": "lots"}}, "'zero_optimization.budget'"),
         ({"zero_optimization": {"budget": 1e6}, "optimizer": {"type": "SGD"}}, "SGD cannot keep its state on a disk"),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "'fp16.enabled'"),

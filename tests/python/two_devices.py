@@ -74,7 +74,7 @@ def test_a_tied_weight_is_copied_once_while_two_modules_hold_it():
     accelerate.cpu_offload(outer, 0)
     devices.copies_to_devices.clear()
     assert_agrees(outer(X), expected)
-    assert devices.copies_to_devices.count((128, 128)) == 1
+    assert sum(shape.numel() for shape in devices.copies_to_devices) == 4 * 128 * 128 + X.numel()
 
 
 @pytest.mark.parametrize("share", [0.5, 0.7])

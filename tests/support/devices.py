@@ -32,6 +32,8 @@ class OnDevice(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if any(kind is not cls for kind in types):
+            return NotImplemented
         kwargs = dict(kwargs or {})
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and leaf.dim()]
         if func is not aten.copy_.default and len({tensor.device for tensor in tensors}) > 1:
@@ -40,6 +42,8 @@ class OnDevice(torch.Tensor):
             copies_to_devices.append(args[0].shape)
         device = kwargs.pop("device", None) or next(leaf.device for leaf in tree_leaves(args) if isinstance(leaf, cls))
         args_on_cpu, kwargs = tree_map(lambda leaf: leaf.values_ if isinstance(leaf, cls) else leaf, (args, kwargs))
+        if func is aten.histc.default:  # Accelerators take integers, and the CPU does not.
+            args_on_cpu = (args_on_cpu[0].float(), *args_on_cpu[1:])
         result = func(*args_on_cpu, **kwargs)
         if func._schema.is_mutable and func._schema.name.endswith("_"):
             return args[0]
@@ -56,6 +60,19 @@ def _empty(size, dtype=None, layout=None, device=None, pin_memory=None, memory_f
     return _empty_strided(size, torch.empty(size).stride(), dtype, layout, device)
 
 
+def _arange(*bounds, dtype=None, layout=None, device=None, pin_memory=None):
+    return torch.arange(*bounds, dtype=dtype).to(device)
+
+
+def _copy_from(source, target, non_blocking=False):
+    """`torch.tensor` copies with subclasses switched off."""
+    target.values_.copy_(source)
+    return target
+
+
 _library = torch.library.Library("aten", "IMPL")
 _library.impl("empty_strided", _empty_strided, "PrivateUse1")
 _library.impl("empty.memory_format", _empty, "PrivateUse1")
+_library.impl("_copy_from", _copy_from, "PrivateUse1")
+for overload in ("arange", "arange.start", "arange.start_step"):
+    _library.impl(overload, _arange, "PrivateUse1")

@@ -86,6 +86,7 @@ def load_folder(folder: Path, source: Source, settings: Settings, model_class: A
     stored = open_checkpoint(
         folder / str(own_file) if named else folder, source.variant, engine.DIFFUSERS_STEM if diffusers_own else ""
     )
+    settings.follow_checkpoint(stored.tensors.values())
     model = _build(folder, config, stored.pending_files, source, model_class, settings.dtype or torch.float32)
     _fill(model, stored.tensors, str(folder), settings)
     return model.eval()
@@ -116,6 +117,9 @@ def load(
     The result is the library's own class, in evaluation mode. `budget` is bytes, or text such as "200MB" or "50%"; by
     default it is what the machine has free. `dtype` is what the model computes in (float32), and `storage_dtype` what
     its weights rest in (the file's). `io` is "auto", "direct" or "cached". `compile` applies `compile_regions`.
+
+    `device` is by default the accelerator, if there is one. `budget` is then on it, `host_budget` is the memory between
+    it and the disk, and `dtype` defaults to the file's.
     """
     settings = Settings.of(budget, host_budget, dtype, storage_dtype, device, io, offload_dir)
     if not isinstance(source, str | os.PathLike):
@@ -152,5 +156,6 @@ def stream(
         stored, label = {name: origin_of(tensor) for name, tensor in checkpoint.items()}, "The state dict"
     else:
         stored, label = open_checkpoint(checkpoint).tensors, os.fspath(checkpoint)
+    settings.follow_checkpoint(map(origin_of, model.parameters()) if stored is None else stored.values())
     _fill(model, stored, label, settings)
     return model

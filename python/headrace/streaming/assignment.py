@@ -23,7 +23,8 @@ def _stay_streamed(module: torch.nn.Module, name: str, new: torch.nn.Parameter) 
         return None
     if new.is_meta or (not isinstance(new, CellView) and new.untyped_storage() in own_copies):
         return None
-    old.data = new.detach()._forked(new.dtype) if isinstance(new, CellView) else new.detach()  # type: ignore[attr-defined]
+    values = new.detach().to(old.device)
+    old.data = values._forked(values.dtype) if isinstance(values, CellView) else values
     return old
 
 
@@ -33,6 +34,8 @@ def _may_take_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
             f"The streamed weight {data._cell.layout.name!r} has no memory that another tensor's .data could share. "
             "Assign its .clone() instead."
         )
+    if isinstance(tensor, CellView) and not data.is_meta:  # Its own setter says what it cannot take.
+        return True
     operator = torch.ops.aten._has_compatible_shallow_copy_type.default
     return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, tensor, data)  # type: ignore[no-any-return]
 

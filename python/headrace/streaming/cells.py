@@ -4,14 +4,14 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from headrace._native import buffer, engine, engine_dtype, torch_dtype
 from headrace.origins import Origin
+from headrace.streaming.pipeline import CPU, Pipeline, device_budget
 
-_CPU = torch.device("cpu")
 ACTIVATION_DTYPES = {dtype: engine_dtype(dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)}
 
 _numbers = itertools.count()
@@ -29,13 +29,30 @@ def _gemm(x: _Matrix, weight: _Matrix, y: _Matrix, out_in: bool) -> None:
     sums.addmm_(inputs, wide.t() if out_in else wide)
 
 
+class Range(NamedTuple):
+    """Values of a cell that an operation needs at once."""
+
+    cell: "Cell"
+    first: int
+    end: int
+    dtype: torch.dtype
+    is_written: bool
+
+
 class Cell:
     """The current values of one tensor and its views. Weights are immutable, so an edit puts a new one here."""
 
     left_fp8 = False  # An edit has widened it.
 
-    def __init__(self, store: engine.WeightStore, weight: engine.Weight, extents: list[engine.Extent] | None) -> None:
-        self.store = store
+    def __init__(
+        self,
+        store: engine.WeightStore,
+        weight: engine.Weight,
+        extents: list[engine.Extent] | None,
+        pipeline: Pipeline | None,
+    ) -> None:
+        """With a pipeline, operations run on its device."""
+        self.store, self.pipeline, self.device = store, pipeline, pipeline.device if pipeline else CPU
         self._set(weight, extents)
         self._register()
 
@@ -47,6 +64,8 @@ class Cell:
         """`extents` are where the weight rests, if that is outside the store."""
         self._weight, self.extents = weight, extents
         self._describe(weight.layout)
+        if self.pipeline:
+            self.pipeline.store.add(weight)
 
     def _describe(self, layout: engine.WeightLayout) -> None:
         self.layout, self.shape, self.row_length = layout, torch.Size(layout.shape), engine.row_length(layout.shape)
@@ -60,37 +79,58 @@ class Cell:
         return self.store
 
     def read(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
-        flat = torch.empty(count, dtype=dtype, device=_CPU)
+        if self.pipeline and 0 < 16 * count * dtype.itemsize <= self.pipeline.budget_bytes:  # It may be there already.
+            return self.with_leases([Range(self, offset, offset + count, dtype, False)], lambda lent: lent[0].clone())  # type: ignore[no-any-return]
+        flat = torch.empty(count, dtype=dtype, device=CPU)
         if count:
             self.current_weight().read(offset, buffer(flat), engine_dtype(dtype), torch.get_num_threads())
-        return flat
+        return flat.to(self.device) if self.pipeline else flat
 
     def gather(self, indices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        rows = torch.empty((*indices.shape, *self.shape[1:]), dtype=dtype, device=_CPU)
+        """On the host in any case, so that only these rows cross to a device."""
+        narrow = self.stored_dtype if self.pipeline and not self.layout.format.scaled else dtype
+        rows = torch.empty((*indices.shape, *self.shape[1:]), dtype=narrow, device=CPU)
         if rows.numel():
-            self.current_weight().gather(
-                buffer(indices.long().contiguous()), buffer(rows), engine_dtype(dtype), torch.get_num_threads()
-            )
-        return rows
+            numbers = buffer(indices.cpu().long().contiguous())
+            self.current_weight().gather(numbers, buffer(rows), engine_dtype(narrow), torch.get_num_threads())
+        return rows.to(self.device).to(dtype) if self.pipeline else rows
 
     def multiply(
         self, sizes: Sequence[int], strides: Sequence[int], offset: int, x: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor | None:
         """x @ view + bias, for any number of leading dimensions. None if the engine does not take the view."""
-        view = engine.View(sizes, strides, offset)
-        weight = self.current_weight()
+        weight, view = self.current_weight(), engine.View(sizes, strides, offset)
         if not weight.can_multiply(view):
             return None
+        if isinstance(bias, CellView):
+            bias = bias._values()
+        if self.pipeline:
+            return self.pipeline.multiply(weight, view, x, sizes[1], bias)
         x = x.contiguous()
         y = x.new_empty((*x.shape[:-1], sizes[1]))
-        if bias is not None:
-            bias = buffer((bias._values() if isinstance(bias, CellView) else bias).contiguous())
-        weight.multiply(buffer(x), view, bias, buffer(y), ACTIVATION_DTYPES[x.dtype], torch.get_num_threads(), _gemm)
+        addend = None if bias is None else buffer(bias.contiguous())
+        weight.multiply(buffer(x), view, addend, buffer(y), ACTIVATION_DTYPES[x.dtype], torch.get_num_threads(), _gemm)
         return y
+
+    def lessor(self) -> object:
+        """Cells that have the same one are leased together."""
+        return self.pipeline or self.store
+
+    def with_leases(self, ranges: list[Range], use: Callable[[list[torch.Tensor]], Any]) -> Any:
+        requests = [
+            (r.cell.current_weight(), engine_dtype(r.dtype), r.first, r.end - r.first, r.is_written) for r in ranges
+        ]
+        if self.pipeline:
+            return self.pipeline.with_leases(requests, use)
+
+        def on_memories(memories: list[memoryview]) -> Any:
+            return use([torch.frombuffer(memories.pop(0), dtype=each.dtype) for each in ranges])
+
+        return self.store.with_leases(requests, torch.get_num_threads(), on_memories)
 
     def fork(self) -> "Cell":
         """A cell with the same values, at no cost, which later edits do not share."""
-        return Cell(self.store, self._weight, self.extents)
+        return Cell(self.store, self._weight, self.extents, self.pipeline)
 
     def origin(self) -> Origin:
         return Origin.of_weight(self._weight, self.extents)
@@ -112,6 +152,11 @@ class Cell:
 
         self._replace(self.store.add_edited(layout, self._weight, first, end, on_memory, torch.get_num_threads()))
 
+    def follow(self, twin: "Cell") -> None:
+        """Takes over the edits of a twin on another device."""
+        if twin._weight is not self._weight:
+            self._replace(twin._weight)
+
     def takes_in_place(self, values: torch.Tensor) -> bool:
         """Whether assigning these to `.data` writes to this cell, where it would otherwise make a new one."""
         return False
@@ -126,14 +171,24 @@ class Cell:
 class ChangingCell(Cell):
     """Its values change where they rest, as training's do, so it has no one weight."""
 
-    def __init__(self, store: engine.WeightStore, layout: engine.WeightLayout) -> None:
-        self.store, self.extents = store, None
+    def __init__(
+        self, store: engine.WeightStore, layout: engine.WeightLayout, pipeline: Pipeline | None = None
+    ) -> None:
+        self.store, self.pipeline, self.device, self.extents = (
+            store,
+            pipeline,
+            pipeline.device if pipeline else CPU,
+            None,
+        )
         self._describe(layout)
         self._register()
 
     def fork(self) -> Cell:
         copy, _ = self.store.add_converted(self.layout, self.origin().open(), torch.get_num_threads())
-        return Cell(self.store, copy, None)
+        pipeline = self.pipeline
+        if pipeline is None and self.device != CPU:
+            pipeline = Pipeline(self.device, device_budget(self.device, None, 0))
+        return Cell(self.store, copy, None, pipeline)
 
 
 def cell_of(id_tensor: torch.Tensor) -> Cell:
@@ -183,7 +238,7 @@ class CellView(torch.Tensor):
         # An inference tensor could not be a view of a parameter.
         with torch.inference_mode(False):
             view: Self = torch.Tensor._make_wrapper_subclass(
-                cls, sizes, strides=strides, storage_offset=offset, dtype=dtype, device=_CPU
+                cls, sizes, strides=strides, storage_offset=offset, dtype=dtype, device=cell.device
             )
         view.__dict__.update(
             _id=id_tensor, _cell=cell, _sizes=tuple(sizes), _strides=tuple(strides), _offset=offset, _dtype=dtype
@@ -208,7 +263,7 @@ class CellView(torch.Tensor):
         order = list(range(values.dim()))
         if values.dim() >= 4 and not values.is_contiguous():  # Such as `channels_last`: they rest as they lie.
             order.sort(key=lambda dim: -values.stride(dim))
-        cell = Cell(self._cell.store, self._cell.holding(values.permute(order)), None)
+        cell = Cell(self._cell.store, self._cell.holding(values.permute(order)), None, self._cell.pipeline)
         cell.left_fp8 = self._cell.left_fp8 or self._cell.layout.format.scaled
         strides = [_strides_of(cell.shape)[order.index(dim)] for dim in range(values.dim())]
         return self.make(new_id(cell), cell, values.shape, strides, 0, values.dtype)

@@ -56,7 +56,10 @@ def _view(func: Any, handle: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 
 def _without_values(func: Any, handle: CellView, *args: Any, **kwargs: Any) -> Any:
     like = torch.empty_strided(
-        handle._sizes, handle._strides, dtype=handle._dtype, device="meta" if isinstance(handle._cell, Cell) else "cpu"
+        handle._sizes,
+        handle._strides,
+        dtype=handle._dtype,
+        device="meta" if isinstance(handle._cell, Cell) else handle.device,
     )
     return func(like, *args, **(kwargs | {"device": kwargs.get("device") or handle.device}))
 
@@ -79,7 +82,8 @@ def _to_copy(handle: CellView, **options: Any) -> torch.Tensor:
     device = options.get("device") or handle.device
     if device.type == "meta":
         return wanted  # type: ignore[no-any-return]
-    if device.type != "cpu" or options.get("pin_memory") or wanted.dtype not in _CASTABLE:
+    moves = device.type != handle.device.type or device.index not in (None, handle.device.index or 0)
+    if moves or options.get("pin_memory") or wanted.dtype not in _CASTABLE:
         return aten._to_copy(handle._values(), **options)  # type: ignore[no-any-return]
     if handle._dtype in _CASTABLE and wanted.stride() == handle._strides and handle._holds_exactly():
         return handle._forked(wanted.dtype)

@@ -1,4 +1,4 @@
-"""Edits that treat each value by itself. They run a panel at a time, so the weight need not fit in the budget."""
+"""Edits that treat each value by itself. They run a panel at a time, on the host, so the weight need not fit."""
 
 import functools
 from typing import Any
@@ -24,7 +24,7 @@ def _rows_of(operand: torch.Tensor, target: CellView, first: int, count: int) ->
     """The part of an operand that goes with these entries of the target's first dimension."""
     if operand.dim() == target.dim() and operand.shape[0] != 1:
         operand = operand[first : first + count]
-    return operand._values() if isinstance(operand, CellView) else operand
+    return (operand._values() if isinstance(operand, CellView) else operand).cpu()
 
 
 def edit_in_panels(func: Any, target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor | None:

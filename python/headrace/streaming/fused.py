@@ -10,8 +10,9 @@ from headrace.streaming.cells import ACTIVATION_DTYPES, Cell, CellView
 aten = torch.ops.aten
 
 
-def _is_ordinary(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_neg()
+def _is_ordinary(tensor: torch.Tensor, weight: CellView) -> bool:
+    is_beside = tensor.device == weight._cell.device
+    return is_beside and tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_neg()
 
 
 def multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, transposed: bool = False) -> Any:
@@ -20,11 +21,11 @@ def multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = 
         return None
     sizes, strides = (weight._sizes[::-1], weight._strides[::-1]) if transposed else (weight._sizes, weight._strides)
     dtype = weight._dtype
-    if dtype not in ACTIVATION_DTYPES or x.dtype != dtype or not _is_ordinary(x):
+    if dtype not in ACTIVATION_DTYPES or x.dtype != dtype or not _is_ordinary(x, weight):
         return None
     if x.shape[-1:] != sizes[:1] or (isinstance(weight._cell, Cell) and x.numel() == 0):
         return None
-    if bias is not None and (bias.shape != sizes[1:] or bias.dtype != dtype or not _is_ordinary(bias)):
+    if bias is not None and (bias.shape != sizes[1:] or bias.dtype != dtype or not _is_ordinary(bias, weight)):
         return None
     return weight._cell.multiply(sizes, strides, weight._offset, x, bias)
 
@@ -94,7 +95,7 @@ def grouped_mm(
 def _rows(table: torch.Tensor, indices: torch.Tensor) -> Any:
     if not isinstance(table, CellView) or isinstance(indices, CellView) or not table._sizes or not table._is_whole():
         return None
-    if indices.dtype not in (torch.int32, torch.int64) or not _is_ordinary(indices):
+    if indices.dtype not in (torch.int32, torch.int64) or not (indices.is_cpu or _is_ordinary(indices, table)):
         return None
     return table._cell.gather(indices, table._dtype)
 

@@ -39,12 +39,12 @@ def _linear_alone(x: Any, weight: Any, bias: Any = None) -> Any:
 
 
 def _unflatten(inner: dict[str, torch.Tensor], context: Any, sizes: Any, strides: Any) -> "Handle":
-    id_tensor, (dtype, offset, shape) = inner["_id"], context
+    id_tensor, (dtype, offset, shape, device) = inner["_id"], context
     if type(id_tensor) is torch.Tensor and not id_tensor.is_meta and not torch._is_functional_tensor(id_tensor):
         return Handle.make(id_tensor, cell_of(id_tensor), sizes, strides, offset, dtype)
     from headrace.streaming.traced import TracedCell
 
-    traced: Any = TracedCell(id_tensor, shape)
+    traced: Any = TracedCell(id_tensor, shape, device)
     return Handle.make(id_tensor, traced, list(map(int, sizes)), list(map(int, strides)), offset, dtype)
 
 
@@ -82,7 +82,7 @@ class Handle(CellView):
             return dispatch(func, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["_id"], (self._dtype, self._offset, self._cell.shape)
+        return ["_id"], (self._dtype, self._offset, self._cell.shape, self._cell.device)
 
     __tensor_unflatten__ = _ForTheCompiler()
 
@@ -102,12 +102,12 @@ class Handle(CellView):
         if self._cell.takes_in_place(values):
             self.detach().copy_(values.detach())
             return
+        if values.device != self._cell.device:
+            raise ArgumentError(
+                f"The streamed weight {self._cell.layout.name!r} computes on {self._cell.device}, and cannot move to "
+                f"{values.device}. Load the model with device='{values.device}'."
+            )
         if not isinstance(values, Handle):
-            if values.device.type != "cpu":
-                raise ArgumentError(
-                    f"The streamed weight {self._cell.layout.name!r} computes on the CPU, and cannot move to "
-                    f"{values.device}. Load the model without headrace to use that device."
-                )
             values = self._adopting(values)
         torch.Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
         self.__dict__.update({name: values.__dict__[name] for name in _OWN_FIELDS})
@@ -198,6 +198,8 @@ class StateEntry(Handle):
         return self._room
 
     def data_ptr(self) -> int:
+        if self._cell.device.type != "cpu":  # Savers move it to the CPU first, and only compare this.
+            return self.untyped_storage().data_ptr() + self._offset * self._dtype.itemsize  # type: ignore[no-any-return]
         room, weight = self.untyped_storage(), self._cell.current_weight()
         if room.filled_from is not weight and room.nbytes():
             weight.read(0, buffer(room.values), engine_dtype(self._dtype), torch.get_num_threads())

@@ -1,7 +1,8 @@
 """Puts a model's weights into a new store, and handles in their places."""
 
+import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from headrace.origins import Origin
 from headrace.streaming.cells import Cell
 from headrace.streaming.empty import registering_as
 from headrace.streaming.handle import Handle
+from headrace.streaming.pipeline import CPU, Pipeline, device_argument, device_budget
 
 COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -37,6 +39,8 @@ class Settings:
     storage_dtype: engine.DType | None
     io: engine.IoMode
     offload_dir: Path | None
+    device: torch.device
+    host_budget: Size | None
     progress: Callable[[int, int], None] | None = None
 
     @staticmethod
@@ -52,15 +56,31 @@ class Settings:
         for size in (budget, host_budget):
             if size is not None:
                 size_argument(size, 0)
-        if str(device).partition(":")[0] not in ("None", "cpu"):
-            raise ArgumentError(f"headrace computes on the CPU, so it cannot use the device {device!r}. Leave it out.")
         compute = None if dtype is None else dtype_argument(dtype)
         if compute is not None and compute not in COMPUTE_DTYPES:
             raise ArgumentError(
                 f"A model cannot compute in {compute}. Use float32, bfloat16 or float16, and storage_dtype for fp8."
             )
         folder = None if offload_dir is None else Path(offload_dir).expanduser().absolute()
-        return Settings(budget, compute, storage_argument(storage_dtype), engine.parse_io_mode(str(io)), folder)
+        return Settings(
+            budget,
+            compute,
+            storage_argument(storage_dtype),
+            engine.parse_io_mode(str(io)),
+            folder,
+            device_argument(device),
+            host_budget,
+        )
+
+    def follow_checkpoint(self, origins: Iterable[Origin]) -> None:
+        """On an accelerator, the dtype is by default the one that most values have. With fp8 it is bfloat16."""
+        if self.dtype is None and self.device != CPU:
+            counts: collections.Counter[torch.dtype] = collections.Counter()
+            for origin in origins:
+                if origin.dtype.is_floating_point:
+                    is_narrow = origin.format.scaled or origin.dtype not in COMPUTE_DTYPES
+                    counts[torch.bfloat16 if is_narrow else origin.dtype] += origin.shape.numel()
+            self.dtype = max(counts, key=counts.__getitem__, default=None)
 
 
 @dataclasses.dataclass
@@ -104,12 +124,12 @@ def _readable(origin: Origin, dtype: torch.dtype) -> Origin:
     return Origin.computed(origin.shape, dtype, lambda: origin.read().to(dtype))
 
 
-def new_cell(store: engine.WeightStore, layout: engine.WeightLayout, origin: Origin) -> Cell:
+def new_cell(store: engine.WeightStore, layout: engine.WeightLayout, origin: Origin, pipeline: Pipeline | None) -> Cell:
     if origin.extents is not None and layout.format == origin.format:
-        return Cell(store, store.add(layout, origin.extents), origin.extents)
+        return Cell(store, store.add(layout, origin.extents), origin.extents, pipeline)
     weight, clamped = store.add_converted(layout, origin.open(), torch.get_num_threads())
     warn_of_clamping(layout.name, clamped, layout.format.dtype)
-    return Cell(store, weight, None)
+    return Cell(store, weight, None, pipeline)
 
 
 def hook_carrier(old: torch.Tensor) -> Callable[[torch.Tensor], None]:
@@ -135,6 +155,23 @@ def put(model: torch.nn.Module, names: list[str], tensor: torch.Tensor) -> None:
             setattr(*owner_of(model, name), tensor)
 
 
+def _open_stores(
+    layouts: list[engine.WeightLayout], stored_bytes: int, settings: Settings
+) -> tuple[engine.WeightStore, Pipeline | None]:
+    size, pipeline = settings.budget, None
+    if settings.device != CPU:
+        pipeline = Pipeline(settings.device, device_budget(settings.device, size, stored_bytes))
+        engine.check_budget(layouts, pipeline.budget_bytes)
+        # Below a device, no weight is needed whole.
+        layouts = [
+            engine.WeightLayout(x.name, x.shape, x.format, engine.WeightUse.product, x.compute_dtype) for x in layouts
+        ]
+        size = settings.host_budget
+    budget = engine.default_budget().bytes if size is None else size_argument(size, stored_bytes)
+    engine.check_budget(layouts, budget)
+    return engine.WeightStore(budget, settings.io, settings.offload_dir), pipeline
+
+
 def install(model: torch.nn.Module, slots: list[Slot], settings: Settings) -> None:
     """The model is changed only once nothing can fail any more."""
     parameters = [slot for slot in slots if slot.is_parameter]
@@ -152,15 +189,12 @@ def install(model: torch.nn.Module, slots: list[Slot], settings: Settings) -> No
         for slot, origin in zip(parameters, origins, strict=True)
     ]
     stored_bytes = sum(engine.stored_bytes(layout.format, layout.shape) for layout in layouts)
-    budget = engine.default_budget().bytes if settings.budget is None else size_argument(settings.budget, stored_bytes)
-    engine.check_budget(layouts, budget)
-
-    store = engine.WeightStore(budget, settings.io, settings.offload_dir)
+    store, pipeline = _open_stores(layouts, stored_bytes, settings)
     buffers = [slot for slot in slots if not slot.is_parameter]
     tensors = list(zip(buffers, read_all([(slot.origin, slot.dtype) for slot in buffers]), strict=True))
     converted_bytes = 0
     for slot, layout, origin in zip(parameters, layouts, origins, strict=True):
-        cell = new_cell(store, layout, origin)
+        cell = new_cell(store, layout, origin, pipeline)
         old = model.get_parameter(slot.names[0])
         handle = torch.nn.Parameter(Handle.of_cell(cell, slot.dtype), old.requires_grad)
         handle.__dict__.update(old.__dict__ | handle.__dict__ | {"_is_hf_initialized": True})
@@ -169,7 +203,14 @@ def install(model: torch.nn.Module, slots: list[Slot], settings: Settings) -> No
         if settings.progress and cell.extents is None:
             converted_bytes += engine.stored_bytes(layout.format, layout.shape)
             settings.progress(converted_bytes, stored_bytes)
+    if pipeline:
+        pipeline.store.load_resident(torch.get_num_threads())
     store.load_resident(settings.progress)
+    placed = {name: tensor for slot, tensor in tensors for name in slot.names}
+    moved: dict[int, torch.Tensor] = {}
+    for name, old_buffer in model.named_buffers(remove_duplicate=False):
+        if (source := placed.get(name, old_buffer)).device != settings.device:
+            placed[name] = moved.setdefault(id(source), source.to(settings.device))
     with torch.no_grad():
-        for slot, tensor in tensors:
-            put(model, slot.names, tensor)
+        for name, tensor in placed.items():
+            put(model, [name], tensor)

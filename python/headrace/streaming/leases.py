@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from headrace._native import engine_dtype
 from headrace.errors import ArgumentError
-from headrace.streaming.cells import Cell, CellView, span_of
+from headrace.streaming.cells import Cell, CellView, Range, span_of
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -81,29 +80,27 @@ class LeasedCall:
             waiting = [cell for cell in self._ranges if cell not in self._memory]
             if not waiting:
                 return self._finish(call_with(*self._call, self._view_of))
-            store = waiting[0].store
-            cells = [cell for cell in waiting if cell.store is store]
-            requests = []
-            for cell in cells:
-                first, end, dtype = self._ranges[cell]
-                requests.append((cell.current_weight(), engine_dtype(dtype), first, end - first, cell in self._edited))
-            return store.with_leases(requests, torch.get_num_threads(), functools.partial(self._use, cells))
+            cells = [cell for cell in waiting if cell.lessor() is waiting[0].lessor()]
+            ranges = [Range(cell, *self._ranges[cell], cell in self._edited) for cell in cells]
+            return cells[0].with_leases(ranges, functools.partial(self._use, cells))
         finally:
             # A traceback keeps this object alive, and must not keep the leases.
             self._memory.clear()
             self._edited_views.clear()
 
-    def _use(self, cells: list[Cell], memories: list[memoryview]) -> Any:
+    def _use(self, cells: list[Cell], memories: list[torch.Tensor]) -> Any:
         for cell in cells:
-            self._memory[cell] = torch.frombuffer(memories.pop(0), dtype=self._ranges[cell][2])
+            self._memory[cell] = memories.pop(0)
         return self.run()
 
     def _view_of(self, handle: CellView) -> torch.Tensor:
         cell = handle._cell
         if 0 in handle._sizes:
-            view = torch.empty(handle._sizes, dtype=handle._dtype, device="cpu")
+            view = torch.empty(handle._sizes, dtype=handle._dtype, device=cell.device)
         else:
-            view = self._memory[cell].as_strided(handle._sizes, handle._strides, handle._offset - self._ranges[cell][0])
+            view = self._memory[cell][handle._offset - self._ranges[cell][0] :].as_strided(
+                handle._sizes, handle._strides
+            )
         if cell in self._edited:
             self._edited_views.append((view, handle))
         return view

@@ -8,6 +8,7 @@ from typing import Self
 import torch
 
 from headrace._native import engine
+from headrace.streaming.pipeline import Pipeline
 
 _lock = threading.RLock()
 _hooks_exist = False
@@ -44,6 +45,9 @@ class Lender(abc.ABC):
 
     @abc.abstractmethod
     def _store(self) -> engine.WeightStore | None: ...
+
+    def _pipelines(self) -> list[Pipeline]:
+        return []
 
     def _offloaded_tensors(self, module: torch.nn.Module) -> dict[str, torch.Tensor]:
         return {}

@@ -19,7 +19,7 @@ ops = torch.ops.headrace
 def _define(schema: str, real: Any, fake: Any) -> None:
     name = schema.partition("(")[0]
     _library.define(schema, tags=(torch.Tag.cudagraph_unsafe,))
-    _library.impl(name, real, "CPU")
+    _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"headrace::{name}", fake, lib=_library)
 
 
@@ -58,30 +58,30 @@ _define(
     lambda id, sizes, strides, offset, x, ends: x.new_empty((x.shape[0], sizes[2])),
 )
 _define(
-    "gather(Tensor id, int[] shape, Tensor indices, ScalarType dtype) -> Tensor",
-    lambda id, shape, indices, dtype: cell_of(id).gather(indices, dtype),
-    lambda id, shape, indices, dtype: id.new_empty((*indices.shape, *shape[1:]), dtype=dtype),
+    "gather(Tensor id, int[] shape, Tensor indices, ScalarType dtype, Device device) -> Tensor",
+    lambda id, shape, indices, dtype, device: cell_of(id).gather(indices, dtype),
+    lambda id, shape, indices, dtype, device: id.new_empty((*indices.shape, *shape[1:]), dtype=dtype, device=device),
 )
 # The result is a copy, since Inductor overwrites what an operator returns. `after` is not looked at: it keeps the
 # fetches of the forward and the backward pass from being merged into one that is kept.
 _define(
-    "fetch(Tensor id, int offset, int count, ScalarType dtype, Tensor? after) -> Tensor",
-    lambda id, offset, count, dtype, after: cell_of(id).read(offset, count, dtype),
-    lambda id, offset, count, dtype, after: id.new_empty((count,), dtype=dtype),
+    "fetch(Tensor id, int offset, int count, ScalarType dtype, Device device, Tensor? after) -> Tensor",
+    lambda id, offset, count, dtype, device, after: cell_of(id).read(offset, count, dtype),
+    lambda id, offset, count, dtype, device, after: id.new_empty((count,), dtype=dtype, device=device),
 )
 
 
 class TracedCell:
     """Stands for whichever cell the id will name. It records what a `Cell` would do."""
 
-    def __init__(self, id_tensor: torch.Tensor, shape: Sequence[int]) -> None:
-        self._id, self.shape = id_tensor, torch.Size(shape)
+    def __init__(self, id_tensor: torch.Tensor, shape: Sequence[int], device: torch.device) -> None:
+        self._id, self.shape, self.device = id_tensor, torch.Size(shape), device
 
     def read(self, offset: int, count: int, dtype: torch.dtype, after: torch.Tensor | None = None) -> Any:
-        return ops.fetch(self._id, offset, count, dtype, after if count >= _LARGE else None)
+        return ops.fetch(self._id, offset, count, dtype, self.device, after if count >= _LARGE else None)
 
     def gather(self, indices: torch.Tensor, dtype: torch.dtype) -> Any:
-        return ops.gather(self._id, self.shape, indices, dtype)
+        return ops.gather(self._id, self.shape, indices, dtype, self.device)
 
     def multiply(self, sizes: Sequence[int], strides: Sequence[int], offset: int, x: torch.Tensor, bias: Any) -> Any:
         if isinstance(bias, CellView) and bias._is_whole():

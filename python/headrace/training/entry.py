@@ -1,6 +1,7 @@
 """`initialize`."""
 
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,19 @@ from headrace.errors import ArgumentError, describe
 from headrace.loading.matching import is_persistent, tied_groups
 from headrace.streaming.cells import Cell, CellView
 from headrace.streaming.install import put, use_of
+from headrace.streaming.pipeline import CPU, Pipeline, device_argument, device_budget
 from headrace.training import process_group
+from headrace.training.device_shards import DeviceShard
 from headrace.training.optimizers import WarmupSchedule, check_for_disk, choose_optimizer, move_to_shards
 from headrace.training.ranks import the_ranks
-from headrace.training.shards import Shard, fill, replace
+from headrace.training.shards import HostShard, Shard, fill, replace
 from headrace.training.trainer import Engine
 
 Config = Mapping[str, Any] | PathLike
 
 
 def read_config(
-    config: Config, budget: Size | None = None, offload_dir: PathLike | None = None
+    config: Config, budget: Size | None = None, offload_dir: PathLike | None = None, limits_device: bool = False
 ) -> engine.TrainingConfig:
     try:
         if isinstance(config, Mapping):
@@ -35,7 +38,9 @@ def read_config(
             f"The configuration cannot be read ({describe(error)}). Give a dictionary or a JSON file."
         ) from None
     folder = None if offload_dir is None else Path(offload_dir).expanduser()
-    return engine.parse_training_config(text, process_group.world_size(), "" if budget is None else str(budget), folder)
+    return engine.parse_training_config(
+        text, process_group.world_size(), "" if budget is None else str(budget), folder, limits_device
+    )
 
 
 class _ShardedLoader(torch.utils.data.DataLoader[Any]):
@@ -56,33 +61,43 @@ def _loader(data: Any, collate_fn: Any, config: engine.TrainingConfig, ranks: en
     )
 
 
-def _copy_buffers(model: torch.nn.Module, dtype: torch.dtype, ranks: engine.Ranks) -> None:
+def _copy_buffers(model: torch.nn.Module, dtype: torch.dtype, device: torch.device, ranks: engine.Ranks) -> None:
     """Every rank starts with rank 0's."""
     groups = list(tied_groups(model.named_buffers(remove_duplicate=False)))
     ranks.meet(f"copying buffers of {[list(tensor.shape) for _, tensor in groups]}")
     for names, tensor in groups:
         # Computed ones, such as rotary frequencies, need their precision.
         is_cast = tensor.is_floating_point() and is_persistent(model, names[0])
-        values = tensor.to(dtype if is_cast else tensor.dtype, copy=True, memory_format=torch.contiguous_format)
+        values = tensor.cpu().to(dtype if is_cast else tensor.dtype, copy=True, memory_format=torch.contiguous_format)
         if values.numel():
             ranks.broadcast(buffer(values), 0)
-        put(model, names, values)
+        put(model, names, values.to(device))
 
 
-def _streaming_budget(model: torch.nn.Module) -> str:
-    stores = {p._cell.store for p in model.parameters() if isinstance(p, CellView) and type(p._cell) is Cell}
-    return str(sum(store.stats().budget_bytes for store in stores) or "")
+def _streaming_budgets(model: torch.nn.Module) -> tuple[int, int]:
+    """On the host and on a device."""
+    cells = [p._cell for p in model.parameters() if isinstance(p, CellView) and type(p._cell) is Cell]
+    stores, pipelines = {cell.store for cell in cells}, {cell.pipeline for cell in cells if cell.pipeline}
+    return sum(store.stats().budget_bytes for store in stores), sum(pipeline.budget_bytes for pipeline in pipelines)
 
 
 def _layout(
-    model: torch.nn.Module, names: list[str], old: torch.Tensor, config: engine.TrainingConfig, is_optimized: bool
+    model: torch.nn.Module,
+    names: list[str],
+    old: torch.Tensor,
+    config: engine.TrainingConfig,
+    is_optimized: bool,
+    streams: bool,
 ) -> engine.ShardLayout:
     if old.is_meta:
         raise ArgumentError(
             f"{names[0]!r} is on the meta device. Load it with headrace.stream, or build under zero.Init."
         )
     floating, use = old.is_floating_point(), use_of(model, names, old.shape)
-    dtype, whole = config.dtype if floating else engine_dtype(old.dtype), engine.stays_whole(config, old.shape)
+    dtype, whole = (
+        config.dtype if floating else engine_dtype(old.dtype),
+        engine.stays_whole(config, old.shape) and not streams,
+    )
     return engine.ShardLayout(names[0], old.shape, dtype, config.stage, whole, floating and is_optimized, use)
 
 
@@ -102,12 +117,15 @@ def initialize(
     config_params: Config | None = None,
     *,
     budget: Size | None = None,
+    host_budget: Size | None = None,
+    device: Any = None,
     offload_dir: PathLike | None = None,
 ) -> tuple[Engine, Any, Any, Any]:
     """Shards a model among the ranks, and returns the engine, the optimizer, the data loader and the scheduler.
 
     Collective. It takes DeepSpeed's arguments and configuration, and starts torch.distributed if need be. With a
-    `budget`, parameters, gradients and Adam's state rest in `offload_dir`, and each rank holds no more of them.
+    `budget`, parameters, gradients and Adam's state rest in `offload_dir`, and each rank holds no more of them. On an
+    accelerator they rest on the host then, and it is `host_budget` that sends them on to the disk.
     """
     given = [each for each in (config, config_params, getattr(args, "deepspeed_config", None)) if each is not None]
     if len(given) != 1:
@@ -118,8 +136,11 @@ def initialize(
         raise ArgumentError(f"initialize needs a module, not a {type(model).__name__}. Pass it as model=.")
     if mpu is not None or mesh_param is not None:
         raise ArgumentError("headrace has no tensor or sequence parallelism. Leave `mpu` and `mesh_param` out.")
-    settings = read_config(given[0], budget, offload_dir)
-    settings.budget = settings.budget or _streaming_budget(model)
+    device = device_argument(device, int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None)
+    on_cpu, (streamed_on_host, streamed_on_device) = device == CPU, _streaming_budgets(model)
+    settings = read_config(given[0], budget if on_cpu else host_budget, offload_dir, not on_cpu and budget is not None)
+    settings.budget = settings.budget or str(streamed_on_host or "")
+    streams = not on_cpu and settings.stage == 3 and settings.parameters_place != engine.Place.device
     trainable = (p for p in model.parameters() if p.requires_grad) if model_parameters is None else model_parameters
     optimizer = choose_optimizer(settings, optimizer, trainable)
     if optimizer is None and (settings.schedule or lr_scheduler):
@@ -130,22 +151,34 @@ def initialize(
     if optimizer and settings.optimizer_place == engine.Place.disk:
         check_for_disk(optimizer)
     groups = list(tied_groups(model.named_parameters(remove_duplicate=False)))
-    layouts = [_layout(model, names, old, settings, id(old) in optimized) for names, old in groups]
+    layouts = [_layout(model, names, old, settings, id(old) in optimized, streams) for names, old in groups]
+    pipeline = None
+    if streams:
+        total = sum(engine.stored_bytes(engine.StorageFormat(layout.dtype), layout.shape) for layout in layouts)
+        pipeline = Pipeline(
+            device, device_budget(device, streamed_on_device or None if budget is None else budget, total)
+        )
+    if not on_cpu:
+        torch.accelerator.set_device_index(device)
 
     ranks = the_ranks(distributed_port)
     ranks.gather_bucket, ranks.reduce_bucket = settings.gather_bucket, settings.reduce_bucket
     places = f"{settings.parameters_place.name} and {settings.optimizer_place.name}"
     ranks.meet(f"initialize with stage {settings.stage} on {places}, accumulating {settings.accumulation_steps}")
     offload = engine.open_offload(ranks, settings, layouts)
-    _copy_buffers(model, torch_dtype(settings.dtype), ranks)
+    _copy_buffers(model, torch_dtype(settings.dtype), device, ranks)
     by_old_id: dict[int, Shard] = {}
     parameters: dict[Shard, torch.Tensor] = {}
     for (names, old), layout in zip(groups, layouts, strict=True):
-        shard = by_old_id[id(old)] = fill(Shard(ranks, layout, offload), old)
+        if on_cpu or streams:
+            shard: Shard = HostShard(ranks, layout, offload, pipeline)
+        else:
+            shard = DeviceShard(ranks, layout, offload, device, settings.optimizer_place != engine.Place.device)
+        by_old_id[id(old)] = fill(shard, old)
         parameters[shard] = replace(model, names, old, shard.as_parameter(old.requires_grad))
     trained = move_to_shards(optimizer, lambda old: by_old_id[id(old)]) if optimizer else {}
 
-    trainer = Engine(model, settings, ranks, parameters, optimizer, trained, offload)
+    trainer = Engine(model, settings, ranks, parameters, optimizer, trained, offload, device)
     if lr_scheduler is not None:
         trainer.lr_scheduler = lr_scheduler if hasattr(lr_scheduler, "step") else lr_scheduler(optimizer)
     elif settings.schedule is not None and optimizer is not None:

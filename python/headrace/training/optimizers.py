@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch.optim.adam import adam
 
 from headrace._native import engine
 from headrace.errors import ArgumentError, describe
 from headrace.origins import Origin
 from headrace.streaming.cells import CellView, origin_of
 from headrace.training.shards import Shard
+from headrace.training.slices import HostState
 
 # Each value's update depends on that value alone, so it does not matter which rank has it.
 _ELEMENTWISE = {
@@ -29,7 +31,40 @@ class ShardedAdam(torch.optim.Optimizer):
         super().__init__(parameters, defaults | {"bias_correction": settings.bias_correction})
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        """The engine has taken it by now. Schedulers and hooks watch for this call."""
+        """Steps the slices on a device. The engine has stepped those on the host by now."""
+        for group in self.param_groups:
+            masters = [master for master in group["params"] if master.grad is not None]
+            for master in masters:
+                if not self.state[master]:
+                    self.state[master].update(
+                        step=torch.tensor(0, device="cpu"),
+                        exp_avg=torch.zeros_like(master),
+                        exp_avg_sq=torch.zeros_like(master),
+                    )
+                self.state[master]["step"] += 1
+            if masters:
+                self._step_on_device(masters, _adam_settings(group))
+
+    def _step_on_device(self, masters: list[torch.Tensor], settings: engine.AdamSettings) -> None:
+        states = [self.state[master] for master in masters]
+        # It counts on from these. After very many steps there is no bias left to correct.
+        steps = [torch.tensor(float(s["step"]) - 1 if settings.bias_correction else 1e30, device="cpu") for s in states]
+        adam(
+            masters,
+            [cast(torch.Tensor, master.grad) for master in masters],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            steps,
+            decoupled_weight_decay=settings.decoupled_decay,
+            amsgrad=False,
+            beta1=settings.beta1,
+            beta2=settings.beta2,
+            lr=settings.learning_rate,
+            weight_decay=settings.weight_decay,
+            eps=settings.epsilon,
+            maximize=False,
+        )
 
 
 def _adam_settings(group: dict[str, Any]) -> engine.AdamSettings:
@@ -52,7 +87,8 @@ def _is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def _runs_in_engine(optimizer: torch.optim.Optimizer, shard: Shard) -> bool:
-    return isinstance(optimizer, ShardedAdam) or isinstance(shard.state.gradient, CellView)
+    is_ours = isinstance(optimizer, ShardedAdam)
+    return isinstance(shard.state, HostState) and (is_ours or isinstance(shard.state.gradient, CellView))
 
 
 def check_for_disk(optimizer: torch.optim.Optimizer) -> None:
@@ -100,7 +136,7 @@ def _refuse_direct_steps(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 def restore_state(optimizer: torch.optim.Optimizer, shard: Shard, state: dict[str, Any]) -> None:
     """Gives a slice this state, whose values may still be the engine's weights."""
     own, threads = shard.state, torch.get_num_threads()
-    if _runs_in_engine(optimizer, shard) and state:
+    if isinstance(own, HostState) and _runs_in_engine(optimizer, shard) and state:
         if not {"step", "exp_avg", "exp_avg_sq"} <= state.keys():
             raise ArgumentError(f"The saved state of {shard.name!r} is not Adam's. Pass load_optimizer_states=False.")
         first, second = (
@@ -111,8 +147,9 @@ def restore_state(optimizer: torch.optim.Optimizer, shard: Shard, state: dict[st
         state = {"step": state["step"], "exp_avg": own.first_moments, "exp_avg_sq": own.second_moments}
     optimizer.state.pop(own.master, None)
     for key, value in state.items():
-        is_weight = isinstance(value, engine.Weight)
-        optimizer.state[own.master][key] = Origin.of_weight(value).read() if is_weight else value
+        value = Origin.of_weight(value).read() if isinstance(value, engine.Weight) else value
+        is_slice = torch.is_tensor(value) and value.dim() > 0
+        optimizer.state[own.master][key] = value.to(own.master.device) if is_slice else value
 
 
 def move_to_shards(
@@ -133,15 +170,14 @@ def move_to_shards(
 
 
 def _step_in_engine(optimizer: torch.optim.Optimizer, used: list[tuple[Shard, dict[str, Any]]], factor: float) -> None:
-    for shard, _ in used:
-        state = optimizer.state[shard.state.master]
-        if state and state.get("exp_avg") is not shard.state.first_moments:  # After its `load_state_dict`.
+    slices = [(shard, cast(HostState, shard.state), _adam_settings(group)) for shard, group in used]
+    for shard, own, _ in slices:
+        state = optimizer.state[own.master]
+        if state and state.get("exp_avg") is not own.first_moments:  # After its `load_state_dict`.
             restore_state(optimizer, shard, state)
-        shard.state.native.steps = int(state.get("step", 0))
-    slices = [(shard.state.native, _adam_settings(group)) for shard, group in used]
-    engine.adam_steps(slices, factor, torch.get_num_threads())
-    for shard, _ in used:
-        own = shard.state
+        own.native.steps = int(state.get("step", 0))
+    engine.adam_steps([(own.native, settings) for _, own, settings in slices], factor, torch.get_num_threads())
+    for _, own, _ in slices:
         optimizer.state[own.master].update(
             step=torch.tensor(own.native.steps, device="cpu"), exp_avg=own.first_moments, exp_avg_sq=own.second_moments
         )

@@ -32,7 +32,7 @@ def _is_loopback(address: str) -> bool:
         return address == "localhost"
 
 
-def start(port: int = 29500, backend: str = "gloo", patience: datetime.timedelta | None = None) -> None:
+def start(port: int = 29500, backend: str | None = None, patience: datetime.timedelta | None = None) -> None:
     """From a launcher's environment, or alone. It does nothing if torch.distributed has been started."""
     if dist.is_initialized():
         return
@@ -52,6 +52,9 @@ def start(port: int = 29500, backend: str = "gloo", patience: datetime.timedelta
             shared = TCPStore(address, port, size, serves, patience, False, master_listen_fd=listener)
             store = PrefixStore(f"headrace {os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", shared)
             _await_everyone(store, rank, size)
+        backend = backend or (
+            "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+        )
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
     except (OSError, RuntimeError) as error:
         raise HeadraceError(
@@ -72,9 +75,9 @@ def _await_everyone(store: Store, rank: int, size: int) -> None:
 class Links:
     """A private group, so that the user's own collectives cannot pair up with the engine's."""
 
-    def __init__(self, backend: str) -> None:
+    def __init__(self) -> None:
         self._size, self._timeout = dist.get_world_size(), timeout()
-        self._group: Any = dist.new_group(backend=backend, timeout=self._timeout) if self._size > 1 else None
+        self._group: Any = dist.new_group(backend="gloo", timeout=self._timeout) if self._size > 1 else None
 
     def exchange_memory(self, sends: Transfers, receives: Transfers) -> tuple[int, bool] | None:
         """The engine's `Collective`. Each transfer is waited for by itself, so that a failure names its rank."""
@@ -91,3 +94,29 @@ class Links:
         except RuntimeError as error:
             return peer, "Timed out" in str(error)
         return None
+
+
+class DeviceLinks:
+    """A private group for tensors on a device: NCCL on CUDA. Without such a library they go through the host."""
+
+    def __init__(self, device: torch.device) -> None:
+        backend = dist.Backend.default_device_backend_map.get(device.type)
+        self._is_direct = backend is not None and dist.is_backend_available(backend)
+        if dist.get_world_size() > 1:
+            self._group: Any = dist.new_group(backend=backend if self._is_direct else "gloo", timeout=timeout())
+            # NCCL needs every rank in a group's first call.
+            dist.all_reduce(torch.zeros(1, device=device if self._is_direct else "cpu"), group=self._group)
+
+    def exchange(self, sends: list[tuple[int, torch.Tensor]], receives: list[tuple[int, torch.Tensor]]) -> None:
+        """With NCCL this only queues: the current stream waits for it."""
+        batch, arrivals = [], []
+        for transfers, begin in ((receives, dist.irecv), (sends, dist.isend)):
+            for peer, tensor in transfers:
+                if tensor.numel():
+                    carried = tensor if self._is_direct else tensor.cpu()
+                    batch.append(dist.P2POp(begin, carried, peer, self._group))
+                    arrivals += [(tensor, carried)] if begin is dist.irecv and carried is not tensor else []
+        for work in dist.batch_isend_irecv(batch) if batch else ():
+            work.wait()
+        for tensor, carried in arrivals:
+            tensor.copy_(carried)

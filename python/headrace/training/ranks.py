@@ -12,6 +12,8 @@ from headrace._native import engine
 from headrace.errors import HeadraceError
 from headrace.training import process_group
 
+_serving: list[engine.Ranks] = []
+
 
 def _serve_until_all_have_ended(ranks: engine.Ranks, pid: int) -> None:
     failed = hasattr(sys, "last_value") or ranks.is_broken
@@ -24,10 +26,17 @@ def _serve_until_all_have_ended(ranks: engine.Ranks, pid: int) -> None:
 
 @functools.lru_cache(1)
 def _ranks_of(world: object) -> engine.Ranks:
-    ranks = engine.Ranks(dist.get_rank(), dist.get_world_size(), process_group.Links("gloo").exchange_memory)
+    ranks = engine.Ranks(dist.get_rank(), dist.get_world_size(), process_group.Links().exchange_memory)
     if not ranks.shares_memory:
-        atexit.register(_serve_until_all_have_ended, ranks, os.getpid())
+        keep_serving(ranks)
     return ranks
+
+
+def keep_serving(ranks: engine.Ranks) -> None:
+    """From now on others may need this rank for a gather, even before a collective of the user's and at its exit."""
+    if ranks.size > 1 and ranks not in _serving:
+        _serving.append(ranks)
+        atexit.register(_serve_until_all_have_ended, ranks, os.getpid())
 
 
 def the_ranks(port: int = 29500) -> engine.Ranks:
@@ -43,5 +52,5 @@ def on_the_first(ranks: engine.Ranks, action: Callable[[], None], call: str) -> 
 
 def serve_until_all_are_here() -> None:
     """Before a collective of the user's, inside which this rank could not serve one that is still computing."""
-    if _ranks_of.cache_info().currsize and not (ranks := the_ranks()).shares_memory:
+    if _serving and (ranks := the_ranks()) in _serving:
         ranks.wait(engine.Waiting.backward)

@@ -1,39 +1,52 @@
 """One parameter, as one rank has it."""
 
+import abc
 import contextlib
 import weakref
 from collections.abc import Sequence
-from typing import cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
 from headrace._native import buffer, engine, engine_dtype, torch_dtype
 from headrace.errors import ArgumentError
 from headrace.origins import Origin
-from headrace.streaming.cells import CellView, ChangingCell, origin_of
+from headrace.streaming.cells import Cell, CellView, ChangingCell, origin_of
 from headrace.streaming.handle import Handle
 from headrace.streaming.install import hook_carrier, put
+from headrace.streaming.pipeline import CPU, Pipeline
 from headrace.training.slices import HostState, tensor_of
 
+if TYPE_CHECKING:
+    from headrace.training.device_shards import DeviceShard, DeviceState
 
-class Shard:
+
+class Shard(abc.ABC):
     """This rank's slice of a parameter, and the way to the rest. Making one is collective."""
 
-    def __init__(self, ranks: engine.Ranks, layout: engine.ShardLayout, offload: engine.Offload | None) -> None:
-        self.ranks, self.layout, self.offload = ranks, layout, offload
+    unit: int
+    state: "HostState | DeviceState"
+    own: torch.Tensor  # The slice, in the parameter's dtype.
+    whole: torch.Tensor | None  # Flat. The parameter's own memory, if it stays whole on every rank.
+
+    def __init__(
+        self, ranks: engine.Ranks, layout: engine.ShardLayout, offload: engine.Offload | None, device: torch.device
+    ) -> None:
+        self.ranks, self.layout, self.offload, self.device = ranks, layout, offload, device
         self.name, self.shape, self.dtype = layout.name, torch.Size(layout.shape), torch_dtype(layout.dtype)
         self.first, self.end = layout.range(ranks.rank, ranks.size)
         self.private: torch.Tensor | None = None  # Inside GatheredParameters.
-        self.native = engine.Shard.create(ranks, layout, offload)
-        self.unit = self.native.unit
-        self.state = HostState(self.native.state, layout, ranks.store)
-        # Flat. The parameter's own memory, if it stays whole on every rank.
-        self.whole = tensor_of(self.native.whole, self.name, ranks.store) if layout.stays_whole else None
 
+    @abc.abstractmethod
     def scatter(self, values: torch.Tensor, source: int, is_edit: bool) -> None:
         """Collective: every rank takes its slice of what rank `source` passes."""
-        weight = origin_of(values).open() if self.ranks.rank == source else None
-        self.native.scatter(weight, engine_dtype(values.dtype), source, is_edit, torch.get_num_threads())
+
+    @abc.abstractmethod
+    def reduce(self, gradient: torch.Tensor) -> None:
+        """Sends the flat gradient to its owners, once enough have come together or at the next round."""
+
+    @abc.abstractmethod
+    def cell(self) -> Cell: ...
 
     def assign(self, values: torch.Tensor, source: int = 0) -> None:
         """Collective: an edit."""
@@ -41,19 +54,44 @@ class Shard:
         self.scatter(values, source, True)
         publish(self.ranks, [self])
 
-    def reduce(self, gradient: torch.Tensor) -> None:
-        self.native.reduce(buffer(gradient), torch.get_num_threads())
-
     def as_parameter(self, requires_grad: bool) -> torch.nn.Parameter:
-        values = Handle.of_cell(ShardedCell(self), self.dtype) if self.whole is None else self.whole.view(self.shape)
+        values = Handle.of_cell(self.cell(), self.dtype) if self.whole is None else self.whole.view(self.shape)
         parameter = torch.nn.Parameter(values, requires_grad)
         if self.whole is None:
             parameter.__dict__.update(
-                ds_id=self.unit, ds_shape=self.shape, ds_numel=self.shape.numel(), ds_tensor=self.state.values
+                ds_id=self.unit, ds_shape=self.shape, ds_numel=self.shape.numel(), ds_tensor=self.own
             )
         else:
-            _whole_shards[parameter.data_ptr()] = self
+            self._storage = parameter.untyped_storage()
+            _whole_shards[self._storage._cdata] = self
         return parameter
+
+
+class HostShard(Shard):
+    """It rests in host memory or on the disk, where the engine does the work. A pipeline streams it to a device."""
+
+    def __init__(
+        self,
+        ranks: engine.Ranks,
+        layout: engine.ShardLayout,
+        offload: engine.Offload | None,
+        pipeline: Pipeline | None = None,
+    ) -> None:
+        super().__init__(ranks, layout, offload, pipeline.device if pipeline else CPU)
+        self.native, self.pipeline = engine.Shard.create(ranks, layout, offload), pipeline
+        self.unit, self.state = self.native.unit, HostState(self.native.state, layout, ranks.store)
+        self.own = self.state.values
+        self.whole = tensor_of(self.native.whole, self.name, ranks.store) if layout.stays_whole else None
+
+    def scatter(self, values: torch.Tensor, source: int, is_edit: bool) -> None:
+        weight = origin_of(values).open() if self.ranks.rank == source else None
+        self.native.scatter(weight, engine_dtype(values.dtype), source, is_edit, torch.get_num_threads())
+
+    def reduce(self, gradient: torch.Tensor) -> None:
+        self.native.reduce(buffer(gradient.cpu()), torch.get_num_threads())
+
+    def cell(self) -> Cell:
+        return ShardedCell(self, self.native.store, self.pipeline)
 
 
 _whole_shards: weakref.WeakValueDictionary[int, Shard] = weakref.WeakValueDictionary()
@@ -62,27 +100,36 @@ _whole_shards: weakref.WeakValueDictionary[int, Shard] = weakref.WeakValueDictio
 def shard_of(tensor: torch.Tensor) -> Shard | None:
     if isinstance(tensor, CellView):
         return tensor._cell.shard if isinstance(tensor._cell, ShardedCell) else None
-    return _whole_shards.get(tensor.data_ptr()) if type(tensor) is torch.nn.Parameter and tensor.numel() else None
+    is_dense = isinstance(tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return _whole_shards.get(tensor.untyped_storage()._cdata) if is_dense else None
+
+
+def needs_rounds(shard: Shard) -> bool:
+    """Whether the other ranks must serve a gather of it."""
+    return shard.ranks.size > 1 and not (isinstance(shard, HostShard) and shard.ranks.shares_memory)
 
 
 def publish(ranks: engine.Ranks, shards: Sequence[Shard]) -> None:
     """Collective: makes the slices that their owners have just written what every rank sees."""
-    engine.publish(ranks, [shard.native for shard in shards])
+    for shard in shards:
+        if not isinstance(shard, HostShard):
+            cast("DeviceShard", shard).send_own()
+    engine.publish(ranks, [shard.native for shard in shards if isinstance(shard, HostShard)])
 
 
 class ShardedCell(ChangingCell):
     """Its weight is gathered whenever an operation asks for it."""
 
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: Any, store: engine.WeightStore, pipeline: Pipeline | None) -> None:
         own = shard.layout
         layout = engine.WeightLayout(own.name, own.shape, engine.StorageFormat(own.dtype), own.use, own.dtype)
-        super().__init__(shard.native.store, layout)
-        self.shard = shard
+        super().__init__(store, layout, pipeline)
+        self.shard, self.device = shard, shard.device
 
     def current_weight(self) -> engine.Weight:
         if self.shard.private is None:
-            return self.shard.native.gathered()
-        return self.store.add(self.layout, [engine.memory_extent(buffer(self.shard.private))])
+            return self.shard.native.gathered()  # type: ignore[no-any-return]
+        return self.store.add(self.layout, [engine.memory_extent(buffer(self.shard.private.cpu()))])
 
     def origin(self) -> Origin:
         return Origin(self.shape, self.layout.format, None, self.current_weight)
@@ -97,7 +144,7 @@ class ShardedCell(ChangingCell):
             self.shard.private.copy_(values.reshape(-1))
 
     def takes_in_place(self, values: torch.Tensor) -> bool:
-        if (values.shape, values.dtype, values.device.type) != (self.shape, self.stored_dtype, "cpu"):
+        if (values.shape, values.dtype, values.device) != (self.shape, self.stored_dtype, self.device):
             raise ArgumentError(
                 f"The sharded parameter {self.shard.name!r} cannot change its shape, dtype or device. "
                 "Replace it before initialize."
@@ -128,10 +175,10 @@ def fill(shard: Shard, old: torch.Tensor) -> Shard:
     if earlier is not None and (earlier.first, earlier.end) == (shard.first, shard.end):
         earlier.state.follow_edits()
         shard.state.set(origin_of(earlier.state.master).open())
-    elif isinstance(old, CellView):
+    elif isinstance(old, CellView) and (earlier is None or isinstance(earlier, HostShard)):
         shard.state.set(origin_of(old).open(), shard.first)
     else:
-        shard.scatter(old, 0, False)
+        shard.scatter(old._values() if isinstance(old, CellView) else old, 0, False)
     # Over a network, a rank that is still reading an earlier shard needs the others.
     shard.ranks.meet(f"sharding {shard.name}")
     publish(shard.ranks, [shard])

@@ -47,6 +47,11 @@ def _shapes(trainer: "Engine") -> dict[str, list[int]]:
     return {shard.name: list(shard.shape) for shard in trainer._shards}
 
 
+def _generators(trainer: "Engine") -> dict[str, Any]:
+    module = torch.get_device_module(trainer.device)
+    return {"cpu": torch} | ({trainer.device.type: module} if hasattr(module, "get_rng_state") else {})
+
+
 def _own_tensors(trainer: "Engine", client_state: Any) -> dict[str, torch.Tensor]:
     ranks, optimizer = trainer._ranks, trainer.optimizer
     tensors = {f"buffer/{name}": tensor for name, tensor in _buffers(trainer.module).items()}
@@ -66,7 +71,12 @@ def _own_tensors(trainer: "Engine", client_state: Any) -> dict[str, torch.Tensor
     scheduler = trainer.lr_scheduler.state_dict() if trainer.lr_scheduler else None
     extras = {key: module.get_extra_state() for key, module in with_extra_state(trainer.module).items()}
     objects = {"groups": groups, "scheduler": scheduler, "extra_state": extras, "client_state": client_state}
-    return tensors | {"objects": _pickled(objects | {"random": (ranks.rank, torch.get_rng_state())})}
+    return tensors | {
+        "objects": _pickled(
+            objects
+            | {"random": (ranks.rank, {kind: each.get_rng_state() for kind, each in _generators(trainer).items()})}
+        )
+    }
 
 
 def save(trainer: "Engine", root: Path, tag: str, client_state: Any, save_latest: bool) -> None:
@@ -138,7 +148,8 @@ def load(
             setattr(trainer._scaler, name, getattr(saved.manifest.scaler, name))
         # Dropout goes on as it would have. A rank that is new keeps its own numbers.
         if objects.get("random", [None])[0] == ranks.rank:
-            torch.set_rng_state(objects["random"][1])
+            for kind in _generators(trainer).keys() & objects["random"][1]:
+                _generators(trainer)[kind].set_rng_state(objects["random"][1][kind])
     if trainer.lr_scheduler and with_scheduler and objects["scheduler"] is not None:
         trainer.lr_scheduler.load_state_dict(objects["scheduler"])
     for name in _COUNTERS if with_optimizer or with_scheduler else ():

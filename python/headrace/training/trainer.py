@@ -14,7 +14,7 @@ from headrace.regions.compiling import Compiler
 from headrace.training import snapshots
 from headrace.training.optimizers import take_step
 from headrace.training.ranks import on_the_first
-from headrace.training.shards import Shard, publish, shard_of
+from headrace.training.shards import Shard, needs_rounds, publish, shard_of
 
 
 class _GatherCounts:
@@ -60,9 +60,10 @@ class Engine(torch.nn.Module):
         optimizer: torch.optim.Optimizer | None,
         trained: dict[torch.Tensor, Shard],
         offload: engine.Offload | None,
+        device: torch.device,
     ) -> None:
         super().__init__()
-        self.module, self.optimizer, self.device = module, optimizer, torch.device("cpu")
+        self.module, self.optimizer, self.device = module, optimizer, device
         self.lr_scheduler: Any = None
         self.global_rank, self.world_size, self.local_rank = (
             ranks.rank,
@@ -75,7 +76,7 @@ class Engine(torch.nn.Module):
         self._offload = offload
         self._gradient_norm: float | None = None
         self._deepcompile_z3_eager_fallback = _GatherCounts(ranks)
-        if not ranks.shares_memory and any(shard.whole is None for shard in parameters):
+        if any(shard.whole is None and needs_rounds(shard) for shard in parameters):
             module.register_forward_hook(_EndOfForward(ranks))
 
     def __getattr__(self, name: str) -> Any:
@@ -163,7 +164,7 @@ class Engine(torch.nn.Module):
         used = [shard for shard in self._trained.values() if shard.state.has_gradient]
         if self._offload:
             ranks.together(self._offload.settle)
-        squares = sum(shard.state.gradient_squares() for shard in used)
+        squares = float(sum(shard.state.gradient_squares() for shard in used))
         verdict = engine.judge_gradients(ranks, squares, self._config, self._scaler)
         self._gradient_norm = verdict.norm
         if verdict.overflowed:

@@ -21,6 +21,7 @@ from headrace.compat.accelerate.utils.operations import (
 from headrace.compat.accelerate.utils.tensors import every_tensor, in_role_of, table_of
 from headrace.loading.matching import is_persistent
 from headrace.streaming.loans import Lender, begin_free_loans
+from headrace.streaming.pipeline import Pipeline
 
 _CPU = torch.device("cpu")
 
@@ -132,13 +133,16 @@ class AlignDevicesHook(ModelHook, Lender):
 
     def _is_free_to_lend(self) -> bool:
         parameters = (each for each in self._offloaded.values() if isinstance(each.placeholder, torch.nn.Parameter))
-        return bool(self._offloaded) and self._device() == _CPU and all(each.is_free_to_lend() for each in parameters)
+        return bool(self._offloaded) and all(each.is_free_to_lend(self._device()) for each in parameters)
 
     def _needs_a_loan(self) -> bool:
         return not self._is_lent and (self.offload or self.io_same_device)
 
     def _store(self) -> engine.WeightStore | None:
         return self._shelf.store if self._shelf and self._offloaded else None
+
+    def _pipelines(self) -> list[Pipeline]:
+        return list(self._shelf.pipelines.values()) if self._shelf else []
 
     def _offloaded_tensors(self, module: torch.nn.Module) -> dict[str, torch.Tensor]:
         shown = every_tensor(module)

@@ -13,8 +13,9 @@ from headrace.compat.accelerate.utils.offload import OffloadedWeightsLoader, Pre
 from headrace.compat.accelerate.utils.tensors import check_shape, in_role_of
 from headrace.errors import ArgumentError
 from headrace.origins import Origin
-from headrace.streaming.cells import Cell, CellView
+from headrace.streaming.cells import Cell, CellView, new_id
 from headrace.streaming.handle import Handle
+from headrace.streaming.pipeline import Pipeline, device_argument
 
 WeightsMap = Mapping[str, torch.Tensor]
 
@@ -30,6 +31,7 @@ class Shelf:
         largest = max(sizes, default=0)
         self._budget = max(largest + largest // 4 + (1 << 20), min(_AMPLE_BUDGET, sum(sizes) // 8))
         self._store: engine.WeightStore | None = None
+        self.pipelines: dict[torch.device, Pipeline] = {}
         self.offloaded = WeakIdKeyDictionary()  # From a model's tensor, so that hooks share what is tied.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -39,6 +41,14 @@ class Shelf:
     def store(self) -> engine.WeightStore:
         self._store = self._store or engine.WeightStore(self._budget)
         return self._store
+
+    def on_device(self, handle: CellView, device: torch.device) -> CellView:
+        """The same values, streamed to a device that has as much room as the store."""
+        device, cell = device_argument(device), handle._cell
+        if device not in self.pipelines:
+            self.pipelines[device] = Pipeline(device, self._budget)
+        twin = Cell(cell.store, cell.current_weight(), cell.extents, self.pipelines[device])
+        return Handle.make(new_id(twin), twin, handle._sizes, handle._strides, handle._offset, handle._dtype)
 
     def handle(self, name: str, source: torch.Tensor | Origin, dtype: torch.dtype) -> torch.Tensor | None:
         """One that uses the values where they are, if the engine can."""
@@ -56,7 +66,7 @@ class Shelf:
             return None
         use = engine.guess_use(name, source.shape)
         layout = engine.WeightLayout(name, source.shape, source.format, use, engine_dtype(dtype))
-        return Handle.of_cell(Cell(self.store, self.store.add(layout, source.extents), source.extents), dtype)
+        return Handle.of_cell(Cell(self.store, self.store.add(layout, source.extents), source.extents, None), dtype)
 
 
 def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
@@ -109,8 +119,8 @@ class Offloaded:
         twin._on_cpu = copy.deepcopy(self._on_cpu, memo) if isinstance(self._source, Origin) else None
         return twin
 
-    def is_free_to_lend(self) -> bool:
-        return self._on_cpu is not None
+    def is_free_to_lend(self, device: torch.device) -> bool:
+        return self._on_cpu is not None and (device.type == "cpu" or isinstance(self._on_cpu, CellView))
 
     def _cpu_tensor(self, placeholder: torch.Tensor) -> torch.Tensor | None:
         """A handle for a parameter. A buffer is read once and kept, since a call may update it."""
@@ -148,6 +158,9 @@ class Offloaded:
         tensor, users = self._copies.get(device, (None, 0))
         if tensor is None and device.type == "cpu":
             tensor = self._cpu_tensor(placeholder)
+        elif tensor is None and isinstance(kept := self._cpu_tensor(placeholder), CellView):
+            with torch.inference_mode(False):
+                tensor = in_role_of(placeholder, self._shelf.on_device(kept, device))
         if tensor is None:
             tensor = in_role_of(placeholder, self.values(placeholder).to(device))
         self._copies[device] = (tensor, users + 1)
@@ -159,7 +172,9 @@ class Offloaded:
         if users > 1:
             self._copies[device] = (tensor, users - 1)
         kept = self._on_cpu
-        if kept is not None and held is not kept and not held.is_meta and not isinstance(kept, torch.nn.Parameter):
+        if isinstance(held, CellView) and isinstance(kept, CellView) and held._cell.shape == kept._cell.shape:
+            kept._cell.follow(held._cell)
+        elif kept is not None and held is not kept and not held.is_meta and not isinstance(kept, torch.nn.Parameter):
             self._on_cpu = held.detach().cpu()
 
     def restore(self, placeholder: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -58,7 +58,7 @@ reduce = _serving_first(dist.reduce)
 def init_distributed(
     dist_backend: str | None = None, *, distributed_port: int = 29500, timeout: datetime.timedelta | None = None
 ) -> None:
-    process_group.start(distributed_port, dist_backend or "gloo", timeout)
+    process_group.start(distributed_port, dist_backend, timeout)
 
 
 def get_rank(group: dist.ProcessGroup | None = None) -> int:

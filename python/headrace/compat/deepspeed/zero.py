@@ -13,7 +13,7 @@ from headrace.streaming.cells import CellView
 from headrace.streaming.empty import registering_as
 from headrace.training.entry import Config, read_config
 from headrace.training.ranks import the_ranks
-from headrace.training.shards import Shard, become, fill, replace, shard_of
+from headrace.training.shards import HostShard, Shard, become, fill, replace, shard_of
 
 
 class Init(contextlib.ContextDecorator):
@@ -51,7 +51,7 @@ class Init(contextlib.ContextDecorator):
         layout = engine.ShardLayout(
             "a new parameter", old.shape, engine_dtype(dtype), 3, False, False, engine.WeightUse.product
         )
-        return fill(Shard(the_ranks(), layout, self._offload), old).as_parameter(old.requires_grad)
+        return fill(HostShard(the_ranks(), layout, self._offload), old).as_parameter(old.requires_grad)
 
     def _in_place(self, old: torch.nn.Parameter) -> torch.nn.Parameter | None:
         """A constructor may go on to initialise the parameter through its own name for it."""

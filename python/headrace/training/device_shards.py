@@ -1,0 +1,181 @@
+"""Shards that rest on an accelerator. The engine's rounds say what to exchange, and the device's library does it."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from headrace._native import buffer, engine
+from headrace.origins import Origin
+from headrace.streaming.cells import Cell, CellView, Range, origin_of
+from headrace.training.process_group import DeviceLinks
+from headrace.training.ranks import keep_serving
+from headrace.training.shards import Shard, ShardedCell
+from headrace.training.slices import HostState
+
+
+@functools.lru_cache(1)
+def _links(ranks: engine.Ranks, device: torch.device) -> DeviceLinks:
+    keep_serving(ranks)
+    return DeviceLinks(device)
+
+
+class DeviceState:
+    """As `HostState`, for an optimizer on the device."""
+
+    def __init__(self, values: torch.Tensor, is_trained: bool) -> None:
+        self.values, self.has_gradient = values, False
+        self.master = values.float() if is_trained else values
+        self.gradient = torch.zeros_like(self.master) if is_trained else self.master[:0]
+
+    def add_gradient(self, total: torch.Tensor) -> None:
+        self.gradient.add_(total) if self.has_gradient else self.gradient.copy_(total)
+        self.has_gradient = True
+
+    def gradient_squares(self) -> Any:
+        """It stays on the device until all have been summed."""
+        return torch.linalg.vector_norm(self.gradient).square()
+
+    def discard_gradient(self) -> None:
+        self.has_gradient = False
+
+    def set(self, source: engine.Weight, first: int = 0) -> None:
+        self.master.copy_(Origin.of_weight(source).read_range(first, len(self.master)))
+        self.follow_master()
+
+    def follow_edits(self) -> None:
+        if self.master is not self.values:
+            self.master.copy_(torch.where(self.master.to(self.values.dtype) == self.values, self.master, self.values))
+
+    def follow_master(self) -> None:
+        if self.master is not self.values:
+            self.values.copy_(self.master)
+
+
+class DeviceShard(Shard):
+    def __init__(
+        self,
+        ranks: engine.Ranks,
+        layout: engine.ShardLayout,
+        offload: engine.Offload | None,
+        device: torch.device,
+        on_host: bool,
+    ) -> None:
+        """With `on_host`, the optimizer's state is the engine's, with a float32 master."""
+        super().__init__(ranks, layout, offload, device)
+        self._gathered: torch.Tensor | None = None
+        self._gradient: torch.Tensor | None = None
+        this: Any = weakref.proxy(self)
+        self._unit = engine.ForeignUnit.create(
+            ranks,
+            layout,
+            lambda to: this._serve_gather(to),
+            lambda of: this._serve_reduction(of),
+            lambda: this._release(),
+        )
+        self.unit, self._links = self._unit.number, _links(ranks, device)
+        size = self.shape.numel() if layout.stays_whole else self.end - self.first
+        memory = torch.empty(size, dtype=self.dtype, device=device)
+        self.whole, self.own = (memory, self._part(memory, ranks.rank)) if layout.stays_whole else (None, memory)
+        if on_host and layout.is_trained:
+            size_on_host = engine.SliceSize(engine.DType.float32, len(self.own), True, True)
+            self.state = HostState(engine.SliceState(size_on_host, offload), layout, ranks.store)
+        else:
+            self.state = DeviceState(self.own, layout.is_trained)
+
+    def _part(self, flat: torch.Tensor, rank: int) -> torch.Tensor:
+        return flat[slice(*self.layout.range(rank, self.ranks.size))]
+
+    def _others(self) -> list[int]:
+        return [rank for rank in range(self.ranks.size) if rank != self.ranks.rank]
+
+    def gathered(self) -> torch.Tensor:
+        if self.private is not None or self.ranks.size == 1:
+            return self.own if self.private is None else self.private
+        self.ranks.note_use(self.unit)
+        if self._gathered is None:
+            self.ranks.gather(self.unit)
+        assert self._gathered is not None
+        return self._gathered
+
+    def _release(self) -> None:
+        self._gathered = None
+
+    def _serve_gather(self, ranks: list[int]) -> None:
+        receives = []
+        if self.ranks.rank in ranks:
+            whole = self._gathered = self.own.new_empty(self.shape.numel())
+            self._part(whole, self.ranks.rank).copy_(self.own)
+            receives = [(rank, self._part(whole, rank)) for rank in self._others()]
+            self.ranks.note_gathered(self.unit)
+        self._links.exchange([(rank, self.own) for rank in ranks if rank != self.ranks.rank], receives)
+
+    def reduce(self, gradient: torch.Tensor) -> None:
+        if self._gradient is not None:
+            self.ranks.flush()
+        self._gradient = gradient
+        self.ranks.reduce(self.unit)
+
+    def _serve_reduction(self, ranks: list[int]) -> None:
+        mine, self._gradient = self._gradient, None
+        parts = {rank: torch.empty_like(self.own) for rank in ranks if rank != self.ranks.rank}
+        sends = [] if mine is None else [(rank, self._part(mine, rank)) for rank in self._others()]
+        self._links.exchange(sends, list(parts.items()))
+        parts |= {} if mine is None else {self.ranks.rank: self._part(mine, self.ranks.rank)}
+        total = functools.reduce(torch.add, (parts[rank].float() for rank in ranks))
+        if isinstance(self.state, HostState):
+            self.state.native.add_gradient([buffer(total.cpu())], torch.get_num_threads())
+        else:
+            self.state.add_gradient(total)
+
+    def scatter(self, values: torch.Tensor, source: int, is_edit: bool) -> None:
+        if self.ranks.rank == source:
+            flat = (values._values() if isinstance(values, CellView) else values.detach()).reshape(-1).to(self.device)
+            self._links.exchange([(rank, self._part(flat, rank)) for rank in self._others()], [])
+            own = self._part(flat, source)
+        else:
+            own = torch.empty_like(self.own, dtype=values.dtype)
+            self._links.exchange([], [(source, own)])
+        if is_edit and isinstance(self.state, DeviceState):
+            self.own.copy_(own)
+            self.state.follow_edits()
+        else:
+            self.state.set(origin_of(own).open())
+
+    def send_own(self) -> None:
+        """Collective: this shard's part in `publish`."""
+        if isinstance(self.state, HostState):
+            self.own.copy_(self.state.values)
+        if self.whole is not None and self.layout.stage > 0:
+            others = self._others()
+            self._links.exchange([(r, self.own) for r in others], [(r, self._part(self.whole, r)) for r in others])
+
+    def cell(self) -> Cell:
+        return _GatheredCell(self, self.ranks.store, None)
+
+
+class _GatheredCell(ShardedCell):
+    """Operations run on the gathered tensor as PyTorch would run them."""
+
+    shard: DeviceShard
+
+    def read(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+        return self.shard.gathered()[offset : offset + count].to(dtype, copy=True)
+
+    def gather(self, indices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        rows = self.shard.gathered().view(self.shape).index_select(0, indices.reshape(-1).to(self.device))
+        return rows.view(*indices.shape, *self.shape[1:]).to(dtype)
+
+    def multiply(self, *_: Any) -> None:  # type: ignore[override]
+        return None
+
+    def lessor(self) -> object:
+        return self
+
+    def with_leases(self, ranges: list[Range], use: Callable[[list[torch.Tensor]], Any]) -> Any:
+        return use([self.shard.gathered()[r.first : r.end].to(r.dtype, copy=r.is_written) for r in ranges])
+
+    def current_weight(self) -> engine.Weight:
+        return Origin.of_tensor(self.shard.gathered().view(self.shape)).open()

@@ -1,0 +1,178 @@
+"""Streaming to an accelerator. test_devices.py runs this on stand-in devices, and `make test-gpu` on a real one."""
+
+import copy
+import os
+import warnings
+
+import peft
+import pytest
+import torch
+from torch import nn
+
+import headrace
+from headrace.compat import accelerate
+from headrace.compat.accelerate import hooks
+from support.models import assert_agrees, mlp, streamed_twin, tokens, transformers_model
+
+if os.environ.get("HEADRACE_TEST_DEVICE") == "toy":
+    from support import devices
+else:
+    devices = None
+
+ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
+pytestmark = pytest.mark.skipif(ACCELERATOR is None, reason="this machine has no accelerator")
+DEVICE = torch.device(ACCELERATOR.type, 0) if ACCELERATOR else None
+X = torch.randn(3, 128, generator=torch.Generator().manual_seed(0))
+
+
+def assert_within_both_budgets(model, budget, host_budget):
+    stats = headrace.stats(model)
+    assert 0 < stats.peak_bytes <= stats.budget_bytes == budget
+    assert 0 < stats.host_peak_bytes <= stats.host_budget_bytes == host_budget
+
+
+def test_pinning_that_fails_is_said_once(tmp_path):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            headrace.stream(mlp(), budget="128KB")(X.to(DEVICE))
+    assert sum("cannot be pinned" in str(each.message) for each in caught) == (DEVICE.type != "cuda")
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "mixtral", "t5", "resnet"])
+def test_placement_values_and_both_budgets(kind, tmp_path):
+    plain, inputs = transformers_model(kind)
+    plain.save_pretrained(tmp_path)
+    model = headrace.load(tmp_path, budget="150KB", host_budget="100KB", io="direct")
+    assert {tensor.device for tensor in (*model.parameters(), *model.buffers())} == {DEVICE}
+    for _ in range(2):
+        with torch.no_grad():
+            logits = model(**{name: value.to(DEVICE) for name, value in inputs.items()}).logits
+        assert logits.device == DEVICE
+        assert_agrees(logits.cpu(), plain(**inputs).logits, 2e-3)
+    assert_within_both_budgets(model, 150_000, 100_000)
+    assert headrace.stats(model).bytes_written == 0
+
+
+def test_generation(tmp_path):
+    plain, _ = transformers_model("llama")
+    plain.save_pretrained(tmp_path)
+    model = headrace.load(tmp_path, budget="25%", device=DEVICE.type)
+    options = {"max_new_tokens": 6, "do_sample": False}
+    assert (
+        model.generate(tokens(1).to(DEVICE), **options).cpu().tolist() == plain.generate(tokens(1), **options).tolist()
+    )
+
+
+def test_the_dtype_is_the_checkpoints_unless_it_is_the_cpu(tmp_path):
+    plain, _ = transformers_model("llama")
+    plain.bfloat16().save_pretrained(tmp_path)
+    assert (headrace.load(tmp_path).dtype, headrace.load(tmp_path, device="cpu").dtype) == (
+        torch.bfloat16,
+        torch.float32,
+    )
+    assert headrace.stream(mlp().half())[0][0].weight.dtype == torch.float16
+    assert headrace.load(tmp_path, storage_dtype="fp8").dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(("storage", "row_bytes"), [("bf16", 256), ("fp8", 132)])
+def test_weights_cross_narrow_and_only_those_that_are_not_resident(storage, row_bytes):
+    model = headrace.stream(mlp(depth=16), budget="128KB", dtype="fp32", storage_dtype=storage)
+    plain = mlp(depth=16)
+    plain.load_state_dict(headrace.stream(mlp(depth=16), storage_dtype=storage, device="cpu").state_dict())
+    for _ in range(2):
+        before = headrace.stats(model)
+        with torch.inference_mode():
+            assert_agrees(model(X.to(DEVICE)).cpu(), plain(X))
+    after = headrace.stats(model)
+    total = 16 * 128 * row_bytes
+    assert total - 128_000 < after.bytes_copied - before.bytes_copied < total - 64_000
+    assert after.prefetch_misses - before.prefetch_misses <= 1
+
+
+def test_backward_edits_and_saving(tmp_path):
+    plain, model = streamed_twin(lambda: mlp(depth=6), tmp_path, budget="200KB", host_budget="100KB")
+    for each, x in ((plain, X), (model, X.to(DEVICE))):
+        optimizer = torch.optim.Adam(each.parameters(), 0.01, eps=1e-4)
+        for _ in range(2):
+            each(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        each[0][0].weight.data.t()[:3].zero_()
+    assert_agrees(copy.deepcopy(model)(X.to(DEVICE)).cpu(), plain(X))
+    assert_within_both_budgets(model, 200_000, 100_000)
+    headrace.save(model, tmp_path / "saved")
+    torch.testing.assert_close(
+        headrace.load_state_dict(tmp_path / "saved"), dict(plain.state_dict()), rtol=0, atol=1e-4
+    )
+
+
+def test_lora(tmp_path):
+    plain, _ = transformers_model("llama")
+    plain.save_pretrained(tmp_path)
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    plain, model = (peft.get_peft_model(each, config) for each in (plain, headrace.load(tmp_path, budget="150KB")))
+    model.load_state_dict({k: v for k, v in plain.state_dict().items() if "lora" in k}, strict=False)
+    for each, ids in ((plain, tokens()), (model, tokens().to(DEVICE))):
+        each(ids, labels=ids).loss.backward()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        if theirs.requires_grad:
+            assert_agrees(ours.grad.cpu(), theirs.grad, 1e-3)
+    assert_agrees(model.merge_and_unload()(tokens().to(DEVICE)).logits.cpu(), plain(tokens()).logits, 1e-3)
+
+
+def test_the_compatible_hooks_use_the_pipeline(tmp_path):
+    count = torch.get_device_module(DEVICE.type).device_count()
+    places = {"0": 0, "1": "cpu", "2": count - 1, "3": "disk"}
+    for model in (accelerate.cpu_offload(mlp(), 0), accelerate.dispatch_model(mlp(), places, offload_dir=tmp_path)):
+        with torch.no_grad():
+            assert_agrees(model(X), mlp()(X))
+            copied = headrace.stats(model).bytes_copied
+            assert_agrees(model(X), mlp()(X))
+        assert headrace.stats(model).bytes_copied == copied > 0
+
+
+def test_each_device_of_a_map_has_its_own_pipeline():
+    if torch.get_device_module(DEVICE.type).device_count() < 2:
+        pytest.skip("this machine has one device")
+    model = mlp()
+    for index, block in enumerate(model):
+        hooks.attach_align_device_hook(block, index // 2, offload=True)
+    assert model(X).device.index == 1
+    assert_agrees(model(X).cpu(), mlp()(X))
+    assert [headrace.stats(block).bytes_copied > 0 for block in model] == [True] * 4
+
+
+def test_what_cannot_work_is_refused_by_name():
+    with pytest.raises(ValueError, match=f"no device '{DEVICE.type}:99'"):
+        headrace.stream(mlp(), device=99)
+    with pytest.raises(headrace.BudgetError, match=r"'weight'.*smallest budget"):
+        headrace.stream(nn.Conv1d(200, 200, 1), budget="100KB")
+    model = headrace.stream(mlp(), budget="128KB")
+    with pytest.raises(ValueError, match=r"'0\.0\.weight' computes on .* cannot move to cpu"):
+        model.cpu()
+    assert_agrees(model.to(DEVICE)(X.to(DEVICE)).cpu(), mlp()(X))
+
+
+def test_compiled_regions(tmp_path):
+    if devices:
+        pytest.skip("the compiler cannot trace stand-in tensors")
+    plain, model = streamed_twin(mlp, tmp_path)
+    compiled = headrace.compile_regions(model)
+    assert_agrees(compiled(X.to(DEVICE)).cpu(), plain(X), 2e-3)
+    assert [(each.graphs, each.breaks) for each in headrace.compile_report(compiled)] == [(1, [])]
+
+
+def test_the_devices_allocator_agrees_with_the_budget(tmp_path):
+    if devices:
+        pytest.skip("stand-in devices have no allocator")
+    x = X.repeat(1, 16).to(DEVICE)
+    x @ x.T  # The BLAS takes its workspace.
+    torch.accelerator.reset_peak_memory_stats()
+    before = torch.accelerator.memory_allocated()
+    plain, model = streamed_twin(lambda: mlp(2048, 16), tmp_path, budget="64MB")
+    with torch.no_grad():
+        results = [model(x) for _ in range(20)]
+    assert torch.accelerator.max_memory_allocated() - before < 64e6 + 8e6
+    for result in results:
+        assert_agrees(result.cpu(), plain(x.cpu()), 2e-3)

@@ -1,0 +1,49 @@
+"""Accelerators. Stand-in ones take over their process, so the cases are in on_device.py and on_ranks.py."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import headrace
+from support.models import mlp, run_program
+
+HERE = Path(__file__).parent
+
+
+def test_streaming_to_stand_in_devices():
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "on_device.py"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HEADRACE_TEST_DEVICE": "toy"})
+    assert done.returncode == 0, done.stdout[-6000:]
+    assert "2 skipped" in done.stdout
+
+
+def train_on(kind, ranks, folder):
+    environment = os.environ | {"HEADRACE_TEST_DEVICE": kind}
+    done = run_program("launch", "--num-processes", ranks, HERE / "on_ranks.py", folder, "on_device", env=environment)
+    assert done.returncode == 0, done.stderr[-6000:]
+    assert done.stdout.count("passed") == ranks
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(1, marks=pytest.mark.exhaustive)])
+def test_training_on_stand_in_devices(ranks, tmp_path):
+    train_on("toy", ranks, tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_training_on_real_devices(ranks, tmp_path):
+    if torch.accelerator.device_count() < ranks:
+        pytest.skip(f"this machine does not have {ranks} accelerators")
+    train_on("real", ranks, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("device", "message"), [("cuda", "no device 'cuda'"), ("meta", "no device"), ("gpu", "not a device")]
+)
+def test_a_device_that_is_not_there_is_refused(device, message):
+    with pytest.raises(ValueError, match=message):
+        headrace.stream(mlp(), device=device)
