@@ -5,6 +5,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(headrace VERSION ${version} LANGUAGES CXX)
 
 option(HEADRACE_PYTHON "Build the Python extension" OFF)
+option(HEADRACE_LIBTORCH "Build the adapter for LibTorch" OFF)
 option(HEADRACE_TESTS "Build the engine's tests" OFF)
 option(HEADRACE_BENCHMARKS "Build the engine's benchmarks" OFF)
 option(HEADRACE_PROGRAM "Build the headrace program" ON)
@@ -28,6 +29,7 @@ endif()
 
 include(cmake/dependencies.cmake)
 include(cmake/bundle.cmake)
+include(cmake/package.cmake)
 
 # GCC 12 reports overlaps that cannot happen in std::string's operators (GCC bug 105329).
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
@@ -35,6 +37,9 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<CXX_COMPIL
 add_subdirectory(src)
 if(HEADRACE_PROGRAM)
   add_subdirectory(cli)
+endif()
+if(HEADRACE_LIBTORCH)
+  add_subdirectory(libtorch)
 endif()
 if(HEADRACE_PYTHON)
   add_subdirectory(python/binding)

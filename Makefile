@@ -2,17 +2,31 @@
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-CCACHE := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
-CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING $(CCACHE)
+CCACHE = $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
+CONFIGURE = $(BIN)/cmake -G Ninja --log-level=WARNING $(CCACHE)
 JOBS ?= $(shell nproc)
 
-.PHONY: build demo test test-all test-gpu test-sanitizers fuzz lint format bench bench-gpu setup clean
+.PHONY: build package demo test test-all test-architectures test-gpu test-sanitizers fuzz lint format bench bench-gpu setup clean
 
 build: setup
-	@test -f build/dev/build.ninja || $(CONFIGURE) -B build/dev -DPython_EXECUTABLE=$(BIN)/python \
+	@test -f build/dev/build.ninja || $(CONFIGURE) -S . -B build/dev -DPython_EXECUTABLE=$(BIN)/python \
 		-DHEADRACE_PYTHON=ON -DHEADRACE_TESTS=ON -DHEADRACE_BENCHMARKS=ON
 	$(BIN)/cmake --build build/dev -j $(JOBS) --target headrace_program _engine_stub $(TARGETS)
 	@install -C build/dev/cli/headrace $(BIN)/headrace
+
+# Installs the C++ package into build/prefix, and builds the examples and the adapter's tests against it.
+PREFIX := $(CURDIR)/build/prefix
+TORCH_CMAKE = $(wildcard $(CURDIR)/.venv/lib/python3*/site-packages/torch/share/cmake)
+package: build
+	$(call project,.,package,-DHEADRACE_LIBTORCH=ON -DCMAKE_PREFIX_PATH=$(TORCH_CMAKE))
+	$(BIN)/cmake --install build/package --prefix $(PREFIX) >/dev/null
+	$(call project,examples/cpp,examples,-DCMAKE_PREFIX_PATH=$(PREFIX))
+	$(call project,tests/libtorch,libtorch-tests,-DCMAKE_PREFIX_PATH=$(PREFIX))
+
+define project
+	@test -f build/$(2)/build.ninja || $(CONFIGURE) -S $(1) -B build/$(2) $(3) -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+	$(BIN)/cmake --build build/$(2) -j $(JOBS)
+endef
 
 setup:
 	@scripts/setup.sh $(GROUPS)
@@ -22,13 +36,19 @@ demo: build
 
 test test-all: TARGETS = engine_tests
 test test-all: GROUPS = test
-test: build
+test: package
 	build/dev/tests/engine_tests --gtest_brief=1
+	build/libtorch-tests/libtorch_tests --gtest_brief=1
 	$(BIN)/python -m pytest -q -m "not exhaustive"
 
-test-all: build
+test-all: package
 	HEADRACE_EXHAUSTIVE=1 build/dev/tests/engine_tests --gtest_brief=1
+	build/libtorch-tests/libtorch_tests --gtest_brief=1
 	HEADRACE_EXHAUSTIVE=1 $(BIN)/python -m pytest -q
+
+test-architectures: GROUPS = test
+test-architectures: build
+	$(BIN)/python -m pytest -q tests/python/test_architectures.py
 
 test-gpu bench-gpu: GROUPS = test
 test-gpu: build
@@ -42,7 +62,7 @@ test-sanitizers: setup
 
 COMMA := ,
 define sanitized
-	$(CONFIGURE) -B build/$(1) $(2) -DHEADRACE_TESTS=ON -DHEADRACE_PROGRAM=OFF -DCMAKE_BUILD_TYPE=None \
+	$(CONFIGURE) -S . -B build/$(1) $(2) -DHEADRACE_TESTS=ON -DHEADRACE_PROGRAM=OFF -DCMAKE_BUILD_TYPE=None \
 		-DCMAKE_CXX_FLAGS="-O1 -g1"
 	$(BIN)/cmake --build build/$(1) -j $(JOBS)
 	TSAN_OPTIONS="halt_on_error=1 die_after_fork=0" setarch -R build/$(1)/tests/engine_tests --gtest_brief=1
@@ -59,7 +79,7 @@ fuzz:
 	build/fuzz/fuzzer -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=tests/fuzz/corpus/ build/fuzz/corpus tests/fuzz/corpus
 
 lint format: GROUPS = test lint
-lint: build
+lint: package
 	scripts/lint.sh
 
 format: setup
@@ -67,7 +87,7 @@ format: setup
 
 bench: TARGETS = all
 bench: GROUPS = test bench
-bench: build
+bench: package
 	$(BIN)/python -m benchmarks $(SUITES)
 
 bench-gpu: build

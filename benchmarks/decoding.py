@@ -110,19 +110,30 @@ def checked(result, tolerance):
     return result["seconds"]
 
 
-def time_accelerate_offload(folder, budget_bytes, dtype):
+def time_headrace(folder, budget, cache):
+    import headrace
+
+    model, readings = headrace.load(folder, budget=budget), []
+    model.register_forward_hook(lambda *_: readings.append(headrace.stats(model).bytes_read))
+    result = time_next_token(model, folder, cache, [folder], charge_drop=True)
+    read = (readings[-1] - readings[-1 - TIMED_STEPS]) / TIMED_STEPS
+    return result | {"budget": headrace.stats(model).budget_bytes, "bytes": read}
+
+
+def time_accelerate_offload(folder, budget_bytes, dtype, caches):
     import tempfile
 
     with tempfile.TemporaryDirectory(dir=DATA) as offload_folder:
         model = accelerate_model(folder, budget_bytes, dtype, offload_folder)
-        return {cache: time_next_token(model, folder, cache, [folder, offload_folder]) for cache in ("warm", "cold")}
+        return {cache: time_next_token(model, folder, cache, [folder, offload_folder]) for cache in caches}
 
 
-def best_accelerate_offload(folder, budget_bytes):
+def best_accelerate_offload(folder, budget_bytes, caches=("warm", "cold"), tolerance=0.1):
     """Seconds and dtype, warm and cold, of accelerate's disk offload in whichever dtype is faster."""
     from benchmarks.harness import in_new_process
 
     runs = {
-        dtype: in_new_process(time_accelerate_offload, folder, budget_bytes, dtype) for dtype in ("bfloat16", "float32")
+        dtype: in_new_process(time_accelerate_offload, folder, budget_bytes, dtype, caches)
+        for dtype in ("bfloat16", "float32")
     }
-    return {cache: min((checked(run[cache], 0.1), dtype) for dtype, run in runs.items()) for cache in ("warm", "cold")}
+    return {cache: min((checked(run[cache], tolerance), dtype) for dtype, run in runs.items()) for cache in caches}

@@ -36,7 +36,7 @@ def write_gpt2(folder):
 
 
 def generated(name, write):
-    """Written by transformers on first use."""
+    """Written on first use."""
     folder, partial = DATA / name, DATA / f"{name}.partial"
     if not folder.exists():
         shutil.rmtree(partial, ignore_errors=True)
@@ -53,3 +53,30 @@ def llama_folder():
 def gpt2_folder():
     """GPT-2 small with random fp32 weights (498 MB)."""
     return generated("gpt2", write_gpt2)
+
+
+def download_gpt2(folder):
+    from huggingface_hub import hf_hub_download
+
+    for name in ("config.json", "model.safetensors"):
+        hf_hub_download("openai-community/gpt2", name, local_dir=folder)
+
+
+def real_gpt2_folder():
+    """The published GPT-2 small, for where its tokens matter."""
+    return generated("real-gpt2", download_gpt2)
+
+
+def write_mixtral(folder):
+    import torch
+    from transformers import AutoModelForCausalLM, MixtralConfig
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 16, "num_key_value_heads": 4}
+    config = MixtralConfig(num_hidden_layers=12, vocab_size=32000, **sizes)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+
+
+def mixtral_folder():
+    """Mixtral's proportions at a quarter of its width, in 12 layers: 1.2B random bf16 weights (2.3 GB)."""
+    return generated("mixtral-1.2b", write_mixtral)

@@ -1,7 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(headrace_program ${sources})
 set_target_properties(headrace_program PROPERTIES OUTPUT_NAME headrace)
-target_link_libraries(headrace_program PRIVATE headrace::headrace CLI11::CLI11 ${headrace_fmt}
+target_link_libraries(headrace_program PRIVATE headrace_static CLI11::CLI11 ${headrace_fmt}
                                                nlohmann_json::nlohmann_json)
 
 if(SKBUILD)

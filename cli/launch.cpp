@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <filesystem>
+#include <fstream>
 #include <memory>
 
 #include "commands.h"
@@ -24,6 +25,13 @@ struct Arguments {
   std::map<std::string, std::string> environment;
 };
 
+bool is_compiled_program(const std::string& path) {
+  std::error_code ignored;
+  std::string start(4, '\0');
+  return std::filesystem::is_regular_file(path, ignored) &&
+         std::ifstream(path, std::ios::binary).read(start.data(), 4) && start == "\177ELF";
+}
+
 std::vector<std::string> command_for(const Arguments& arguments, std::vector<std::string> words) {
   if (!words.empty() && words.front() == "--") words.erase(words.begin());
   if (words.empty()) throw ArgumentError("There is nothing to launch. Name a script after the options.");
@@ -32,6 +40,10 @@ std::vector<std::string> command_for(const Arguments& arguments, std::vector<std
         fmt::format("{} is not an option of launch. See 'headrace launch --help'.", in_quotes(words.front())));
   }
   if (arguments.no_python) return words;
+  if (!arguments.as_module && is_compiled_program(words.front())) {
+    words.front() = std::filesystem::absolute(words.front()).string();
+    return words;
+  }
   std::error_code ignored;
   if (!arguments.as_module && !std::filesystem::exists(words.front(), ignored)) {
     throw ArgumentError(fmt::format("The script {} does not exist. Check the path.", in_quotes(words.front())));
@@ -102,7 +114,7 @@ void add_launch(CLI::App& app) {
       ->type_name("SECONDS")
       ->check(CLI::Range(0.001, 1e7).description(""));
   command.add_flag("-m,--module", arguments->as_module, "SCRIPT is a module, as for python -m");
-  command.add_flag("--no-python,--no_python", arguments->no_python, "SCRIPT is a program");
+  command.add_flag("--no-python,--no_python", arguments->no_python, "SCRIPT is a program, as a compiled one is anyway");
   command.add_flag("--pass-local-rank", arguments->local_rank_argument, "Append --local_rank=N, as deepspeed does");
 
   exported("--mixed-precision", "ACCELERATE_MIXED_PRECISION", "")->group("");

@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH="$PWD/.venv/bin:$PATH"
 
-cpp_files() { find include src cli python/binding tests benchmarks -type f \( "$@" \) -print0; }
+cpp_files() { find include src cli libtorch python/binding tests examples benchmarks -type f \( "$@" \) -print0; }
 
 if [[ ${1-} == --fix ]]; then
   cpp_files -name '*.cpp' -o -name '*.h' | xargs -0 clang-format -i
@@ -17,5 +17,11 @@ ruff format --check .
 ruff check .
 mypy
 # clang-tidy reads GCC's commands: it has neither GCC's OpenMP header nor all of its warning flags.
-cpp_files -name '*.cpp' | xargs -0 -n 1 -P "$(nproc)" clang-tidy -p build/dev --quiet \
+# The adapter and its tests are each compiled as one file, which includes the others.
+{
+  printf '%s\0' -p=build/package build/package/libtorch/CMakeFiles/*/Unity/*.cxx
+  printf '%s\0' -p=build/libtorch-tests build/libtorch-tests/CMakeFiles/*/Unity/*.cxx
+  printf -- '-p=build/examples\0%s\0' examples/cpp/*.cpp
+  find src cli python/binding tests benchmarks -name '*.cpp' -not -path 'tests/libtorch/*' -printf '-p=build/dev\0%p\0'
+} | xargs -0 -n 2 -P "$(nproc)" clang-tidy --quiet \
   --extra-arg=-fno-openmp --extra-arg=-Wno-unknown-warning-option --extra-arg=-fno-caret-diagnostics

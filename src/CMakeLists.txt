@@ -1,10 +1,23 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-add_library(headrace STATIC ${sources})
-add_library(headrace::headrace ALIAS headrace)
-target_compile_features(headrace PUBLIC cxx_std_20)
-target_include_directories(headrace PUBLIC "${PROJECT_SOURCE_DIR}/include" PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
-target_link_libraries(headrace PRIVATE hwy::hwy ${headrace_fmt} nlohmann_json::nlohmann_json Threads::Threads)
-if(HEADRACE_OPENMP)
-  target_link_libraries(headrace PRIVATE OpenMP::OpenMP_CXX)
-endif()
+add_library(headrace_objects OBJECT ${sources})
+target_include_directories(headrace_objects PRIVATE "${PROJECT_SOURCE_DIR}/include" "${CMAKE_CURRENT_SOURCE_DIR}")
 set_source_files_properties(base/version.cpp PROPERTIES COMPILE_DEFINITIONS HEADRACE_VERSION="${PROJECT_VERSION}")
+
+# The shared library is the one that is installed, so that its users need none of its dependencies' packages. The
+# program, the extension and the tests take the static one, and so stand alone.
+add_library(headrace SHARED $<TARGET_OBJECTS:headrace_objects>)
+add_library(headrace_static STATIC $<TARGET_OBJECTS:headrace_objects>)
+add_library(headrace::headrace ALIAS headrace)
+foreach(target headrace_objects headrace headrace_static)
+  target_link_libraries(${target} PRIVATE hwy::hwy ${headrace_fmt} nlohmann_json::nlohmann_json Threads::Threads
+                                          $<$<BOOL:${HEADRACE_OPENMP}>:OpenMP::OpenMP_CXX>)
+endforeach()
+headrace_public_library(headrace_static "${PROJECT_SOURCE_DIR}/include")
+headrace_public_library(headrace "${PROJECT_SOURCE_DIR}/include")
+
+if(SKBUILD)
+  set_target_properties(headrace PROPERTIES EXCLUDE_FROM_ALL ON)
+else()
+  headrace_install_component(headrace "${PROJECT_SOURCE_DIR}/include")
+  headrace_install_package()
+endif()

@@ -12,16 +12,6 @@ TOLERANCE = 1e-4
 ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64)
 
 
-def next_token(folder, cache):
-    import headrace
-
-    model = headrace.load(folder, budget="50%")
-    result = decoding.time_next_token(model, folder, cache, [folder], charge_drop=True)
-    before = headrace.stats(model)
-    model(tokens(1))
-    return result | {"budget": before.budget_bytes, "bytes": headrace.stats(model).bytes_read - before.bytes_read}
-
-
 def compare_forward(plain, ours, count, repeats, before=lambda: None):
     import torch
 
@@ -65,7 +55,7 @@ def memory_over_imports(folder):
 def run():
     folder = llama_folder()
     in_new_process(decoding.write_reference, folder)
-    ours = {cache: in_new_process(next_token, folder, cache) for cache in ("warm", "cold")}
+    ours = {cache: in_new_process(decoding.time_headrace, folder, "50%", cache) for cache in ("warm", "cold")}
     disk = disk_bandwidth(folder)
     theirs = decoding.best_accelerate_offload(folder, ours["cold"]["budget"])
     figure("Disk bandwidth", f"{disk / 1e9:.2f} GB/s")

@@ -26,9 +26,9 @@ struct TensorInfo {
 };
 
 struct OpenOptions {
-  std::string variant;                // Such as "fp16". Empty for the default weights.
+  std::string variant{};              // Such as "fp16". Empty for the default weights.
   FileSystem* file_system = nullptr;  // Null for the local one. It must outlive the checkpoint's files.
-  std::string stem;                   // The only stem to look for in a folder (see checkpoint_files.h). Empty for any.
+  std::string stem{};                 // The only stem to look for in a folder (see checkpoint_files.h). Empty for any.
 };
 
 // A validated checkpoint whose files are open. It is immutable, cheap to copy and thread-safe.

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace headrace {
@@ -25,6 +26,23 @@ struct RankProcess {
 // This machine's processes, with the variables that torchrun sets, and each with its share of the cores unless
 // OMP_NUM_THREADS is set. Throws ArgumentError.
 std::vector<RankProcess> plan_ranks(const Job& job, const std::vector<std::string>& command);
+
+// Where this process meets the other ranks: at a key-value store that one of them, or the launcher, serves.
+struct Rendezvous {
+  int rank = 0;
+  int world_size = 1;
+  std::string address;
+  int port = 0;
+  bool is_loopback = true;  // Nothing need then listen on any other interface.
+  bool serves = true;
+  std::string prefix;     // For keys in the store.
+  std::string interface;  // For Gloo. Empty for its own choice.
+};
+
+// From the variables that `plan_ranks` or torchrun sets. Without them it is a job of one. Throws ArgumentError.
+Rendezvous find_rendezvous(int usual_port = 29500);
+// The message for a rank that could not get there.
+std::string describe_failure_to_join(const Rendezvous& place, std::string_view cause);
 
 struct JobOutcome {
   int status = 0;      // As a shell gives it: of the first rank to fail, or of the signal that stopped the job.

@@ -1,4 +1,4 @@
-// A parameter that is divided among ranks, and what a step must agree on.
+// A parameter that is divided among ranks.
 #pragma once
 
 #include <memory>
@@ -35,6 +35,9 @@ bool stays_whole(const TrainingConfig& config, const Shape& shape);
 // Collective. The disk that a configuration asks for, with the space for these parameters claimed, or nothing if it
 // asks for none. Throws BudgetError and CheckpointError, on every rank.
 std::optional<Offload> open_offload(Ranks& ranks, const TrainingConfig& config, std::span<const ShardLayout> layouts);
+
+// Collective. The same, after checking that the ranks agree on the configuration, and giving them its bucket sizes.
+std::optional<Offload> begin_training(Ranks& ranks, const TrainingConfig& config, std::span<const ShardLayout> layouts);
 
 // One parameter, as one rank has it. Not thread-safe. It may throw whatever Ranks and SliceState do.
 class Shard final : public Unit {
@@ -88,15 +91,5 @@ class Shard final : public Unit {
   std::optional<SharedValues> gradient_;  // Until its round.
   int threads_ = 1;
 };
-
-struct GradientVerdict {
-  double norm = 0;  // Of the mean gradient, before clipping.
-  bool overflowed = false;
-  float factor = 1;  // What the sums are multiplied by.
-};
-
-// Collective, after the ranks have met. `own_squares` is the sum of the squares of this rank's slices' gradients.
-GradientVerdict judge_gradients(Ranks& ranks, double own_squares, const TrainingConfig& config,
-                                const LossScaler& scaler);
 
 }  // namespace headrace

@@ -23,6 +23,9 @@ struct StorageFormat {
 std::uint64_t stored_row_bytes(StorageFormat format, std::int64_t columns);
 std::uint64_t stored_bytes(StorageFormat format, const Shape& shape);
 
+// Whether values that rest in `format` lose nothing when they are shown as `dtype`.
+bool holds_exactly(DType dtype, StorageFormat format);
+
 // Throws ArgumentError unless `dtype` is one that a user may ask weights to rest in.
 void check_storage_dtype(DType dtype);
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "headrace/checkpoint.h"
+#include "headrace/checkpoint_writer.h"
 #include "headrace/file_system.h"
 #include "headrace/kernels.h"
 #include "headrace/progress.h"
@@ -46,10 +47,10 @@ inline Extent extent_of(const TensorInfo& tensor) { return file_extent(tensor.fi
 Extent memory_extent(std::span<const std::byte> bytes, std::shared_ptr<const void> owner);
 
 struct StoreOptions {
-  std::optional<std::uint64_t> budget_bytes;  // By default, default_budget().
+  std::optional<std::uint64_t> budget_bytes{};  // By default, default_budget().
   IoMode io = IoMode::kAuto;
-  std::filesystem::path offload_dir;  // For weights that have no file. Empty means a temporary folder on a disk.
-  FileSystem* file_system = nullptr;  // For offload_dir; null for the local one. It must outlive the store.
+  std::filesystem::path offload_dir{};  // For weights that have no file. Empty means a temporary folder on a disk.
+  FileSystem* file_system = nullptr;    // For offload_dir; null for the local one. It must outlive the store.
 };
 
 struct StoreStats {
@@ -68,7 +69,7 @@ struct Execution {
   int threads = 1;
   Gemm* gemm = nullptr;  // For products with many rows. Without it they run in registers too.
   // Called about every 50 ms during a long operation, on its thread, with no lock held. It may throw to stop it.
-  std::function<void()> check_interrupt;
+  std::function<void()> check_interrupt{};
 };
 
 // A strided view of a weight's values, counted in elements. Empty `sizes` with no `strides` is a scalar.
@@ -196,5 +197,11 @@ class WeightStore {
  private:
   std::shared_ptr<detail::Pool> pool_;
 };
+
+// A weight in a small store of its own, for reading once. Values of 4 bits count as the bytes that hold their pairs.
+Weight passing_weight(const Shape& shape, StorageFormat format, const std::vector<Extent>& extents);
+
+// For saving a weight in `format`.
+ByteWriter writer_of(Weight weight, StorageFormat format, Execution execution = {});
 
 }  // namespace headrace

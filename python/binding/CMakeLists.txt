@@ -5,7 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_engine NB_STATIC NB_SUPPRESS_WARNINGS ${sources})
-target_link_libraries(_engine PRIVATE headrace::headrace)
+target_link_libraries(_engine PRIVATE headrace_static)
 
 if(SKBUILD)
   headrace_install_in_wheel(_engine headrace)

@@ -1,4 +1,4 @@
-// The small headers: dtypes, storage formats, sizes, memory and I/O modes.
+// The small headers: dtypes, storage formats, sizes, memory, the timeline and I/O modes.
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -12,6 +12,7 @@
 #include "headrace/memory.h"
 #include "headrace/storage.h"
 #include "headrace/text.h"
+#include "headrace/timeline.h"
 
 namespace headrace::binding {
 
@@ -34,6 +35,7 @@ void bind_base(nb::module_& module) {
       .value("output_table", Sensitivity::kOutputTable)
       .value("keep_wide", Sensitivity::kKeepWide);
   module.def("stored_bytes", &stored_bytes, "format"_a, "shape"_a);
+  module.def("holds_exactly", &holds_exactly, "dtype"_a, "format"_a);
   module.def("check_storage_dtype", &check_storage_dtype, "dtype"_a);
   module.def("choose_storage", &choose_storage, "current"_a, "shape"_a, "requested"_a.none(), "sensitivity"_a);
 
@@ -47,6 +49,9 @@ void bind_base(nb::module_& module) {
   module.def("available_memory", &available_memory, "root"_a = "/");
   module.def("default_budget", &default_budget, "root"_a = "/");
   module.def("peak_process_bytes", &peak_process_bytes);
+
+  module.def("start_timeline", &start_timeline, "path"_a);
+  module.def("stop_timeline", &stop_timeline);
 
   nb::enum_<IoMode>(module, "IoMode")
       .value("auto", IoMode::kAuto)

@@ -12,6 +12,8 @@ void bind_checkpoint(nb::module_& module);
 void bind_checkpoint_io(nb::module_& module);
 void bind_device(nb::module_& module);
 void bind_device_map(nb::module_& module);
+void bind_launch(nb::module_& module);
+void bind_model(nb::module_& module);
 void bind_offload(nb::module_& module);
 void bind_ranks(nb::module_& module);
 void bind_residency(nb::module_& module);

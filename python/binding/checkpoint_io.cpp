@@ -36,10 +36,7 @@ std::map<std::string, std::uint64_t> save(const std::filesystem::path& folder, c
   for (const Outgoing& each : given) {
     tensors.push_back({std::get<0>(each), std::get<1>(each), std::get<2>(each), [&each]() -> ByteWriter {
                          const nb::gil_scoped_acquire gil;
-                         return [weight = nb::cast<Weight>(std::get<3>(each)()), format = std::get<4>(each)](
-                                    std::uint64_t offset, std::span<std::byte> destination) {
-                           return weight.read_as(format, offset, destination, {1, nullptr, check_signals});
-                         };
+                         return writer_of(nb::cast<Weight>(std::get<3>(each)()), std::get<4>(each), on(1));
                        }});
   }
   const nb::gil_scoped_release released;

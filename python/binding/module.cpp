@@ -42,10 +42,12 @@ NB_MODULE(_engine, module) {
   bind_checkpoint(module);
   bind_device_map(module);
   bind_residency(module);
+  bind_model(module);
   bind_weight_store(module);
   bind_device(module);
   bind_checkpoint_io(module);
   bind_training(module);
   bind_offload(module);
   bind_ranks(module);
+  bind_launch(module);
 }

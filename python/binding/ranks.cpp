@@ -1,7 +1,8 @@
-// ranks.h, shard.h and snapshot.h.
+// ranks.h, shard.h, snapshot.h and steps.h.
 #include "headrace/ranks.h"
 
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -14,12 +15,12 @@
 #include "headrace/error.h"
 #include "headrace/shard.h"
 #include "headrace/snapshot.h"
+#include "headrace/steps.h"
 
 namespace headrace::binding {
 namespace {
 
 using namespace nb::literals;
-using Shapes = std::map<std::string, Shape>;
 
 // Calls `exchange(sends, receives)` with lists of (rank, memory). It returns None, or (rank, timed_out).
 class PythonCollective final : public Collective {
@@ -136,6 +137,13 @@ void bind_shard(nb::module_& module) {
       },
       "ranks"_a, "config"_a, "layouts"_a);
 
+  module.def(
+      "begin_training",
+      [](Ranks& ranks, const TrainingConfig& config, const std::vector<ShardLayout>& layouts) {
+        return begin_training(ranks, config, layouts);
+      },
+      "ranks"_a, "config"_a, "layouts"_a, WithoutGil());
+
   nb::class_<ForeignUnit>(module, "ForeignUnit")
       .def_static(
           "create",
@@ -171,21 +179,36 @@ void bind_shard(nb::module_& module) {
   module.def(
       "publish", [](Ranks& ranks, const std::vector<Shard*>& shards) { Shard::publish(ranks, shards); }, "ranks"_a,
       "shards"_a, WithoutGil());
+}
 
-  nb::class_<GradientVerdict>(module, "GradientVerdict")
-      .def_ro("norm", &GradientVerdict::norm)
-      .def_ro("overflowed", &GradientVerdict::overflowed)
-      .def_ro("factor", &GradientVerdict::factor);
-  module.def("judge_gradients", &judge_gradients, "ranks"_a, "own_squares"_a, "config"_a, "scaler"_a);
+void bind_steps(nb::module_& module) {
+  nb::class_<Steps>(module, "Steps")
+      .def(nb::init<std::shared_ptr<Ranks>, TrainingConfig, std::optional<Offload>>(), "ranks"_a, "config"_a,
+           "offload"_a.none())
+      .def_rw("micro_steps", &Steps::micro_steps)
+      .def_rw("global_steps", &Steps::global_steps)
+      .def_rw("global_samples", &Steps::global_samples)
+      .def_rw("skipped_steps", &Steps::skipped_steps)
+      .def_prop_ro("is_boundary", &Steps::is_boundary)
+      .def_prop_ro("loss_scale", &Steps::loss_scale)
+      .def_prop_ro("gradient_norm", &Steps::gradient_norm)
+      .def_prop_ro("iteration", &Steps::iteration)
+      .def(
+          "step",
+          [](Steps& steps, std::function<double()> own_squares, std::function<void(float)> apply,
+             std::function<void()> publish, std::function<void()> discard) {
+            const Update update{std::move(own_squares), std::move(apply), std::move(publish), std::move(discard)};
+            const nb::gil_scoped_release released;
+            return steps.step(update);
+          },
+          "own_squares"_a, "apply"_a, "publish"_a, "discard"_a)
+      .def("manifest", &Steps::manifest, "shapes"_a)
+      .def("restore_counters", &Steps::restore_counters, "manifest"_a)
+      .def("restore_loss_scale", &Steps::restore_loss_scale, "manifest"_a);
 }
 
 void bind_snapshot(nb::module_& module) {
-  nb::class_<SnapshotManifest>(module, "SnapshotManifest")
-      .def(nb::init<std::int64_t, std::int64_t, std::int64_t, LossScaler, Shapes>())
-      .def_ro("global_steps", &SnapshotManifest::global_steps)
-      .def_ro("global_samples", &SnapshotManifest::global_samples)
-      .def_ro("skipped_steps", &SnapshotManifest::skipped_steps)
-      .def_ro("scaler", &SnapshotManifest::scaler);
+  const nb::class_<SnapshotManifest> manifest_class(module, "SnapshotManifest");
   module.def(
       "save_snapshot",
       [](Ranks& ranks, const std::filesystem::path& root, const std::string& tag, bool make_latest,
@@ -210,6 +233,7 @@ void bind_ranks(nb::module_& module) {
   bind_rounds(module);
   bind_shard(module);
   bind_snapshot(module);
+  bind_steps(module);
 }
 
 }  // namespace headrace::binding

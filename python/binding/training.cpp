@@ -22,13 +22,6 @@ void bind_optimizer(nb::module_& module) {
       .def_ro("weight_decay", &AdamSettings::weight_decay)
       .def_ro("decoupled_decay", &AdamSettings::decoupled_decay)
       .def_ro("bias_correction", &AdamSettings::bias_correction);
-  nb::class_<LossScaler>(module, "LossScaler")
-      .def_rw("scale", &LossScaler::scale)
-      .def_rw("good_steps", &LossScaler::good_steps)
-      .def_rw("overflows", &LossScaler::overflows)
-      .def_ro("is_dynamic", &LossScaler::is_dynamic)
-      .def_ro("skips_overflows", &LossScaler::skips_overflows)
-      .def("update", &LossScaler::update, "overflowed"_a);
   nb::class_<Schedule>(module, "Schedule").def("rate", &Schedule::rate, "iteration"_a, "optimizers_rate"_a);
 }
 
@@ -43,7 +36,6 @@ void bind_config(nb::module_& module) {
       .def_ro("gradient_clipping", &TrainingConfig::gradient_clipping)
       .def_ro("dtype", &TrainingConfig::dtype)
       .def_ro("casts_inputs", &TrainingConfig::casts_inputs)
-      .def_ro("loss_scaler", &TrainingConfig::loss_scaler, nb::rv_policy::copy)
       .def_ro("drops_last_batch", &TrainingConfig::drops_last_batch)
       .def_ro("stage", &TrainingConfig::stage)
       .def_ro("reduce_bucket", &TrainingConfig::reduce_bucket)

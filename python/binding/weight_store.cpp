@@ -120,6 +120,8 @@ void bind_weight_store(nb::module_& module) {
           },
           "first"_a, "destination"_a, "dtype"_a, "threads"_a, WithoutGil());
 
+  module.def("passing_weight", &passing_weight, "shape"_a, "format"_a, "extents"_a);
+
   nb::class_<WeightStore>(module, "WeightStore")
       .def(
           "__init__",

@@ -16,13 +16,16 @@ if TYPE_CHECKING:
     from headrace.loading.entry import load, stream
     from headrace.loading.saving import save
     from headrace.regions.compiling import compile_regions, compile_report
+    from headrace.regions.exporting import export_region
     from headrace.streaming.empty import init_empty_weights
     from headrace.streaming.statistics import stats
+    from headrace.streaming.timelines import timeline
     from headrace.training.entry import initialize
 
 _HOMES = {
     "compile_regions": "headrace.regions.compiling",
     "compile_report": "headrace.regions.compiling",
+    "export_region": "headrace.regions.exporting",
     "init_empty_weights": "headrace.streaming.empty",
     "initialize": "headrace.training.entry",
     "load": "headrace.loading.entry",
@@ -31,6 +34,7 @@ _HOMES = {
     "save_state_dict": "headrace.checkpoints.writing",
     "stats": "headrace.streaming.statistics",
     "stream": "headrace.loading.entry",
+    "timeline": "headrace.streaming.timelines",
 }
 
 __all__ = [
@@ -40,6 +44,7 @@ __all__ = [
     "__version__",
     "compile_regions",
     "compile_report",
+    "export_region",
     "init_empty_weights",
     "initialize",
     "load",
@@ -48,6 +53,7 @@ __all__ = [
     "save_state_dict",
     "stats",
     "stream",
+    "timeline",
 ]
 
 

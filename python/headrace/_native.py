@@ -61,11 +61,7 @@ def storage_argument(value: DTypeLike | None) -> engine.DType | None:
 
 def warn_of_clamping(name: str, count: int, dtype: engine.DType) -> None:
     if count:
-        warnings.warn(
-            f"{name!r} holds {count} values too large for {dtype.name}, which were clamped. Use bfloat16, or fp8 as "
-            "storage_dtype, which have the range.",
-            stacklevel=3,
-        )
+        warnings.warn(engine.describe_clamping(name, count, dtype), stacklevel=3)
 
 
 def size_argument(value: Size, whole_bytes: int | None = None) -> int:

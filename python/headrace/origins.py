@@ -9,16 +9,7 @@ import torch
 from headrace._native import buffer, engine, engine_dtype, torch_dtype
 from headrace.errors import CheckpointError
 
-_PASSING_BUDGET = 8 << 20
 _COMPARED_AT_ONCE = 1 << 20
-
-
-def _passing_weight(shape: Sequence[int], format: engine.StorageFormat, extents: list[engine.Extent]) -> engine.Weight:
-    """A weight in a small store of its own, for reading once."""
-    if format.dtype == engine.DType.float4_e2m1fn_x2:
-        format = engine.StorageFormat(engine.DType.uint8)
-    store = engine.WeightStore(_PASSING_BUDGET + 16 * engine.row_length(shape))
-    return store.add(engine.WeightLayout("", shape, format, engine.WeightUse.lookup, format.dtype), extents)
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,7 +23,7 @@ class Origin:
 
     @staticmethod
     def in_place(shape: Sequence[int], format: engine.StorageFormat, extents: list[engine.Extent]) -> "Origin":
-        return Origin(torch.Size(shape), format, extents, lambda: _passing_weight(shape, format, extents))
+        return Origin(torch.Size(shape), format, extents, lambda: engine.passing_weight(shape, format, extents))
 
     @staticmethod
     def of_file(tensor: engine.TensorInfo) -> "Origin":
@@ -62,7 +53,9 @@ class Origin:
 
         def open() -> engine.Weight:
             values = compute().detach().cpu().resolve_conj().resolve_neg().contiguous()
-            return _passing_weight(shape, format, [engine.memory_extent(buffer(values))] if values.numel() else [])
+            return engine.passing_weight(
+                shape, format, [engine.memory_extent(buffer(values))] if values.numel() else []
+            )
 
         return Origin(torch.Size(shape), format, None, open)
 

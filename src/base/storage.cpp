@@ -26,6 +26,11 @@ std::uint64_t stored_bytes(StorageFormat format, const Shape& shape) {
   return static_cast<std::uint64_t>(count / columns) * stored_row_bytes(format, columns);
 }
 
+bool holds_exactly(DType dtype, StorageFormat format) {
+  if (format.scaled) return element_bytes(dtype) >= kScaleBytes;
+  return dtype == format.dtype || element_bytes(dtype) > element_bytes(format.dtype);
+}
+
 void check_storage_dtype(DType dtype) {
   if (is_storage_dtype(dtype)) return;
   throw ArgumentError(

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "headrace/memory.h"
+#include "io/timeline_span.h"
 #include "stream/spill_file.h"
 
 namespace headrace::detail {
@@ -30,6 +31,7 @@ Pool::Pool(const StoreOptions& options)
       split_(std::min(budget_bytes_, machine_bytes())),
       arena_(split_.budget_bytes),
       cache_(options.io) {
+  follow_timeline_variable();
   watch_forks();
 }
 

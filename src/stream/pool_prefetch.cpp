@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "base/parallel.h"
+#include "io/timeline_span.h"
 #include "stream/pool.h"
 #include "stream/sources.h"
 
@@ -144,6 +145,7 @@ void Pool::serve_reads() {
     const std::byte* data = nullptr;
     std::exception_ptr failure;
     try {
+      const TimelineSpan span("read", panel.weight->layout.name, panel.bytes);
       data = read_extent(panel.home, panel.slot, panel.transfer, element_bytes(panel.weight->layout.format.dtype));
     } catch (...) {
       failure = std::current_exception();

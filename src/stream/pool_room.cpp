@@ -6,6 +6,7 @@
 #include "base/on_exit.h"
 #include "headrace/error.h"
 #include "headrace/text.h"
+#include "io/timeline_span.h"
 #include "stream/pool.h"
 #include "stream/spill_file.h"
 
@@ -131,6 +132,7 @@ void Pool::spill(Lock& lock, Panel& panel) {
       --steps_;
       changed_.notify_all();
     });
+    const TimelineSpan span("write", panel.weight->layout.name, panel.bytes);
     file->file().write(home.offset, panel.slot.first(bytes), transfer);
   }
   panel.home = home;

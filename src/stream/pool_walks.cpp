@@ -3,6 +3,7 @@
 
 #include "base/on_exit.h"
 #include "base/parallel.h"
+#include "io/timeline_span.h"
 #include "stream/pool.h"
 #include "stream/sources.h"
 
@@ -31,6 +32,7 @@ void copy_from_cache(const Panel& panel, std::int64_t first_row, std::int64_t en
                      const RowVisitor* visit) {
   const WeightState& weight = *panel.weight;
   const std::int64_t rows = end_row - first_row;
+  const TimelineSpan span(visit != nullptr ? "read and compute" : "read", weight.layout.name, rows * weight.row_bytes);
   // Whole register tiles.
   const auto chunk_rows = static_cast<std::int64_t>(std::max<std::uint64_t>(4, kChunkBytes / weight.row_bytes / 4 * 4));
   const auto parts = static_cast<int>(std::clamp<std::int64_t>(rows / chunk_rows, 1, threads));
@@ -45,6 +47,12 @@ void copy_from_cache(const Panel& panel, std::int64_t first_row, std::int64_t en
       if (visit != nullptr) (*visit)(rows_at(share.data(), weight, row, stop));
     }
   });
+}
+
+// An operation's own read, which it has to wait for.
+const std::byte* read_now(const WeightState& weight, const Extent& extent, Block block, Transfer transfer) {
+  const TimelineSpan span("read", weight.layout.name, extent.bytes);
+  return read_extent(extent, block, transfer, element_bytes(weight.layout.format.dtype));
 }
 
 double seconds_since(Interrupts::Clock::time_point start) {
@@ -124,6 +132,7 @@ void Pool::await_read(Lock& lock, Panel& panel, Interrupts& interrupts) {
     const auto queued = std::find(queue_.begin(), queue_.end(), &panel);
     std::rotate(queue_.begin(), queued, std::next(queued));
   }
+  const TimelineSpan span("stall", panel.weight->layout.name);
   const auto start = Interrupts::Clock::now();
   const OnExit count([&] {
     const double seconds = seconds_since(start);
@@ -189,12 +198,14 @@ void Pool::walk(WeightState& weight, std::int64_t first_row, std::int64_t end_ro
       copy_from_cache(panel, begin, end, own_read, execution.threads, visited_in_chunks ? &visit : nullptr);
       rows = rows_at(own_read.data(), weight, begin, end);
     } else {
-      const int alignment = element_bytes(weight.layout.format.dtype);
-      rows = rows_at(read_extent(extent_of_rows(panel, begin, end), own_read, transfer, alignment), weight, begin, end);
+      rows = rows_at(read_now(weight, extent_of_rows(panel, begin, end), own_read, transfer), weight, begin, end);
     }
     rows.threads = execution.threads;
     rows.scratch = walk.scratch;
-    if (!visited_in_chunks) visit(rows);
+    if (!visited_in_chunks) {
+      const TimelineSpan span("compute", weight.layout.name, (end - begin) * weight.row_bytes);
+      visit(rows);
+    }
 
     lock.lock();
     cores_.note_work(seconds_since(start));
@@ -236,7 +247,7 @@ void Pool::look_up(Panel& panel, std::int64_t first_row, std::int64_t end_row, I
     return visit(rows_of(panel, panel.data, first_row, end_row));
   }
   const auto start = Interrupts::Clock::now();
-  const std::byte* const data = read_extent(extent, walk.own, transfer, element_bytes(weight.layout.format.dtype));
+  const std::byte* const data = read_now(weight, extent, walk.own, transfer);
   const double stall_seconds = seconds_since(start);
   visit(rows_at(data, weight, first_row, end_row));
   lock.lock();

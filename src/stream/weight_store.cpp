@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "base/arithmetic.h"
 #include "base/on_exit.h"
 #include "headrace/error.h"
 #include "headrace/text.h"
@@ -200,6 +201,20 @@ void WeightStore::with_leases(std::span<const LeaseRequest> requests, const Exec
     }
   }
   use(std::move(leases));
+}
+
+Weight passing_weight(const Shape& shape, StorageFormat format, const std::vector<Extent>& extents) {
+  if (format.dtype == DType::kF4) format = {DType::kU8};
+  WeightStore store({8 * kMiB + 16 * row_length(shape)});
+  return store.add({"", shape, format, WeightUse::kLookup, format.scaled ? DType::kF32 : format.dtype},
+                   element_count(shape) > 0 ? extents : std::vector<Extent>());
+}
+
+ByteWriter writer_of(Weight weight, StorageFormat format, Execution execution) {
+  return [weight = std::move(weight), format, execution = std::move(execution)](std::uint64_t offset,
+                                                                                std::span<std::byte> destination) {
+    return weight.read_as(format, offset, destination, execution);
+  };
 }
 
 }  // namespace headrace

@@ -8,6 +8,7 @@
 #include "headrace/error.h"
 #include "headrace/memory.h"
 #include "io/local_file.h"
+#include "io/timeline_span.h"
 #include "plan/budget.h"
 
 namespace headrace {
@@ -145,12 +146,14 @@ void Disk::forgive() {
 
 void Disk::read(const Slice& slice, std::int64_t first, std::int64_t count, std::byte* buffer) {
   const std::uint64_t bytes = count * element_bytes(slice.dtype);
+  const TimelineSpan span("read", "training state", bytes);
   slice.file->read_at_least(slice.offset + first * element_bytes(slice.dtype),
                             {buffer, padded_bytes(slice.dtype, count)}, bytes, Transfer::kDirect);
   bytes_read_ += bytes;
 }
 
 void Disk::write(const Slice& slice, std::int64_t first, std::int64_t count, const std::byte* buffer) {
+  const TimelineSpan span("write", "training state", count * element_bytes(slice.dtype));
   slice.file->write(slice.offset + first * element_bytes(slice.dtype), {buffer, padded_bytes(slice.dtype, count)},
                     Transfer::kDirect);
   bytes_written_ += count * element_bytes(slice.dtype);

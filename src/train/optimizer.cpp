@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "headrace/error.h"
+#include "io/timeline_span.h"
 #include "kernels/simd.h"
 #include "kernels/split.h"
 
@@ -27,6 +28,7 @@ void adam_step(const AdamSlice& slice, const AdamSettings& settings, std::int64_
       slice.second_moments.size() != size) {
     throw ArgumentError("An Adam step needs weights, gradients and moments of one size, and steps count from 1.");
   }
+  const TimelineSpan span("compute", "Adam", slice.weights.size_bytes());
   const auto correction = [&](double beta) { return settings.bias_correction ? 1 - std::pow(beta, step) : 1; };
   const auto single = [](double value) { return static_cast<float>(value); };
   const simd::AdamFactors factors{

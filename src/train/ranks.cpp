@@ -10,6 +10,7 @@
 #include "base/ascii.h"
 #include "headrace/error.h"
 #include "headrace/text.h"
+#include "io/timeline_span.h"
 
 namespace headrace {
 namespace {
@@ -70,7 +71,12 @@ bool Ranks::can_share_memory() {
 void Ranks::exchange(const Transfers& transfers) {
   const auto sends = without_empty(transfers.sends);
   const auto receives = without_empty(transfers.receives);
-  if (const auto silence = sends.empty() && receives.empty() ? std::nullopt : collective_->exchange(sends, receives)) {
+  std::optional<Collective::Silence> silence;
+  if (!sends.empty() || !receives.empty()) {
+    const TimelineSpan span("exchange", "other ranks");
+    silence = collective_->exchange(sends, receives);
+  }
+  if (silence) {
     is_broken_ = true;
     throw HeadraceError(fmt::format(
         "Rank {} {}, and rank {} was waiting for it. Look for its own error, or for code that only some ranks run. "

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 
 #include "headrace/error.h"
@@ -68,6 +67,17 @@ std::optional<Offload> open_offload(Ranks& ranks, const TrainingConfig& config, 
     offload->reserve(slices);
   });
   return offload;
+}
+
+std::optional<Offload> begin_training(Ranks& ranks, const TrainingConfig& config,
+                                      std::span<const ShardLayout> layouts) {
+  constexpr const char* kPlaces[] = {"device", "host", "disk"};
+  ranks.gather_bucket = config.gather_bucket;
+  ranks.reduce_bucket = config.reduce_bucket;
+  ranks.meet(fmt::format("initialize with stage {} on {} and {}, accumulating {}", config.stage,
+                         kPlaces[config.offload_parameters.place], kPlaces[config.offload_optimizer.place],
+                         config.accumulation_steps));
+  return open_offload(ranks, config, layouts);
 }
 
 Shard::Shard(std::shared_ptr<Ranks> ranks, ShardLayout layout, WeightStore store)
@@ -237,14 +247,6 @@ void Shard::publish(Ranks& ranks, std::span<Shard* const> shards) {
   for (Shard* shard : shards) {
     if (!shard->whole_) shard->renew_weight();
   }
-}
-
-GradientVerdict judge_gradients(Ranks& ranks, double own_squares, const TrainingConfig& config,
-                                const LossScaler& scaler) {
-  const double squares = config.stage > 0 ? ranks.sum(own_squares) : own_squares;
-  const double scale = ranks.size() * scaler.scale;
-  return {std::sqrt(squares) / scale, scaler.skips_overflows && !std::isfinite(squares),
-          static_cast<float>(gradient_factor(squares, scale, config.gradient_clipping))};
 }
 
 }  // namespace headrace

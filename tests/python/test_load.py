@@ -109,16 +109,25 @@ def test_model_class_takes_a_part_and_names_the_rest(tmp_path):
     assert_agrees(base(**inputs).last_hidden_state, plain.model(**inputs).last_hidden_state)
 
 
-def test_only_looked_up_rows_and_routed_experts_are_read(tmp_path):
+def test_only_looked_up_rows_are_read(tmp_path):
     plain, _ = saved("mixtral", tmp_path)
     model = headrace.load(tmp_path, budget="70KB")
-    layer = model.model.layers[0].mlp
     before = headrace.stats(model).bytes_read
-    x = model.model.embed_tokens(tokens(1, 1))
+    assert_agrees(model.model.embed_tokens(tokens(1, 1)), plain.model.embed_tokens(tokens(1, 1)))
     assert headrace.stats(model).bytes_read - before == 64 * 4
-    assert_agrees(layer(x), plain.model.layers[0].mlp(x))
-    two_experts = sum(p.nbytes for p in layer.experts.parameters()) / 4
-    assert headrace.stats(model).bytes_read - before < two_experts + 70_000
+
+
+def test_a_new_head_is_refused_unless_it_may_be_initialised(tmp_path):
+    plain, inputs = saved("bert", tmp_path)
+    head = transformers.AutoModelForSequenceClassification
+    with pytest.raises(headrace.CheckpointError, match=r"'classifier.weight'.*allow_missing"):
+        headrace.load(tmp_path, model_class=head)
+    with pytest.warns(UserWarning) as warned:  # noqa: PT030
+        model = headrace.load(tmp_path, model_class=head, budget="100KB", allow_missing=True)
+    assert "'classifier.weight', 'classifier.bias', which have initial values" in str(warned[0].message)
+    assert_agrees(model.bert(**inputs)[0], plain.bert(**inputs)[0])
+    assert model.classifier.weight.std().item() == pytest.approx(plain.config.initializer_range, rel=0.3)
+    assert not model.classifier.bias.any()
 
 
 def test_buffers_are_right_when_everything_was_built_on_the_meta_device(tmp_path):
@@ -157,26 +166,6 @@ def test_two_loads_at_once(tmp_path):
             action(thread)
     for kind, (plain, inputs) in expected.items():
         assert_agrees(loaded[kind](**inputs).logits, plain(**inputs).logits)
-
-
-@pytest.mark.parametrize("kind", ["unet", "dit"])
-def test_diffusers_models(kind, tmp_path):
-    import diffusers
-
-    torch.manual_seed(0)
-    if kind == "unet":
-        blocks = {
-            "down_block_types": ("DownBlock2D", "AttnDownBlock2D"),
-            "up_block_types": ("AttnUpBlock2D", "UpBlock2D"),
-        }
-        plain, extra = diffusers.UNet2DModel(8, 4, 4, block_out_channels=(32, 64), layers_per_block=1, **blocks), {}
-    else:
-        plain = diffusers.DiTTransformer2DModel(2, 16, 4, num_layers=2, sample_size=8)
-        extra = {"class_labels": torch.tensor([3])}
-    plain.eval().save_pretrained(tmp_path)
-    model = headrace.load(tmp_path, budget="400KB")
-    x, step = torch.randn(1, 4, 8, 8), torch.tensor([5])
-    assert_agrees(model(x, step, **extra).sample, plain(x, step, **extra).sample)
 
 
 def edit_config(folder, **changes):

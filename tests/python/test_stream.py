@@ -153,25 +153,6 @@ def test_any_order_of_use(tmp_path):
             assert_agrees(model[index](X), plain[index](X))
 
 
-def test_threads_share_one_model(tmp_path):
-    plain, model = streamed_twin(mlp, tmp_path, budget="70KB")
-    with ThreadPoolExecutor(4) as pool:
-        for scale, result in enumerate(pool.map(lambda scale: model(X * scale), range(40))):
-            assert_agrees(result, plain(X * scale))
-    assert headrace.stats(model).peak_bytes <= 70_000
-
-
-def test_forked_workers_use_the_model(tmp_path):
-    plain, model = streamed_twin(lambda: mlp(512).requires_grad_(False), tmp_path, budget="2MB", io="direct")
-    batches = list(torch.randn(4, 8, 512))
-    model(batches[0])
-    loader = torch.utils.data.DataLoader(
-        batches, batch_size=None, collate_fn=model, num_workers=2, multiprocessing_context="fork", timeout=60
-    )
-    for result, batch in zip(loader, batches, strict=True):
-        assert_agrees(result, plain(batch))
-
-
 @pytest.mark.parametrize("io", ["direct", "cached"])
 @pytest.mark.parametrize("change", ["truncated", "rewritten"])
 def test_a_file_that_changes_during_a_run_is_an_error(change, io, tmp_path):

@@ -63,6 +63,45 @@ TEST(Concurrency, ThreadsShareABudgetThatHoldsOneLease) {
 
 // The thread sanitizer cannot start threads in the child of a threaded process.
 #ifndef __SANITIZE_THREAD__
+TEST(Concurrency, ReadsThatFailOrLagInMidPassCostOnlyTheirOwnOperation) {
+  const ScratchFolder folder;
+  std::atomic<bool> is_faulty = true;
+  std::atomic<int> reads = 0;
+  std::atomic<int> failures = 0;
+  WeightStore store({300'000, IoMode::kAuto, folder.path()});
+  const std::vector<TestWeight> blocks = equal_blocks(store, 6, {128, 128});
+  blocks[0].source->cached = true;
+  for (const TestWeight& block : blocks) {
+    block.source->before_read = [&] {
+      const int number = ++reads;
+      if (number % 37 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(number % 370 == 0 ? 120 : 2));
+      if (is_faulty && number % 23 == 0) throw CheckpointError("Input/output error.");
+    };
+  }
+  std::vector<std::jthread> threads;
+  for (std::uint32_t seed = 0; seed < 8; ++seed) {
+    threads.emplace_back([&, seed] {
+      std::mt19937 random(seed);
+      for (int i = 0; i < (exhaustive() ? 1000 : 60); ++i) {
+        try {
+          use_at_random(store, blocks, random);
+        } catch (const CheckpointError&) {
+          ++failures;
+        }
+      }
+    });
+  }
+  threads.clear();
+  is_faulty = false;
+  EXPECT_GT(failures, 0);
+  // Only a store in which nothing was left pinned has room for these.
+  const std::vector<LeaseRequest> most{
+      {&blocks[0].weight}, {&blocks[1].weight}, {&blocks[2].weight}, {&blocks[3].weight}};
+  EXPECT_TRUE(blocks[3].holds(store.lease(most, {})[3].bytes()));
+  for (const TestWeight& block : blocks) EXPECT_TRUE(block.multiplies());
+  EXPECT_LE(store.stats().peak_bytes, 300'000);
+}
+
 TEST(Concurrency, AForkedChildGoesOnWhileTheParentReplacesItsWeights) {
   const ScratchFolder folder;
   WeightStore store({200'000, IoMode::kAuto, folder.path()});

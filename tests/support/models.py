@@ -1,5 +1,7 @@
 """Small models with random weights, and the comparison with plain PyTorch."""
 
+import ctypes
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -98,3 +100,10 @@ def run_python(code, *arguments, **options):
 
 def run_program(*arguments, **options):
     return subprocess.run([PROGRAM, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def without_privileges():
+    """As a child's `preexec_fn`: file permissions then hold for root too."""
+    if os.geteuid() == 0:
+        drop_from_bounding_set, override_permissions = 24, 1
+        assert ctypes.CDLL(None).prctl(drop_from_bounding_set, override_permissions, 0, 0, 0) == 0

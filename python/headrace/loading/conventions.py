@@ -25,13 +25,13 @@ class Conventions:
         return stored
 
     def may_be_missing(self, name: str) -> bool:
-        return name.endswith("num_batches_tracked")
+        return engine.may_be_missing(name)
 
     def may_be_unused(self, name: str) -> bool:
         return False
 
-    def initial_value(self, name: str, empty: torch.Tensor) -> torch.Tensor | None:
-        """What a tensor that was built without values should hold, if the library knows."""
+    def initial_value(self, name: str, empty: torch.Tensor, is_new: bool) -> torch.Tensor | None:
+        """What a tensor that was built without values should hold, if the library knows. A new one is to be trained."""
         return None
 
     def is_kept_wide(self, name: str) -> bool:

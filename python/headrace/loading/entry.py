@@ -1,6 +1,5 @@
 """`load` and `stream`."""
 
-import functools
 import os
 import threading
 from collections.abc import Mapping
@@ -17,7 +16,7 @@ from headrace.loading.conventions import conventions_of
 from headrace.loading.files import clean_view, read_json_object
 from headrace.loading.hub import Source
 from headrace.loading.matching import match, with_extra_state
-from headrace.loading.saving import save_pretrained
+from headrace.loading.saving import SavePretrained
 from headrace.origins import Origin
 from headrace.regions.compiling import compile_regions
 from headrace.streaming.cells import origin_of
@@ -64,13 +63,13 @@ def _build(
 def _fill(model: torch.nn.Module, stored: dict[str, Origin] | None, label: str, settings: Settings) -> None:
     owners = with_extra_state(model)
     states = [(module, stored.pop(key).read()) for key, module in owners.items() if stored and key in stored]
-    install(model, match(conventions_of(model), stored, label, settings.dtype), settings)
+    install(model, match(conventions_of(model), stored, label, settings.dtype, settings.allow_missing), settings)
     for module, state in states:
         module.set_extra_state(state)
     if getattr(getattr(type(model), "save_pretrained", None), "__module__", "").startswith(
         ("transformers.", "diffusers.")
     ):
-        model.__dict__["save_pretrained"] = functools.partial(save_pretrained, model)
+        model.__dict__["save_pretrained"] = SavePretrained(model)
 
 
 def load_folder(folder: Path, source: Source, settings: Settings, model_class: Any) -> Any:
@@ -111,6 +110,7 @@ def load(
     cache_dir: PathLike | None = None,
     local_files_only: bool = False,
     trust_remote_code: bool = False,
+    allow_missing: bool = False,
 ) -> Any:
     """Opens a transformers or diffusers model, by Hub name or folder, with at most `budget` of its weights in memory.
 
@@ -120,8 +120,10 @@ def load(
 
     `device` is by default the accelerator, if there is one. `budget` is then on it, `host_budget` is the memory between
     it and the disk, and `dtype` defaults to the file's.
+
+    A tensor that the checkpoint lacks is an error, unless `allow_missing` lets the model initialise it.
     """
-    settings = Settings.of(budget, host_budget, dtype, storage_dtype, device, io, offload_dir)
+    settings = Settings.of(budget, host_budget, dtype, storage_dtype, device, io, offload_dir, allow_missing)
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(f"load takes a name or a folder, not a {type(source).__name__}. For a model, use stream.")
     where = Source(source, variant, subfolder, revision, token, cache_dir, local_files_only, trust_remote_code)
@@ -140,6 +142,7 @@ def stream(
     device: Any = None,
     io: str = "auto",
     offload_dir: PathLike | None = None,
+    allow_missing: bool = False,
 ) -> Model:
     """Makes any module keep at most `budget` of its weights in memory, and returns it.
 
@@ -147,7 +150,7 @@ def stream(
     that exceed the budget go to `offload_dir`. The other arguments are as for `load`. After an error the model is
     unchanged.
     """
-    settings = Settings.of(budget, host_budget, dtype, storage_dtype, device, io, offload_dir)
+    settings = Settings.of(budget, host_budget, dtype, storage_dtype, device, io, offload_dir, allow_missing)
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"stream takes a module, not a {type(model).__name__}. For a name or a folder, use load.")
     if checkpoint is None:

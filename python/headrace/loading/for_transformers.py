@@ -175,10 +175,10 @@ class TransformersConventions(Conventions):
     def may_be_unused(self, name: str) -> bool:
         return _matches(_ONCE_SAVED, name) or _matches(self.model._keys_to_ignore_on_load_unexpected, name)
 
-    def initial_value(self, name: str, empty: torch.Tensor) -> torch.Tensor | None:
+    def initial_value(self, name: str, empty: torch.Tensor, is_new: bool) -> torch.Tensor | None:
         """Runs the model's own initialiser on a stand-in for the module, and checks that it set every value."""
         owner, leaf = owner_of(self.model, name)
-        if is_persistent(self.model, name) and not self.may_be_missing(name):
+        if is_persistent(self.model, name) and not (is_new or self.may_be_missing(name)):
             return None
         unset = torch.nan if empty.is_floating_point() else True if empty.dtype == torch.bool else -(1 << 7)
         stand_in = copy.copy(owner)

@@ -14,8 +14,7 @@ from headrace.streaming.install import Slot, owner_of
 
 
 def listed(names: Iterable[str]) -> str:
-    shown = [f"'{engine.printable(name)}'" for name in names]
-    return ", ".join(shown[:5]) + (f" and {len(shown) - 5} more" if len(shown) > 5 else "")
+    return engine.list_names(list(names))
 
 
 def is_persistent(model: torch.nn.Module, name: str) -> bool:
@@ -40,8 +39,9 @@ def tied_groups(named: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[lis
     return iter(groups.values())
 
 
-def _split_ties(names: list[str], stored: dict[str, Origin], untie: bool) -> list[tuple[list[str], Origin]]:
-    present = [name for name in names if name in stored]
+def _split_ties(
+    names: list[str], present: list[str], stored: dict[str, Origin], untie: bool
+) -> list[tuple[list[str], Origin]]:
     if not untie:
         return [(names, stored[present[-1]])]
     groups = [(list(names), stored[present[0]])]
@@ -62,32 +62,38 @@ def _all_groups(model: torch.nn.Module) -> Iterator[tuple[list[str], torch.Tenso
 
 
 def match(
-    conventions: Conventions, stored: dict[str, Origin] | None, source: str, asked: torch.dtype | None
+    conventions: Conventions,
+    stored: dict[str, Origin] | None,
+    source: str,
+    asked: torch.dtype | None,
+    allow_missing: bool = False,
 ) -> list[Slot]:
     """The slots that have to change. With no checkpoint, the model keeps its own values."""
     model, source = conventions.model, engine.printable(source)
     found = {} if stored is None else conventions.rename(stored)
     slots, missing, valueless = [], [], []
-    unused = dict.fromkeys(found)
-    for names, tensor, is_parameter in _all_groups(model):
+    own = list(_all_groups(model))
+    saved = [stored is not None and any(is_persistent(model, name) for name in names) for names, _, _ in own]
+    presences, unused = engine.match_tensors(
+        [
+            engine.ModelTensor(names, tensor.shape, [], is_saved=s)
+            for (names, tensor, _), s in zip(own, saved, strict=True)
+        ],
+        [engine.StoredTensor(name, origin.shape) for name, origin in found.items()],
+        source,
+    )
+    for (names, tensor, is_parameter), expected, present in zip(own, saved, presences, strict=True):
         dtype = conventions.dtype_of(names[0], tensor, asked) if tensor.is_floating_point() else tensor.dtype
-        expected = stored is not None and any(is_persistent(model, name) for name in names)
-        for name in names:
-            unused.pop(name, None)
-        if expected and any(name in found for name in names):
-            for name in names:
-                if name in found and found[name].shape != tensor.shape and not _is_boxed_scalar(found[name], tensor):
-                    raise CheckpointError(
-                        f"{source} holds {listed([name])} with the shape {list(found[name].shape)}, but the model's "
-                        f"is {list(tensor.shape)}. Use the configuration that the checkpoint was saved with."
-                    )
-            groups = _split_ties(names, found, conventions.unties_unequal_weights)
-        elif expected and not all(conventions.may_be_missing(name) for name in names):
+        is_lacking = expected and not present and not all(map(conventions.may_be_missing, names))
+        if is_lacking:
             missing.append(names[0])
+        if present:
+            groups = _split_ties(names, present, found, conventions.unties_unequal_weights)
+        elif is_lacking and not allow_missing:
             continue
         elif not tensor.is_meta:
             groups = [(names, origin_of(tensor))] if is_parameter or dtype != tensor.dtype else []
-        elif (value := conventions.initial_value(names[0], tensor)) is not None:
+        elif (value := conventions.initial_value(names[0], tensor, is_lacking)) is not None:
             groups = [(names, Origin.of_tensor(value))]
         else:
             valueless.append(names[0])
@@ -97,23 +103,16 @@ def match(
             slots.append(Slot(group, is_parameter, shaped, dtype, conventions.is_kept_wide(group[0])))
 
     extra = [name for name in unused if not conventions.may_be_unused(name)]
-    if missing:
-        raise CheckpointError(
-            f"{source} lacks {len(missing)} of the tensors of {type(model).__name__}: {listed(missing)}. "
-            + (f"It has others that the model lacks: {listed(extra)}. " if extra else "")
-            + "Use the model class and configuration that it was saved from, or download it again."
-        )
+    if not allow_missing:
+        engine.check_complete(missing, extra, source, type(model).__name__)
     if valueless:
         raise CheckpointError(
             f"There are no values for {listed(valueless)}: the model has them on the meta device, and "
             + ("no checkpoint was given. Pass one." if stored is None else f"{source} does not hold them.")
             + " Buffers that the constructor computes are real if you build under headrace.init_empty_weights()."
         )
+    if missing:
+        warnings.warn(f"{source} lacks {listed(missing)}, which have initial values. Train them.", stacklevel=3)
     if extra:
         warnings.warn(f"{type(model).__name__} does not use these tensors of {source}: {listed(extra)}.", stacklevel=3)
     return slots
-
-
-def _is_boxed_scalar(origin: Origin, tensor: torch.Tensor) -> bool:
-    """Old checkpoints hold scalars as vectors of one, which `load_state_dict` accepts."""
-    return tensor.dim() == 0 and origin.shape == (1,)

@@ -3,6 +3,7 @@
 import collections
 import functools
 import sys
+import weakref
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from headrace.checkpoints.writing import Outgoing, split_ties, write
 from headrace.errors import ArgumentError
 from headrace.loading.conventions import conventions_of
 from headrace.streaming.cells import CellView
-from headrace.streaming.install import sensitivity_of
+from headrace.streaming.install import described
 from headrace.streaming.loans import state_with_values
 
 
@@ -59,9 +60,14 @@ def save(
     conventions = conventions_of(model)
     unique, ties = split_ties(state_with_values(model))
     buffers, sensitivities = {name for name, _ in model.named_buffers()}, {}
+    names = {name: [name] for name in unique}
+    for alias, home in ties.items():
+        names[home].append(alias)
     for name, tensor in unique.items():
-        names = [name, *(alias for alias, home in ties.items() if home == name)]
-        sensitivities[id(tensor)] = sensitivity_of(model, names, name in buffers or conventions.is_kept_wide(name))
+        if name in buffers or conventions.is_kept_wide(name):
+            sensitivities[id(tensor)] = engine.Sensitivity.keep_wide
+        elif len(names[name]) > 1:
+            sensitivities[id(tensor)] = engine.sensitivity_of(described(model, names[name], tensor.shape))
     tensors, ties = conventions.for_saving(unique, ties)
     # Partly in scaled fp8, a checkpoint would be neither small nor readable by other libraries.
     cells = {name: tensor._cell for name, tensor in tensors.items() if isinstance(tensor, CellView)}
@@ -81,26 +87,43 @@ def save(
         write_all()
 
 
-def save_pretrained(
-    model: torch.nn.Module,
-    save_directory: PathLike,
-    is_main_process: bool = True,
-    *,
-    max_shard_size: Size = "5GB",
-    variant: str | None = None,
-    **others: Any,
-) -> None:
+class SavePretrained:
     """Stands in for a library's own method, which would hold a whole shard in memory, in the compute dtype.
 
     That still saves adapters, and a `state_dict` that is passed.
     """
-    usual = {"safe_serialization": True, "save_original_format": True, "push_to_hub": False}
-    if unusual := [name for name, value in others.items() if name != "state_dict" and value is not usual.get(name)]:
-        raise ArgumentError(f"A streamed model's save_pretrained does not take {unusual[0]}=. Leave it out.")
-    if others.get("state_dict") is not None or getattr(model, "_hf_peft_config_loaded", False):
-        own: Any = type(model)
-        own.save_pretrained(
-            model, save_directory, is_main_process, max_shard_size=max_shard_size, variant=variant, **others
-        )
-    elif is_main_process or _ranks_sharing(model):
-        save(model, save_directory, max_shard_size=max_shard_size, variant=variant)
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        # A cycle would keep a dropped model's budget until the next collection. The twin serves `load(...).save_...`.
+        self._model, self._twin = weakref.ref(model), object.__new__(type(model))
+        self._twin.__dict__.update({name: value for name, value in model.__dict__.items() if name != "save_pretrained"})
+
+    def _owner(self) -> torch.nn.Module:
+        return self._twin if (model := self._model()) is None else model
+
+    def __getstate__(self) -> Any:
+        return self._owner(), self._twin
+
+    def __setstate__(self, state: tuple[torch.nn.Module, torch.nn.Module]) -> None:
+        self._model, self._twin = weakref.ref(state[0]), state[1]
+
+    def __call__(
+        self,
+        save_directory: PathLike,
+        is_main_process: bool = True,
+        *,
+        max_shard_size: Size = "5GB",
+        variant: str | None = None,
+        **others: Any,
+    ) -> None:
+        model = self._owner()
+        usual = {"safe_serialization": True, "save_original_format": True, "push_to_hub": False}
+        if unusual := [name for name, value in others.items() if name != "state_dict" and value is not usual.get(name)]:
+            raise ArgumentError(f"A streamed model's save_pretrained does not take {unusual[0]}=. Leave it out.")
+        if others.get("state_dict") is not None or getattr(model, "_hf_peft_config_loaded", False):
+            own: Any = type(model)
+            own.save_pretrained(
+                model, save_directory, is_main_process, max_shard_size=max_shard_size, variant=variant, **others
+            )
+        elif is_main_process or _ranks_sharing(model):
+            save(model, save_directory, max_shard_size=max_shard_size, variant=variant)

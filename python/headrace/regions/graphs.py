@@ -42,7 +42,7 @@ def missing_compiler(options: dict[str, Any]) -> str | None:
 
 
 @functools.cache
-def _skip_processor_trial() -> None:
+def skip_processor_trial() -> None:
     """Inductor tries whether the compiler knows the processor, for a fifth of a first call. Recent ones know x86."""
     from torch._inductor import config, cpp_builder, cpu_vec_isa
 
@@ -78,7 +78,7 @@ class Graphs:
         self.breaks: list[str] = []
         self._runs_eagerly = fallback is not None
         if _uses_inductor(options) and fallback is None:
-            _skip_processor_trial()
+            skip_processor_trial()
         # Dynamo keeps graphs, and counts them against its limit, by code object.
         code = _call.__code__.replace(co_name=name, co_qualname=name)
         self._compiled = torch.compile(

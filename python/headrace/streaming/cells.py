@@ -290,9 +290,7 @@ class CellView(torch.Tensor):
         """Whether the dtype that it shows loses nothing of what is stored."""
         if not isinstance(self._cell, Cell):
             return self._dtype.itemsize >= 4
-        if self._cell.layout.format.scaled:
-            return self._dtype.itemsize >= 4
-        return self._cell.stored_dtype == self._dtype or self._dtype.itemsize > self._cell.stored_dtype.itemsize
+        return engine.holds_exactly(engine_dtype(self._dtype), self._cell.layout.format)
 
     def _values(self) -> torch.Tensor:
         """An ordinary tensor with the same values and strides. It is the caller's, and outside the budget."""

@@ -87,7 +87,7 @@ def grouped_mm(
         return None
     if not isinstance(b._cell, Cell):
         return b._cell.multiply_groups(b, a, offs)
-    *groups, unrouted = a.tensor_split(offs.tolist())
+    *groups, unrouted = a.tensor_split(offs.cpu().tolist())
     products = _each(groups, b)
     return None if products is None else torch.cat([*products, a.new_zeros((unrouted.shape[0], b._sizes[2]))])
 

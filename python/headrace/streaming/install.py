@@ -20,7 +20,6 @@ from headrace._native import (
     warn_of_clamping,
 )
 from headrace.checkpoints.reading import read_all
-from headrace.errors import ArgumentError
 from headrace.origins import Origin
 from headrace.streaming.cells import Cell
 from headrace.streaming.empty import registering_as
@@ -41,6 +40,7 @@ class Settings:
     offload_dir: Path | None
     device: torch.device
     host_budget: Size | None
+    allow_missing: bool
     progress: Callable[[int, int], None] | None = None
 
     @staticmethod
@@ -52,15 +52,14 @@ class Settings:
         device: Any = None,
         io: str = "auto",
         offload_dir: PathLike | None = None,
+        allow_missing: bool = False,
     ) -> "Settings":
         for size in (budget, host_budget):
             if size is not None:
                 size_argument(size, 0)
         compute = None if dtype is None else dtype_argument(dtype)
-        if compute is not None and compute not in COMPUTE_DTYPES:
-            raise ArgumentError(
-                f"A model cannot compute in {compute}. Use float32, bfloat16 or float16, and storage_dtype for fp8."
-            )
+        if compute is not None:
+            engine.check_compute_dtype(engine_dtype(compute))
         folder = None if offload_dir is None else Path(offload_dir).expanduser().absolute()
         return Settings(
             budget,
@@ -70,6 +69,7 @@ class Settings:
             folder,
             device_argument(device),
             host_budget,
+            allow_missing,
         )
 
     def follow_checkpoint(self, origins: Iterable[Origin]) -> None:
@@ -99,22 +99,16 @@ def owner_of(model: torch.nn.Module, name: str) -> tuple[torch.nn.Module, str]:
     return model.get_submodule(path), leaf
 
 
-def use_of(model: torch.nn.Module, names: list[str], shape: torch.Size) -> engine.WeightUse:
-    """Sets aside room for a whole matrix only where that is sure to be needed, so that no guess refuses a budget."""
-    use, rank = engine.WeightUse, len(shape)
-    owners = [owner_of(model, name)[0] for name in names]
-    if rank < 2 or any(isinstance(owner, torch.nn.modules.conv._ConvNd) for owner in owners):
-        return use.whole
-    if all(isinstance(owner, torch.nn.Embedding) for owner in owners):
-        return use.lookup
-    return use.routed if engine.guess_use(names[0], shape) == use.routed else use.product
+def _layer_of(module: torch.nn.Module) -> engine.Layer:
+    if isinstance(module, torch.nn.modules.conv._ConvNd):
+        return engine.Layer.convolution
+    return engine.Layer.embedding if isinstance(module, torch.nn.Embedding) else engine.Layer.other
 
 
-def sensitivity_of(model: torch.nn.Module, names: list[str], keep_wide: bool) -> engine.Sensitivity:
-    if keep_wide:
-        return engine.Sensitivity.keep_wide
-    kinds = {isinstance(owner_of(model, name)[0], torch.nn.Embedding) for name in names} if len(names) > 1 else set()
-    return engine.Sensitivity.output_table if len(kinds) == 2 else engine.Sensitivity.none
+def described(
+    model: torch.nn.Module, names: list[str], shape: torch.Size, keep_wide: bool = False
+) -> engine.ModelTensor:
+    return engine.ModelTensor(names, shape, [_layer_of(owner_of(model, name)[0]) for name in names], keep_wide)
 
 
 def _readable(origin: Origin, dtype: torch.dtype) -> Origin:
@@ -177,13 +171,10 @@ def install(model: torch.nn.Module, slots: list[Slot], settings: Settings) -> No
     parameters = [slot for slot in slots if slot.is_parameter]
     origins = [_readable(slot.origin, slot.dtype) for slot in parameters]
     layouts = [
-        engine.WeightLayout(
-            slot.names[0],
-            origin.shape,
-            engine.choose_storage(
-                origin.format, origin.shape, settings.storage_dtype, sensitivity_of(model, slot.names, slot.keep_wide)
-            ),
-            use_of(model, slot.names, origin.shape),
+        engine.layout_of(
+            described(model, slot.names, origin.shape, slot.keep_wide),
+            origin.format,
+            settings.storage_dtype,
             engine_dtype(slot.dtype),
         )
         for slot, origin in zip(parameters, origins, strict=True)

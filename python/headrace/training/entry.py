@@ -12,7 +12,7 @@ from headrace._native import PathLike, Size, buffer, engine, engine_dtype, torch
 from headrace.errors import ArgumentError, describe
 from headrace.loading.matching import is_persistent, tied_groups
 from headrace.streaming.cells import Cell, CellView
-from headrace.streaming.install import put, use_of
+from headrace.streaming.install import described, put
 from headrace.streaming.pipeline import CPU, Pipeline, device_argument, device_budget
 from headrace.training import process_group
 from headrace.training.device_shards import DeviceShard
@@ -93,7 +93,7 @@ def _layout(
         raise ArgumentError(
             f"{names[0]!r} is on the meta device. Load it with headrace.stream, or build under zero.Init."
         )
-    floating, use = old.is_floating_point(), use_of(model, names, old.shape)
+    floating, use = old.is_floating_point(), engine.use_of(described(model, names, old.shape))
     dtype, whole = (
         config.dtype if floating else engine_dtype(old.dtype),
         engine.stays_whole(config, old.shape) and not streams,
@@ -162,10 +162,7 @@ def initialize(
         torch.accelerator.set_device_index(device)
 
     ranks = the_ranks(distributed_port)
-    ranks.gather_bucket, ranks.reduce_bucket = settings.gather_bucket, settings.reduce_bucket
-    places = f"{settings.parameters_place.name} and {settings.optimizer_place.name}"
-    ranks.meet(f"initialize with stage {settings.stage} on {places}, accumulating {settings.accumulation_steps}")
-    offload = engine.open_offload(ranks, settings, layouts)
+    offload = engine.begin_training(ranks, settings, layouts)
     _copy_buffers(model, torch_dtype(settings.dtype), device, ranks)
     by_old_id: dict[int, Shard] = {}
     parameters: dict[Shard, torch.Tensor] = {}

@@ -1,7 +1,6 @@
 """Starting torch.distributed, and sending tensors between ranks."""
 
 import datetime
-import ipaddress
 import os
 import socket
 from collections.abc import Sequence
@@ -22,45 +21,33 @@ def timeout() -> datetime.timedelta:
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
-
-
-def _is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.IPv4Address(address).is_loopback
-    except ValueError:
-        return address == "localhost"
+    return dist.get_world_size() if dist.is_initialized() else engine.find_rendezvous().world_size
 
 
 def start(port: int = 29500, backend: str | None = None, patience: datetime.timedelta | None = None) -> None:
     """From a launcher's environment, or alone. It does nothing if torch.distributed has been started."""
     if dist.is_initialized():
         return
-    rank, size, patience = int(os.environ.get("RANK", "0")), world_size(), patience or timeout()
-    address, port = os.environ.get("MASTER_ADDR", "127.0.0.1"), int(os.environ.get("MASTER_PORT", port))
-    if _is_loopback(address):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    place, patience = engine.find_rendezvous(int(port)), patience or timeout()
+    rank, size, address = place.rank, place.world_size, (place.address, place.port)
+    if place.interface:
+        os.environ["GLOO_SOCKET_IFNAME"] = place.interface
     store: Store
     try:
         if size == 1:
             store = HashStore()
         else:
-            # torchrun keeps the store itself.
-            serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
             # Left to itself, the store would listen on every interface.
-            listener = socket.create_server((address, port)).detach() if serves and _is_loopback(address) else None
-            shared = TCPStore(address, port, size, serves, patience, False, master_listen_fd=listener)
-            store = PrefixStore(f"headrace {os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", shared)
+            listener = socket.create_server(address).detach() if place.serves and place.is_loopback else None
+            shared = TCPStore(*address, size, place.serves, patience, False, master_listen_fd=listener)
+            store = PrefixStore(place.prefix, shared)
             _await_everyone(store, rank, size)
         backend = backend or (
             "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
         )
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
     except (OSError, RuntimeError) as error:
-        raise HeadraceError(
-            f"Rank {rank} cannot join the others at {address}:{port} ({describe(error)}). Check the address and the "
-            "port, and that every rank was started."
-        ) from error
+        raise HeadraceError(engine.describe_failure_to_join(place, describe(error))) from error
 
 
 def _await_everyone(store: Store, rank: int, size: int) -> None:

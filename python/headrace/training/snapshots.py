@@ -12,13 +12,11 @@ from headrace.checkpoints.writing import Outgoing, write
 from headrace.errors import ArgumentError
 from headrace.loading.matching import is_persistent, with_extra_state
 from headrace.origins import Origin
-from headrace.training.optimizers import restore_state
+from headrace.training.optimizers import WarmupSchedule, restore_state
 from headrace.training.shards import publish
 
 if TYPE_CHECKING:
     from headrace.training.trainer import Engine
-
-_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
 
 def _pickled(value: Any) -> torch.Tensor:
@@ -86,9 +84,7 @@ def save(trainer: "Engine", root: Path, tag: str, client_state: Any, save_latest
         outgoing = {name: Outgoing.of(tensor) for name, tensor in _own_tensors(trainer, client_state).items()}
         write(folder, outgoing, "1TB", None)
 
-    manifest = engine.SnapshotManifest(
-        trainer.global_steps, trainer.global_samples, trainer.skipped_steps, trainer._scaler, _shapes(trainer)
-    )
+    manifest = trainer._steps.manifest(_shapes(trainer))
     engine.save_snapshot(trainer._ranks, root, tag, save_latest, manifest, write_own)
 
 
@@ -144,15 +140,16 @@ def load(
     if optimizer and with_optimizer:
         for group, values in zip(optimizer.param_groups, objects["groups"], strict=False):
             group.update(values)
-        for name in ("scale", "good_steps", "overflows") if trainer._scaler.is_dynamic else ():
-            setattr(trainer._scaler, name, getattr(saved.manifest.scaler, name))
+        trainer._steps.restore_loss_scale(saved.manifest)
         # Dropout goes on as it would have. A rank that is new keeps its own numbers.
         if objects.get("random", [None])[0] == ranks.rank:
             for kind in _generators(trainer).keys() & objects["random"][1]:
                 _generators(trainer)[kind].set_rng_state(objects["random"][1][kind])
+    if with_optimizer or with_scheduler:
+        trainer._steps.restore_counters(saved.manifest)
+    trainer.micro_steps = trainer.global_steps * trainer.gradient_accumulation_steps()
     if trainer.lr_scheduler and with_scheduler and objects["scheduler"] is not None:
         trainer.lr_scheduler.load_state_dict(objects["scheduler"])
-    for name in _COUNTERS if with_optimizer or with_scheduler else ():
-        setattr(trainer, name, getattr(saved.manifest, name))
-    trainer.micro_steps = trainer.global_steps * trainer.gradient_accumulation_steps()
+    elif isinstance(trainer.lr_scheduler, WarmupSchedule) and with_scheduler and saved.own.find("objects") is None:
+        trainer.lr_scheduler.step(trainer._steps.iteration)
     return str(saved.folder), objects["client_state"]

@@ -48,8 +48,15 @@ class _EndOfForward:
 keep_from_dynamo(_EndOfForward.__call__)
 
 
+def _counter(name: str) -> Any:
+    return property(lambda self: getattr(self._steps, name), lambda self, value: setattr(self._steps, name, value))
+
+
 class Engine(torch.nn.Module):
     """Wraps a model whose parameters are sharded. Attributes that it lacks are the model's."""
+
+    micro_steps, global_steps = _counter("micro_steps"), _counter("global_steps")
+    global_samples, skipped_steps = _counter("global_samples"), _counter("skipped_steps")
 
     def __init__(
         self,
@@ -70,11 +77,9 @@ class Engine(torch.nn.Module):
             ranks.size,
             int(os.environ.get("LOCAL_RANK", 0)),
         )
-        self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
-        self._config, self._ranks, self._scaler = config, ranks, config.loss_scaler
+        self._config, self._ranks, self._steps = config, ranks, engine.Steps(ranks, config, offload)
         self._shards, self._parameter_of, self._trained = list(parameters), parameters, trained
         self._offload = offload
-        self._gradient_norm: float | None = None
         self._deepcompile_z3_eager_fallback = _GatherCounts(ranks)
         if any(shard.whole is None and needs_rounds(shard) for shard in parameters):
             module.register_forward_hook(_EndOfForward(ranks))
@@ -114,7 +119,7 @@ class Engine(torch.nn.Module):
         for shard in self._trained.values():
             parameter = self._parameter_of[shard]
             if parameter.grad is not None:
-                parameter.grad.mul_(self._scaler.scale / self._config.accumulation_steps)
+                parameter.grad.mul_(self._steps.loss_scale / self._config.accumulation_steps)
                 self._hand_over(shard, parameter)
 
     def backward(self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> torch.Tensor:
@@ -133,7 +138,7 @@ class Engine(torch.nn.Module):
             if p.requires_grad
         ]
         try:
-            (loss.float() * self._scaler.scale).backward(retain_graph=retain_graph)
+            (loss.float() * self._steps.loss_scale).backward(retain_graph=retain_graph)
         finally:
             for hook in hooks:
                 hook.remove()
@@ -141,41 +146,31 @@ class Engine(torch.nn.Module):
         return loss
 
     def is_gradient_accumulation_boundary(self) -> bool:
-        return (self.micro_steps + 1) % self._config.accumulation_steps == 0
+        return self._steps.is_boundary
 
     def step(self) -> None:
         """Call it after every micro-batch. On a boundary it clips, updates, zeroes and schedules."""
         self._hand_over_strays()
-        if self.optimizer is not None and self.is_gradient_accumulation_boundary():
-            self._update(self.optimizer)
-            self.global_steps += 1
-            self.global_samples += self.train_batch_size()
-        self.micro_steps += 1
+        if self.optimizer is None:
+            self.micro_steps += 1
+            return
+        if self._steps.is_boundary:
+            self._check_parameters()
+        used: list[Shard] = []
+
+        def own_squares() -> float:
+            used.extend(shard for shard in self._trained.values() if shard.state.has_gradient)
+            return float(sum(shard.state.gradient_squares() for shard in used))
+
+        apply = functools.partial(take_step, self.optimizer, self._trained)
+        has_updated = self._steps.step(own_squares, apply, lambda: publish(self._ranks, used), self.zero_grad)
+        if has_updated and self.lr_scheduler is not None:
+            self.lr_scheduler.step()
 
     def _check_parameters(self) -> None:
         for shard, parameter in self._parameter_of.items():
             if shard_of(parameter) is not shard and shard.shape.numel():
                 raise ArgumentError(f"{shard.name!r} was cast, moved or replaced after initialize. Do that before it.")
-
-    def _update(self, optimizer: torch.optim.Optimizer) -> None:
-        ranks = self._ranks
-        self._check_parameters()
-        ranks.meet("step")
-        used = [shard for shard in self._trained.values() if shard.state.has_gradient]
-        if self._offload:
-            ranks.together(self._offload.settle)
-        squares = float(sum(shard.state.gradient_squares() for shard in used))
-        verdict = engine.judge_gradients(ranks, squares, self._config, self._scaler)
-        self._gradient_norm = verdict.norm
-        if verdict.overflowed:
-            self.skipped_steps += 1
-            self.zero_grad()
-        else:
-            ranks.together(lambda: take_step(optimizer, self._trained, verdict.factor))
-            publish(ranks, used)
-            if self.lr_scheduler is not None:
-                self.lr_scheduler.step()
-        self._scaler.update(verdict.overflowed)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards what has been accumulated. `step` does this by itself."""
@@ -234,7 +229,7 @@ class Engine(torch.nn.Module):
 
     def get_global_grad_norm(self) -> float | None:
         """Of the last update, before clipping."""
-        return self._gradient_norm
+        return self._steps.gradient_norm
 
     def gradient_accumulation_steps(self) -> int:
         return self._config.accumulation_steps

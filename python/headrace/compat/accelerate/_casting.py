@@ -62,7 +62,11 @@ class LayerwiseCastingHook(ModelHook, Lender):
     def _wide(self, module: torch.nn.Module, leaf: str, parameter: torch.Tensor) -> torch.Tensor:
         self._shelf = self._shelf or Shelf([2 * bytes_of(module.parameters(recurse=False))])
         streamed = isinstance(parameter, CellView)
-        mark = parameter._cell.weight if isinstance(parameter, CellView) else (parameter.data_ptr(), parameter.shape)
+        mark = (
+            parameter._cell.current_weight()
+            if isinstance(parameter, CellView)
+            else (parameter.data_ptr(), parameter.shape)
+        )
         known, handle = self._handles.get(leaf, (None, None))
         if known != (mark, parameter.dtype):
             fits = self.compute_dtype in COMPUTE_DTYPES and engine.can_cast(

@@ -1,0 +1,240 @@
+// `load`, `load_state_dict`, `stream` and `stats`.
+#include <ATen/ops/empty.h>
+
+#include <set>
+
+#include "cell.h"
+#include "convert.h"
+#include "headrace/checkpoint_reader.h"
+#include "headrace/error.h"
+#include "headrace/libtorch/streaming.h"
+#include "headrace/memory.h"
+#include "headrace/text.h"
+#include "model.h"
+
+namespace headrace::libtorch {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A model's tensor, and what it is to hold.
+struct Slot {
+  Member member;
+  at::ScalarType dtype;
+  const TensorInfo* stored = nullptr;  // Null for its own values.
+};
+
+std::vector<Slot> slots_of(const torch::nn::Module& model, std::optional<at::ScalarType> dtype) {
+  if (dtype) check_compute_dtype(engine_dtype(*dtype));
+  std::vector<Slot> slots;
+  for (Member& member : members_of(model)) {
+    check_replaceable(member);
+    const at::ScalarType own = member.tensor.scalar_type();
+    slots.push_back({std::move(member), at::isFloatingType(own) ? dtype.value_or(own) : own});
+  }
+  return slots;
+}
+
+// Points the slots into `checkpoint`.
+LoadReport pair_up(std::vector<Slot>& slots, const Checkpoint& checkpoint, const fs::path& path,
+                   const std::string& model_class, const Rename& rename, bool allow_missing) {
+  std::map<std::string, const TensorInfo*> by_name;
+  std::vector<StoredTensor> stored;
+  const auto offer = [&](const std::string& stored_name, const TensorInfo* tensor) {
+    const std::string name = rename ? rename(stored_name) : stored_name;
+    if (name.empty()) return;
+    const auto [place, is_new] = by_name.emplace(name, tensor);
+    if (is_new) stored.push_back({name, tensor->shape});
+    if (place->second == tensor) return;
+    throw ArgumentError(c10::str("`rename` calls both ", in_quotes(place->second->name), " and ",
+                                 in_quotes(stored_name), " ", in_quotes(name),
+                                 ". Leave one out, by returning no name for it."));
+  };
+  for (const TensorInfo& tensor : checkpoint.tensors()) offer(tensor.name, &tensor);
+  for (const auto& [alias, name] : checkpoint.ties()) offer(alias, checkpoint.find(name));
+
+  std::vector<ModelTensor> own;
+  own.reserve(slots.size());
+  for (const Slot& slot : slots) own.push_back(slot.member.described);
+  Matching matching = match_tensors(own, stored, path.string());
+  LoadReport report{{}, std::move(matching.extra)};
+  for (std::size_t i = 0; i < slots.size(); ++i) {
+    if (!matching.found[i].empty()) {
+      slots[i].stored = by_name.at(matching.found[i].back());
+    } else if (!may_be_missing(slots[i].member.name())) {
+      report.missing.push_back(slots[i].member.name());
+    }
+  }
+  if (!allow_missing) check_complete(report.missing, report.extra, path.string(), model_class);
+  return report;
+}
+
+// Together, with their casts fused in.
+std::vector<at::Tensor> read_all(const std::vector<std::pair<const TensorInfo*, at::ScalarType>>& wanted) {
+  std::vector<at::Tensor> tensors;
+  std::vector<TensorRead> reads;
+  for (const auto& [stored, dtype] : wanted) {
+    const bool is_fused = can_cast(stored->format.dtype, engine_dtype(dtype));
+    const at::Tensor& tensor =
+        tensors.emplace_back(at::empty(stored->shape, is_fused ? dtype : exact_dtype(stored->format)));
+    if (tensor.numel() > 0) reads.push_back({stored, engine_dtype(tensor.scalar_type()), bytes_of(tensor)});
+  }
+  const std::vector<std::uint64_t> clamped = read_tensors(reads);
+  for (std::size_t i = 0; i < reads.size(); ++i) warn_of_clamping(reads[i].tensor->name, clamped[i], reads[i].dtype);
+  for (std::size_t i = 0; i < tensors.size(); ++i) tensors[i] = tensors[i].to(wanted[i].second);
+  return tensors;
+}
+
+using Changes = std::vector<std::pair<at::Tensor, at::Tensor>>;
+
+Changes as_ordinary_tensors(const std::vector<Slot>& slots) {
+  std::vector<std::pair<const TensorInfo*, at::ScalarType>> wanted;
+  for (const Slot& slot : slots) {
+    slot.stored ? void(wanted.emplace_back(slot.stored, slot.dtype))
+                : check_has_values(slot.member.name(), slot.member.tensor);
+  }
+  const std::vector<at::Tensor> tensors = read_all(wanted);
+  Changes changes;
+  auto next = tensors.begin();
+  for (const Slot& slot : slots) {
+    const at::Tensor& old = slot.member.tensor;
+    if (slot.stored) {
+      changes.emplace_back(old, (next++)->reshape(old.sizes()).to(old.device()));
+    } else if (slot.dtype != old.scalar_type()) {
+      changes.emplace_back(old, old.to(slot.dtype));
+    }
+  }
+  return changes;
+}
+
+// Where a parameter's values are before the store has them.
+class Source {
+ public:
+  explicit Source(const Slot& slot) : slot_(slot) {
+    if (slot.stored == nullptr) check_has_values(slot.member.name(), slot.member.tensor);
+    const at::Tensor& own = slot.member.tensor;
+    format = slot.stored                     ? slot.stored->format
+             : cell_of(own) && is_whole(own) ? cell_of(own)->format()
+                                             : StorageFormat{engine_dtype(own.scalar_type())};
+    // The engine converts only among floating types. LibTorch does the rest, once.
+    is_readable_ = can_cast(format.dtype, engine_dtype(slot.dtype));
+    if (!is_readable_) format = {engine_dtype(slot.dtype)};
+  }
+
+  Weight add_to(WeightStore& store, const WeightLayout& layout) const {
+    const TensorInfo* const stored = slot_.stored;
+    const std::int64_t count = element_count(layout.shape);
+    if (stored && is_readable_ && layout.format == format && count > 0) return store.add(layout, {extent_of(*stored)});
+    Weight values = stored ? passing_weight(layout.shape, stored->format, {extent_of(*stored)})
+                           : current_weight(slot_.member.tensor);
+    if (!is_readable_) values = weight_of(read(values, 0, count, slot_.dtype).view(layout.shape));
+    const Conversion conversion = store.add_converted(layout, values, execution());
+    warn_of_clamping(layout.name, conversion.clamped, layout.format.dtype);
+    return conversion.weight;
+  }
+
+  StorageFormat format;
+
+ private:
+  const Slot& slot_;
+  bool is_readable_;
+};
+
+// The model is changed only once nothing can fail any more.
+void install(const std::vector<Slot>& slots, const StreamOptions& options) {
+  const std::optional<DType> storage_dtype = storage_argument(options.storage_dtype);
+  std::vector<Slot> buffers;
+  std::vector<const Slot*> parameters;
+  std::vector<WeightLayout> layouts;
+  std::uint64_t total_bytes = 0;
+  for (const Slot& slot : slots) {
+    if (!slot.member.tensor.is_cpu()) {
+      throw ArgumentError(c10::str(in_quotes(slot.member.name()), " is on ", slot.member.tensor.device(),
+                                   ". From C++, models stream on the CPU: move it there."));
+    }
+    if (!slot.member.is_parameter) {
+      buffers.push_back(slot);
+      continue;
+    }
+    parameters.push_back(&slot);
+    layouts.push_back(layout_of(slot.member.described, Source(slot).format, storage_dtype, engine_dtype(slot.dtype)));
+    total_bytes += stored_bytes(layouts.back().format, layouts.back().shape);
+  }
+  const std::uint64_t budget_bytes =
+      options.budget ? parse_size(options.budget->text, total_bytes) : default_budget().bytes;
+  check_budget(layouts, budget_bytes);
+  const auto store = std::make_shared<WeightStore>(StoreOptions{budget_bytes, options.io, options.offload_dir});
+  Changes changes = as_ordinary_tensors(buffers);
+  for (std::size_t i = 0; i < layouts.size(); ++i) {
+    const Weight weight = Source(*parameters[i]).add_to(*store, layouts[i]);
+    changes.emplace_back(parameters[i]->member.tensor,
+                         make_handle({layouts[i].name, layouts[i].shape, store, weight}, parameters[i]->dtype));
+  }
+  store->load_resident();
+  for (const auto& [tensor, values] : changes) put(tensor, values);
+}
+
+}  // namespace
+
+LoadReport load(torch::nn::Module& model, const fs::path& checkpoint, const LoadOptions& options) {
+  const Plainly plainly;
+  std::vector<Slot> slots = slots_of(model, options.dtype);
+  const Checkpoint opened = Checkpoint::open(checkpoint, {options.variant});
+  LoadReport report = pair_up(slots, opened, checkpoint, model.name(), options.rename, options.allow_missing);
+  for (const auto& [tensor, values] : as_ordinary_tensors(slots)) put(tensor, values);
+  return report;
+}
+
+StateDict load_state_dict(const fs::path& checkpoint, const StateDictOptions& options) {
+  const Plainly plainly;
+  if (options.dtype && !at::isFloatingType(*options.dtype)) {
+    throw ArgumentError(c10::str("Weights cannot be loaded as ", dtype_name(engine_dtype(*options.dtype)),
+                                 ". Use a floating-point dtype."));
+  }
+  const Checkpoint opened = Checkpoint::open(checkpoint, {options.variant});
+  std::vector<std::pair<const TensorInfo*, at::ScalarType>> wanted;
+  for (const TensorInfo& tensor : opened.tensors()) {
+    const at::ScalarType own = exact_dtype(tensor.format);
+    wanted.emplace_back(&tensor, at::isFloatingType(own) ? options.dtype.value_or(own) : own);
+  }
+  const std::vector<at::Tensor> values = read_all(wanted);
+  StateDict tensors;
+  for (std::size_t i = 0; i < values.size(); ++i) tensors[wanted[i].first->name] = values[i];
+  for (const auto& [alias, name] : opened.ties()) tensors[alias] = tensors.at(name);
+  return tensors;
+}
+
+LoadReport stream(torch::nn::Module& model, const fs::path& checkpoint, const StreamOptions& options) {
+  const Plainly plainly;
+  std::vector<Slot> slots = slots_of(model, options.dtype);
+  const Checkpoint opened = Checkpoint::open(checkpoint, {options.variant});
+  LoadReport report = pair_up(slots, opened, checkpoint, model.name(), options.rename, options.allow_missing);
+  install(slots, options);
+  return report;
+}
+
+void stream(torch::nn::Module& model, const StreamOptions& options) {
+  const Plainly plainly;
+  install(slots_of(model, options.dtype), options);
+}
+
+StoreStats stats(const torch::nn::Module& model) {
+  std::set<const WeightStore*> seen;
+  StoreStats sums;
+  for (const Member& member : members_of(model)) {
+    const Cell* const cell = cell_of(member.tensor);
+    if (cell == nullptr || !cell->has_values() || !seen.insert(cell->store().get()).second) continue;
+    const StoreStats own = cell->store()->stats();
+    for (const auto field :
+         {&StoreStats::budget_bytes, &StoreStats::held_bytes, &StoreStats::peak_bytes, &StoreStats::bytes_read,
+          &StoreStats::bytes_written, &StoreStats::prefetch_hits, &StoreStats::prefetch_misses}) {
+      sums.*field += own.*field;
+    }
+    sums.stall_seconds += own.stall_seconds;
+  }
+  if (!seen.empty()) return sums;
+  throw ArgumentError(
+      c10::str("This ", model.name(), " has no streamed weights. Pass a model that was given to stream."));
+}
+
+}  // namespace headrace::libtorch

@@ -1,0 +1,111 @@
+#include "model.h"
+
+#include <ATen/ops/from_blob.h>
+#include <torch/nn/modules/conv.h>
+#include <torch/nn/modules/embedding.h>
+
+#include <unordered_map>
+
+#include "cell.h"
+#include "convert.h"
+#include "headrace/error.h"
+#include "headrace/text.h"
+
+namespace headrace::libtorch {
+namespace {
+
+template <typename... Kinds>
+bool is_one_of(const torch::nn::Module& module) {
+  return (module.as<Kinds>() || ...);
+}
+
+Layer layer_of(const torch::nn::Module& module) {
+  using namespace torch::nn;
+  if (is_one_of<Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d>(module))
+    return Layer::kConvolution;
+  return is_one_of<Embedding>(module) ? Layer::kEmbedding : Layer::kOther;
+}
+
+class Listing {
+ public:
+  // Module::named_modules would need the root to be in a shared_ptr.
+  void add(const torch::nn::Module& module, const std::string& prefix, bool parameters) {
+    for (const auto& item : parameters ? module.named_parameters(false) : module.named_buffers(false)) {
+      const auto [place, is_new] = places_.emplace(item.value().unsafeGetTensorImpl(), members.size());
+      if (is_new) members.push_back({{{}, item.value().sizes().vec(), {}, !parameters}, item.value(), parameters});
+      members[place->second].described.names.push_back(prefix + item.key());
+      members[place->second].described.layers.push_back(layer_of(module));
+    }
+    for (const auto& child : module.named_children()) {
+      if (child.value()) add(*child.value(), prefix + child.key() + ".", parameters);
+    }
+  }
+
+  std::vector<Member> members;
+
+ private:
+  std::unordered_map<const c10::TensorImpl*, std::size_t> places_;
+};
+
+void release_shard(void* context) { delete static_cast<std::shared_ptr<Shard>*>(context); }
+
+void check_dense(const std::string& name, const at::Tensor& tensor) {
+  if (tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized()) return;
+  throw ArgumentError(
+      c10::str(in_quotes(name), " is not a dense tensor, which safetensors needs. Convert it to one first."));
+}
+
+}  // namespace
+
+std::vector<Member> members_of(const torch::nn::Module& model) {
+  Listing listing;
+  listing.add(model, "", true);
+  listing.add(model, "", false);
+  return std::move(listing.members);
+}
+
+void check_has_values(const std::string& name, const at::Tensor& tensor) {
+  check_dense(name, tensor);
+  if (!tensor.is_meta() && (cell_of(tensor) == nullptr || cell_of(tensor)->has_values())) return;
+  throw ArgumentError(
+      c10::str(in_quotes(name), " has no values. Fill it from a checkpoint that holds it, with stream or load."));
+}
+
+void check_replaceable(const Member& member) {
+  check_dense(member.name(), member.tensor);
+  if (member.tensor.is_meta()) {
+    throw ArgumentError(
+        c10::str(in_quotes(member.name()),
+                 " is on the meta device, which LibTorch cannot fill. Build the model under init_empty_weights."));
+  }
+  if (is_sharded(member.tensor)) {
+    throw ArgumentError(
+        c10::str(in_quotes(member.name()),
+                 " has been sharded by initialize. Use its trainer's load_checkpoint, or a new model."));
+  }
+}
+
+void put(const at::Tensor& tensor, const at::Tensor& values) {
+  if (!tensor.is_inference()) return tensor.set_data(values);
+  // An inference tensor takes only its like, which has no keys for autograd.
+  const c10::InferenceMode inference;
+  at::Tensor like =
+      at::detail::make_tensor<c10::TensorImpl>(c10::Storage(values.storage()), values.key_set(), values.dtype());
+  like.unsafeGetTensorImpl()->set_sizes_and_strides(values.sizes(), values.strides(), values.storage_offset());
+  tensor.set_data(like);
+}
+
+at::Tensor whole_tensor(const std::shared_ptr<Shard>& shard) {
+  return at::for_blob(shard->whole().memory.get(), shard->layout().shape)
+      .context(new std::shared_ptr<Shard>(shard), release_shard)
+      .options(torch_dtype(shard->layout().dtype))
+      .target_device(at::kCPU)
+      .make_tensor();
+}
+
+bool is_sharded(const at::Tensor& tensor) {
+  if (const Cell* const cell = cell_of(tensor)) return cell->shard() != nullptr;
+  return tensor.has_storage() && tensor.storage().data_ptr().get_deleter() == release_shard;
+}
+
+}  // namespace headrace::libtorch

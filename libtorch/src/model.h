@@ -1,0 +1,46 @@
+// A module's tensors, and changing them in place.
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <memory>
+#include <vector>
+
+#include "headrace/model.h"
+#include "headrace/shard.h"
+
+namespace headrace::libtorch {
+
+// One tensor of a module, under all its names.
+struct Member {
+  ModelTensor described;
+  at::Tensor tensor;
+  bool is_parameter = true;
+
+  const std::string& name() const { return described.names.front(); }
+};
+
+// Parameters, then buffers, each in the order in which they were registered.
+std::vector<Member> members_of(const torch::nn::Module& model);
+
+// Throws ArgumentError unless it is dense and has values.
+void check_has_values(const std::string& name, const at::Tensor& tensor);
+
+// Throws ArgumentError unless `put` will work, and may be used: the tensor is dense, and no trainer has it.
+void check_replaceable(const Member& member);
+// Makes a tensor, and so every member and tie that shares it, stand for `values`.
+void put(const at::Tensor& tensor, const at::Tensor& values);
+
+// The memory of a shard that stays whole, as a tensor in which `is_sharded` knows it again.
+at::Tensor whole_tensor(const std::shared_ptr<Shard>& shard);
+// Whether a trainer has taken the tensor over.
+bool is_sharded(const at::Tensor& tensor);
+
+// The mode in which this adapter makes tensors: ordinary ones, whatever the caller is in the middle of.
+class Plainly {
+  c10::InferenceMode outside_inference_{false};
+  at::NoGradGuard no_graph_;
+  c10::impl::ExcludeDispatchKeyGuard outside_building_{c10::DispatchKey::DeferredInit};
+};
+
+}  // namespace headrace::libtorch

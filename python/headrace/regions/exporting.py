@@ -1,0 +1,118 @@
+"""`export_region`."""
+
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from headrace._native import PathLike, engine, engine_dtype
+from headrace.errors import ArgumentError, CheckpointError, HeadraceError, describe
+from headrace.regions.compiling import uncompiled
+
+_VERSION = 1
+
+
+class _WeightsAsInputs(torch.nn.Module):
+    def __init__(self, block: torch.nn.Module, names: list[str]) -> None:
+        super().__init__()
+        # Not a submodule, whose weights would go into the package.
+        self._call = lambda weights, inputs: torch.func.functional_call(
+            block, dict(zip(names, weights, strict=True)), tuple(inputs)
+        )
+
+    def forward(self, weights: list[torch.Tensor], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        outputs = torch.utils._pytree.tree_leaves(self._call(weights, inputs))
+        return [output for output in outputs if isinstance(output, torch.Tensor)]
+
+
+def _dimension(size: int | torch.SymInt) -> int | list[Any]:
+    """A number, or a symbol with its factor and addend."""
+    expression: Any = None if isinstance(size, int) else size.node.expr
+    if expression is None or not expression.free_symbols:
+        return int(size)
+    addend, rest = expression.as_coeff_Add()
+    factor, symbol = rest.as_coeff_Mul()
+    if not symbol.is_Symbol or factor < 1:
+        raise ArgumentError(f"An input's size is {expression}, which is not linear in one size. Make it a fixed one.")
+    return [str(symbol), int(factor), int(addend)]
+
+
+def _signature(program: Any, names: list[str]) -> str:
+    taken = set(program.graph_signature.user_inputs)
+    values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in taken]
+    arguments = [{"dtype": engine_dtype(v.dtype).name, "shape": list(map(_dimension, v.shape))} for v in values]
+    symbols = {
+        # Tracing assumes sizes of 2 or more, and its result holds for 1 too.
+        str(symbol): [
+            1 if bounds.lower <= 2 else int(bounds.lower),
+            int(bounds.upper) if bounds.upper < 2**62 else None,
+        ]
+        for symbol, bounds in program.range_constraints.items()
+        if symbol.is_Symbol and bounds.lower >= 0
+    }
+    return json.dumps({"version": _VERSION, "weights": names, "symbols": symbols, "arguments": arguments})
+
+
+def _trace(block: torch.nn.Module, inputs: Sequence[torch.Tensor], dynamic_shapes: Any) -> tuple[Any, str]:
+    named = dict((*block.named_parameters(), *block.named_buffers()))
+    weights, examples = (
+        [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in group]
+        for group in (named.values(), inputs)
+    )
+    region = _WeightsAsInputs(block, list(named))
+    region(weights, examples)
+    parameters = [name for name, _ in block.named_parameters()]
+    if edited := [name for name, weight in zip(parameters, weights, strict=False) if weight._version]:
+        raise ArgumentError(f"The block edits {engine.list_names(edited)}, which a region cannot. Do that outside it.")
+    shapes = None if dynamic_shapes is None else ([None] * len(weights), list(dynamic_shapes))
+    program = torch.export.export(region, (weights, examples), dynamic_shapes=shapes)
+    return program, _signature(program, list(named))
+
+
+def export_region(
+    block: torch.nn.Module, inputs: Sequence[torch.Tensor], path: PathLike, *, dynamic_shapes: Any = None
+) -> Path:
+    """Compiles a block for C++'s `CompiledRegion`, with its weights as inputs, so that it serves every layer.
+
+    `inputs` are examples of the tensors that `forward` takes, in order. `dynamic_shapes` has an entry for each, as in
+    `torch.export.export`. The package holds no weights. It is for this PyTorch release and this kind of processor.
+    """
+    from headrace.regions.graphs import missing_compiler, skip_processor_trial
+
+    if not isinstance(block, torch.nn.Module):
+        raise ArgumentError(f"export_region takes a module, not a {type(block).__name__}. Pass one of the blocks.")
+    inputs = [inputs] if isinstance(inputs, torch.Tensor) else inputs
+    if not all(isinstance(each, torch.Tensor) and each.is_cpu for each in (*inputs, *block.parameters())):
+        raise ArgumentError("A region's inputs and weights are tensors on the CPU. Wrap the block to pass it others.")
+    target = Path(path).expanduser()
+    if target.suffix != ".pt2":
+        raise ArgumentError(f"{engine.printable(str(target))} cannot name a package. End its name with .pt2.")
+    if reason := missing_compiler({}):
+        raise HeadraceError(f"The region cannot be exported, because {reason}.")
+    skip_processor_trial()
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            program, signature = _trace(uncompiled(block), inputs, dynamic_shapes)
+    except HeadraceError:
+        raise
+    except Exception as error:
+        raise ArgumentError(
+            f"{type(block).__name__} cannot be exported ({describe(error)}). Check the inputs and dynamic_shapes."
+        ) from error
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".headrace-", dir=target.parent) as aside, torch.no_grad():
+            options = {"aot_inductor.metadata": {engine.REGION_KEY: signature}}
+            written = torch._inductor.aoti_compile_and_package(
+                program, package_path=str(Path(aside, "region.pt2")), inductor_configs=options
+            )
+            os.replace(written, target)
+    except OSError as error:
+        raise CheckpointError(
+            f"{engine.printable(str(target))} cannot be written ({describe(error)}). Choose another place."
+        ) from error
+    return target

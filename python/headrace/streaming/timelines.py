@@ -1,0 +1,17 @@
+"""`timeline`."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from headrace._native import PathLike, engine
+
+
+@contextlib.contextmanager
+def timeline(path: PathLike) -> Iterator[None]:
+    """Writes the reads, stalls and compute of every model in this process to `path`, in Chrome's trace format."""
+    engine.start_timeline(Path(path).expanduser())
+    try:
+        yield
+    finally:
+        engine.stop_timeline()

@@ -1,0 +1,211 @@
+#include <ATen/DLConvertor.h>
+#include <torch/optim/sgd.h>
+
+#include <future>
+
+#include "models.h"
+#include "support/errors.h"
+#include "support/scratch_folder.h"
+
+namespace headrace::testing {
+
+class Streaming : public ::testing::Test {
+ protected:
+  static constexpr std::uint64_t kBudget = 400'000;  // A third of the weights.
+
+  Streaming() {
+    hr::save(*plain, folder.path());
+    hr::stream(*model, folder.path(), {.budget = kBudget, .io = IoMode::kDirect});
+  }
+
+  ScratchFolder folder;
+  std::shared_ptr<Net> plain = seeded_net();
+  std::shared_ptr<Net> model = empty_net();
+};
+
+TEST_F(Streaming, AgreesWithinTheBudgetAndReadsAhead) {
+  for (const std::int64_t length : {1, 7, 200, 7}) {
+    EXPECT_TRUE(agrees(model->forward(some_tokens(length)), plain->forward(some_tokens(length))));
+    const c10::InferenceMode inference;
+    EXPECT_TRUE(agrees(model->forward(some_tokens(length).t()), plain->forward(some_tokens(length).t())));
+  }
+  const StoreStats stats = hr::stats(*model);
+  EXPECT_LE(stats.peak_bytes, kBudget);
+  EXPECT_GT(stats.bytes_read, 10 * kBudget);
+  EXPECT_GT(stats.prefetch_hits, stats.prefetch_misses);
+  EXPECT_EQ(stats.bytes_written, 0);
+}
+
+TEST_F(Streaming, LinearAndEmbeddingTakeWeightsLargerThanTheBudget) {
+  hr::stream(*model, folder.path(), {.budget = "100KB"});
+  EXPECT_TRUE(agrees(model->forward(some_tokens()), plain->forward(some_tokens())));
+  EXPECT_TRUE(throws<BudgetError>([&] { model->table->weight.exp(); }, {"'table.weight'", "smallest budget"}));
+  EXPECT_TRUE(throws<RangeError>([&] { model->forward(torch::tensor({300})); }, {"300"}));
+  EXPECT_TRUE(agrees(model->forward(some_tokens()), plain->forward(some_tokens())));
+}
+
+TEST_F(Streaming, NarrowStorageRoundsOnlyTheWeights) {
+  hr::stream(*model, folder.path(), {.budget = "25%", .storage_dtype = at::kBFloat16});
+  const at::NoGradGuard no_graph;
+  for (const at::Tensor& weight : plain->parameters()) {
+    if (weight.dim() == 2) weight.copy_(weight.to(at::kBFloat16));
+  }
+  EXPECT_TRUE(agrees(model->forward(some_tokens()), plain->forward(some_tokens())));
+  const ScratchFolder out;
+  hr::save(*model, out.path());
+  EXPECT_EQ(Checkpoint::open(out.path()).find("table.weight")->format.dtype, DType::kBF16);
+  hr::stream(*model, folder.path(), {.budget = "25%", .storage_dtype = at::kFloat8_e4m3fn});
+  EXPECT_TRUE(agrees(model->forward(some_tokens()), plain->forward(some_tokens()), 0.03));
+}
+
+TEST_F(Streaming, ACastReadsNothingAndKeepsItStreamed) {
+  const std::uint64_t before = hr::stats(*model).bytes_read;
+  model->block(0).to(at::kBFloat16);
+  plain->block(0).to(at::kBFloat16);
+  EXPECT_LE(hr::stats(*model).bytes_read - before, kBudget / 2);  // Reading ahead may go on meanwhile.
+  const at::Tensor x = torch::randn({3, 128}, at::kBFloat16);
+  EXPECT_TRUE(agrees(model->block(0).forward(x), plain->block(0).forward(x), 0.02));
+  model->block(0).to(at::kFloat);
+  plain->block(0).to(at::kFloat);
+  EXPECT_EQ(hr::stats(model->block(0)).budget_bytes, kBudget);
+  expect_same_weights(*model, *plain);
+}
+
+TEST_F(Streaming, OperatorsOfEveryKindAgree) {
+  const at::Tensor x = torch::randn({3, 128});
+  const at::Tensor rows = torch::tensor({5, 0, 5});
+  using Weight = const at::Tensor&;
+  const std::vector<std::function<at::Tensor(Weight)>> uses{
+      [&](Weight w) { return w.matmul(x.t()); },
+      [&](Weight w) { return w.mv(x[0]); },
+      [&](Weight w) { return torch::addmm(x.select(1, 0).unsqueeze(1), x, w.t(), 0.5, 2); },
+      [&](Weight w) { return x.expand({2, 3, 128}).bmm(w.view({2, 128, 128})); },
+      [&](Weight w) { return x.slice(1, 0, 40).mm(w.slice(0, 3, 43).slice(1, 1, 99, 2)); },
+      [&](Weight w) { return w.index_select(0, rows) + w.index({rows}); },
+      [&](Weight w) { return torch::cat({w.chunk(4)[1], x, w[7].unsqueeze(0)}); },
+      [&](Weight w) { return w.t().contiguous() + w.t().reshape({128, 256}); },
+      [&](Weight w) { return std::get<0>(w.max(1)) * w.norm() + w[2][3].item<float>(); },
+      [&](Weight w) { return torch::zeros_like(w) + w.new_ones({128}) + w.to(at::kLong) + w.view(at::kInt).sign(); },
+      [&](Weight w) { return torch::conv2d(torch::ones({1, 8, 6, 6}), w.view({256, 8, 4, 4})); },
+      [&](Weight w) { return torch::empty({256, 128}).copy_(w); },
+      [&](Weight w) { return torch::_foreach_mul({w, w}, 2)[1] + w.slice(0, 0, 0).sum(); }};
+  for (std::size_t i = 0; i < uses.size(); ++i) {
+    EXPECT_TRUE(agrees(uses[i](model->block(3).up->weight), uses[i](plain->block(3).up->weight))) << i;
+  }
+  EXPECT_EQ(c10::str(model->block(0).up->bias.detach()), c10::str(plain->block(0).up->bias.detach()));
+  EXPECT_TRUE(throws<c10::Error>([&] { model->table->weight.data_ptr(); }, {"'table.weight' has no address"}));
+}
+
+TEST_F(Streaming, EditsAndTrainingSurviveEvictionAndAreSaved) {
+  for (const auto& each : {plain, model}) {
+    torch::optim::SGD optimizer({each->block(0).up->weight, each->block(3).norm->bias, each->table->weight}, 0.5);
+    for (int step = 0; step < 2; ++step) {
+      optimizer.zero_grad();
+      each->loss(some_tokens()).backward();
+      optimizer.step();
+    }
+    const at::NoGradGuard no_graph;
+    each->block(1).down->weight.slice(0, 3, 9).t().mul_(3);
+    each->block(2).up->weight.copy_(each->block(1).up->weight);
+    each->block(2).up->bias.index_put_({torch::tensor({1, 4})}, 9);
+  }
+  EXPECT_TRUE(agrees(model->forward(some_tokens()), plain->forward(some_tokens())));
+  EXPECT_LE(hr::stats(*model).peak_bytes, kBudget);
+  Net loaded;
+  hr::load(loaded, folder.path());
+  expect_same_weights(loaded, *seeded_net());
+  hr::save(*model, folder.path());
+  hr::load(loaded, folder.path());
+  expect_same_weights(loaded, *plain, 1e-4);
+  expect_same_weights(*model, loaded);
+}
+
+TEST_F(Streaming, ThreadsShareAModel) {
+  const at::Tensor expected = plain->forward(some_tokens());
+  std::vector<std::future<at::Tensor>> results(6);
+  for (auto& result : results) result = std::async(std::launch::async, [&] { return model->forward(some_tokens()); });
+  for (auto& result : results) EXPECT_TRUE(agrees(result.get(), expected));
+}
+
+TEST_F(Streaming, BadArgumentsChangeNothing) {
+  const auto refuses = [&](const hr::StreamOptions& options, std::string_view phrase) {
+    return throws<HeadraceError>([&] { hr::stream(*plain, folder.path(), options); }, {phrase});
+  };
+  EXPECT_TRUE(refuses({.budget = "plenty"}, "'plenty'"));
+  EXPECT_TRUE(refuses({.budget = -1}, "'-1'"));
+  EXPECT_TRUE(refuses({.budget = "1KB"}, "smallest budget"));
+  EXPECT_TRUE(refuses({.dtype = at::kLong}, "cannot compute in int64"));
+  EXPECT_TRUE(refuses({.storage_dtype = at::kChar}, "cannot be stored as int8"));
+  EXPECT_TRUE(throws<ArgumentError>([&] { hr::stats(*plain); }, {"no streamed weights"}));
+  EXPECT_TRUE(throws<ArgumentError>([&] { hr::stream(*empty_net()); }, {"has no values"}));
+  EXPECT_TRUE(throws<ArgumentError>([&] { empty_net()->forward(some_tokens()); }, {"init_empty_weights"}));
+  std::filesystem::resize_file(folder.path() / "model.safetensors", 1000);
+  EXPECT_TRUE(throws<CheckpointError>([&] { model->forward(some_tokens()); }, {"model.safetensors"}));
+}
+
+TEST_F(Streaming, WorksInsideInferenceMode) {
+  const c10::InferenceMode inference;
+  for (const auto& each : {empty_net(), std::make_shared<Net>(), model}) {
+    hr::stream(*each, folder.path(), {.budget = kBudget});
+    EXPECT_TRUE(agrees(each->forward(some_tokens()), plain->forward(some_tokens())));
+    hr::load(*each, folder.path());
+    expect_same_weights(*each, *plain);
+  }
+}
+
+TEST(EmptyWeights, AModelLargerThanMemoryIsBuiltWithRealBuffers) {
+  const std::uint64_t before = peak_process_bytes();
+  const auto huge = hr::init_empty_weights([] {
+    std::async(std::launch::async, [] { EXPECT_TRUE(nn::Linear(3, 3)->weight.isfinite().all().item<bool>()); }).get();
+    return std::make_shared<Net>(8192, 500);
+  });
+  EXPECT_LT(peak_process_bytes() - before, 200'000'000);
+  EXPECT_GT(huge->block(499).gain.sum().item<float>(), 1000);
+  EXPECT_GT(nn::Linear(3, 3)->weight.abs().sum().item<float>(), 0);
+}
+
+TEST(EmptyWeights, StockModulesStream) {
+  const auto check = [](auto build, auto run) {
+    const ScratchFolder folder;
+    auto plain = build();
+    auto model = hr::init_empty_weights(build);
+    plain->eval();
+    model->eval();
+    hr::save(*plain, folder.path());
+    hr::stream(*model, folder.path(), {.budget = "300KB"});
+    const at::Tensor expected = run(plain);
+    EXPECT_TRUE(agrees(run(model), expected)) << plain->name();
+    hr::stream(*plain, {.budget = "300KB"});
+    EXPECT_TRUE(agrees(run(plain), expected)) << plain->name();
+  };
+  const at::Tensor x = torch::randn({5, 3, 32});
+  check([] { return nn::Sequential(nn::Conv1d(3, 8, 3), nn::BatchNorm1d(8), nn::PReLU(), nn::GroupNorm(2, 8)); },
+        [&](auto& m) { return m->forward(x); });
+  check([] { return nn::LSTM(nn::LSTMOptions(32, 16).num_layers(2)); }, [&](auto& m) { return std::get<0>(m(x)); });
+  check(
+      [] {
+        return nn::TransformerEncoder(
+            nn::TransformerEncoderLayer(nn::TransformerEncoderLayerOptions(32, 4).dim_feedforward(64)), 3);
+      },
+      [&](auto& m) { return m(x); });
+}
+
+TEST(DLPack, ALeaseLastsAsLongAsItsTensor) {
+  const ScratchFolder folder;
+  const at::Tensor values = torch::randn({300, 200}, at::kBFloat16);
+  hr::save_state_dict({{"w", values}}, folder.path());
+  at::Tensor lent;
+  {
+    WeightStore store({1'000'000});
+    const Weight weight = store.add(Checkpoint::open(folder.path()).tensors()[0]);
+    const LeaseRequest requests[] = {{&weight, DType::kBF16}, {&weight, DType::kF32, 200, 400}};
+    const std::vector<Lease> leases = store.lease(requests, {});
+    EXPECT_TRUE(throws<ArgumentError>([&] { to_dlpack(leases[0], DType::kF32, {300, 200}); }, {"120000 bytes"}));
+    EXPECT_TRUE(
+        agrees(at::fromDLPack(to_dlpack(leases[1], DType::kF32, {2, 200})), values.slice(0, 1, 3).to(at::kFloat), 0));
+    lent = at::fromDLPack(to_dlpack(leases[0], DType::kBF16, {3, 100, 200}));
+  }
+  EXPECT_TRUE(agrees(lent, values.view({3, 100, 200}), 0));
+}
+
+}  // namespace headrace::testing
