@@ -33,9 +33,9 @@ _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 # What the table above cannot know.
 _HEADS, _ROUTING = {"head_dim": 16, "num_key_value_heads": 2}, {"n_routed_experts": 8, "num_experts_per_tok": 2}
 _OWN = {
-    **dict.fromkeys(["bamba", "granitemoehybrid"], {"mamba_d_head": 16}),
+    **{kind: {"mamba_d_head": 16} for kind in ("bamba", "granitemoehybrid")},
     **dict.fromkeys(["hunyuan_v1_dense", "hunyuan_v1_moe", "ministral", "nemotron"], _HEADS),
-    **dict.fromkeys(["inkling2_loop_text", "inkling2_text"], {"unpadded_vocab_size": VOCABULARY}),
+    **{kind: {"unpadded_vocab_size": VOCABULARY} for kind in ("inkling2_loop_text", "inkling2_text")},
     "bailing_hybrid": {"num_experts_per_tok": 1, "n_group": 2},
     "blenderbot": {"encoder_layers": 4},
     "dbrx": {

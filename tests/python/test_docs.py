@@ -1,0 +1,85 @@
+"""The manual's snippets run, its links lead somewhere, and its reference is the real interface."""
+
+import inspect
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import headrace
+from support.models import PROGRAM, run_program
+
+ROOT = Path(__file__).parents[2]
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+
+
+def snippets(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    """The others install and test."""
+    return [line for block in snippets(page, "sh") for line in block.splitlines() if line.startswith("headrace ")]
+
+
+def program_of(blocks):
+    lines = "".join(blocks).splitlines(keepends=True)
+    heading = [line for line in lines if line.startswith(("#include", "namespace"))]
+    return "".join([*heading, "int main() {\n", *(line for line in lines if line not in heading), "}\n"])
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[] if page == "README.md" else [pytest.mark.exhaustive])
+        for page in PAGES
+        if snippets(page, "python") or snippets(page, "cpp") or commands(page)
+    ],
+)
+def test_the_snippets_run(page, tmp_path):
+    """A page's Python is one program, then come its commands, then its C++ as one `main`."""
+
+    def run(*command):
+        environment = os.environ | {"PATH": f"{PROGRAM.parent}:{os.environ['PATH']}"}
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+
+    (tmp_path / "train.py").write_text("".join(snippets(page, "python")))
+    run(sys.executable, "train.py")
+    for command in commands(page):
+        run("bash", "-c", command)
+    if blocks := snippets(page, "cpp"):
+        (tmp_path / "main.cpp").write_text(program_of(blocks))
+        (tmp_path / "CMakeLists.txt").write_text(snippets("cpp.md", "cmake")[0])
+        run("cmake", "-B", "build", f"-DCMAKE_PREFIX_PATH={ROOT / 'build/prefix'}")
+        run("cmake", "--build", "build")
+        run("build/app")
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_and_named_tests_exist(page):
+    text = PAGES[page].read_text()
+    for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text):
+        path = PAGES[page].parent / target if target else PAGES[page]
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+    for name in re.findall(r"`((?:\w+/)?(?:test_\w+\.py|\w+_test\.cpp))`", text):
+        assert list((ROOT / "tests").rglob(name)), name
+
+
+def test_the_reference_has_every_argument_and_option():
+    text = PAGES["reference.md"].read_text()
+    for name in set(headrace.__all__) - {"__version__"}:
+        if inspect.isclass(public := getattr(headrace, name)):
+            assert f"`{name}`" in text
+        else:
+            listed = re.search(rf"^\| `{name}\((.*?)\)`", text, re.MULTILINE)[1]
+            assert re.findall(r"\w+", listed) == list(inspect.signature(public).parameters)
+    for command in ("run", "inspect", "plan", "convert", "launch"):
+        shown = set(re.findall(r"^  (?:-\w,)?(--[\w-]+)", run_program(command, "--help").stdout, re.MULTILINE))
+        assert set(re.findall(r"--[\w-]+", re.search(rf"^\| \[`{command} .*", text, re.MULTILINE)[0])) == shown - {"--help"}
