@@ -132,6 +132,10 @@ class Weight {
   void multiply(const ConstActivations& x, const View& view, const ConstActivations& bias, const Activations& y,
                 const Execution& execution) const;
 
+  // Says that the values from `first` to `end` are about to be used, as those of experts are once a router has chosen.
+  // Only a hint, which lapses when a weight that is not routed is used. Throws RangeError.
+  void prefetch(std::int64_t first, std::int64_t end) const;
+
   // Treats the weight as a table whose entries are its first dimension, and writes entry `indices[i]` as the i-th of
   // `destination`. Reads only those entries. Throws RangeError.
   void gather(std::span<const std::int64_t> indices, void* destination, DType dtype, const Execution& execution) const;

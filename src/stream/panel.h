@@ -45,6 +45,8 @@ struct Panel {
   std::optional<bool> cached;  // What the page cache said when the next use was foreseen.
   bool left_in_cache = false;  // The last read went through the page cache in the hope of finding it there again.
   bool foreseen = false;
+  bool chosen = false;            // Among the pool's.
+  std::uint64_t last_routed = 0;  // The pool's count of other walks when an expert's walk last came here.
 
   // It needs no read now, and will need none later.
   bool is_settled() const { return borrowed || (resident && state == State::kReady); }

@@ -119,6 +119,7 @@ void Pool::remove(WeightState& weight) {
   }
   whole_bytes_.erase(whole_bytes_.find(whole_bytes(weight.layout)));
   routed_weights_ -= weight.layout.use == WeightUse::kRouted ? 1 : 0;
+  forget_chosen();
   std::erase_if(window_, [&](const Panel* panel) { return panel->weight == &weight; });
   for (Panel& panel : weight.panels) {
     if (panel.borrowed) continue;

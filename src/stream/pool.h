@@ -41,6 +41,7 @@ struct WalkOptions {
   bool wants_scratch = false;
   // Where to read a panel when there is no other room. A caller that holds leases cannot wait for any.
   Block staging;
+  bool is_product = false;
   bool is_light = false;  // The visitor takes little longer than reading the rows from memory.
 };
 
@@ -70,6 +71,9 @@ class Pool {
   // Passes rows [first_row, end_row) of one panel to `visit`, and reads no others.
   void look_up(Panel& panel, std::int64_t first_row, std::int64_t end_row, Interrupts& interrupts,
                const RowVisitor& visit);
+
+  // pool_experts.cpp: these rows of an expert are about to be used.
+  void announce(WeightState& weight, std::int64_t first_row, std::int64_t end_row);
 
   // pool_room.cpp: marks a stretch in which this thread holds memory that it will give back unasked.
   class Scope {
@@ -169,12 +173,18 @@ class Pool {
   void prune_ring(Lock& lock);
   void prefetch();
   bool is_cached(Panel& panel);
+  bool is_still_cached(Panel& panel);
   void start_read(Panel& panel, Block slot);
   void serve_reads();
 
+  // pool_experts.cpp
+  void note_chosen(WeightState& weight, std::int64_t first_row, std::int64_t end_row);
+  void forget_chosen();
+  void follow_expert(const Walk& walk, bool is_product);
+
   // pool_walks.cpp
   bool wants_a_free_core() const;
-  void begin_walk(Lock& lock, Walk& walk);
+  void begin_walk(Lock& lock, Walk& walk, const WalkOptions& options);
   // Returns nothing once the panel is pinned and ready, or else the block that the operation should read it into.
   Block begin_step(Lock& lock, Walk& walk, const WalkOptions& options, Interrupts& interrupts);
   void await_read(Lock& lock, Panel& panel, Interrupts& interrupts);
@@ -211,6 +221,8 @@ class Pool {
   std::vector<Panel*> ring_;  // Panels that have a slot and are not resident.
   UseOrder order_;
   std::vector<Panel*> window_;  // What is expected after the current use, as far as the ring reaches.
+  std::vector<Panel*> chosen_;  // Experts' panels that will be used before any other weight is.
+  std::uint64_t dense_walks_ = 1;
   std::vector<Walk*> walks_;
   CachePolicy cache_;
   CoreSharing cores_;

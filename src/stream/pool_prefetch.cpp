@@ -64,7 +64,7 @@ void Pool::foresee(const Use& use) {
 // Drops what a wrong guess, or a new plan, left behind.
 void Pool::prune_ring(Lock& lock) {
   const auto is_stale = [&](const Panel* panel) {
-    if (panel->pins > 0 || panel->spilling || panel->state == Panel::State::kReading) return false;
+    if (panel->pins > 0 || panel->spilling || panel->chosen || panel->state == Panel::State::kReading) return false;
     return !is_claimed(*panel) && std::find(window_.begin(), window_.end(), panel) == window_.end();
   };
   for (auto stale = ring_.begin(); (stale = std::find_if(ring_.begin(), ring_.end(), is_stale)) != ring_.end();) {
@@ -96,6 +96,9 @@ void Pool::prefetch() {
       if (!fetch(walk->weight.panels[i], i == walk->next, split_.ring_bytes)) return;
     }
   }
+  for (Panel* panel : chosen_) {
+    if (!fetch(*panel, false, split_.ring_bytes)) return;
+  }
   // Experts cannot be foreseen, so half of the ring is left for them.
   const std::uint64_t limit_bytes = routed_weights_ > 0 ? split_.ring_bytes / 2 : split_.ring_bytes;
   for (Panel* panel : window_) {
@@ -109,6 +112,17 @@ bool Pool::is_cached(Panel& panel) {
     if (std::exchange(panel.left_in_cache, false)) cache_.report(*panel.cached);
   }
   return *panel.cached;
+}
+
+// Bytes that have left since they were foreseen would be read into the cache again, slowly, and so on every pass.
+bool Pool::is_still_cached(Panel& panel) {
+  if (!panel.cached.value_or(false)) return is_cached(panel);
+  if (panel.home.source->is_cached(panel.home.offset, panel.bytes)) return true;
+  cache_.report(false);
+  for (Panel* other : window_) other->cached.reset();
+  for (Panel& other : panel.weight->panels) other.cached.reset();
+  panel.cached = false;
+  return false;
 }
 
 void Pool::start_read(Panel& panel, Block slot) {

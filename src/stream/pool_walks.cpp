@@ -80,11 +80,12 @@ class Pool::ActiveWalk {
   Walk& walk_;
 };
 
-void Pool::begin_walk(Lock& lock, Walk& walk) {
+void Pool::begin_walk(Lock& lock, Walk& walk, const WalkOptions& options) {
   keep_plan_current();
   const auto panels = std::span(walk.weight.panels).subspan(walk.next, walk.end - walk.next);
   walk.streams = !std::all_of(panels.begin(), panels.end(), std::mem_fn(&Panel::is_settled));
-  if (!walk.streams) return;
+  if (routed_weights_ > 0) follow_expert(walk, options.is_product);
+  if (!walk.streams && chosen_.empty()) return;
   foresee({walk.weight.place.value(), walk.next, walk.end});
   prune_ring(lock);
   prefetch();
@@ -109,7 +110,7 @@ Block Pool::begin_step(Lock& lock, Walk& walk, const WalkOptions& options, Inter
       arena_.give_back(walk.own);
     } else if (walk.own.empty()) {
       own_read = options.staging;
-    } else if (!panel.resident && is_cached(panel)) {
+    } else if (!panel.resident && is_still_cached(panel)) {
       own_read = walk.own;
     } else {
       start_read(panel, std::exchange(walk.own, {}));
@@ -174,7 +175,7 @@ void Pool::walk(WeightState& weight, std::int64_t first_row, std::int64_t end_ro
   Walk walk{weight, weight.panel_of(first_row), weight.panel_of(end_row - 1) + 1};
   Lock lock(mutex_);
   const ActiveWalk active(*this, lock, walk);
-  begin_walk(lock, walk);
+  begin_walk(lock, walk, options);
   while (walk.next < walk.end) {
     Panel& panel = weight.panels[walk.next];
     const std::int64_t begin = std::max(first_row, panel.first_row);

@@ -121,6 +121,11 @@ std::uint64_t detail::read_values(WeightState& weight, std::int64_t first, std::
 
 const WeightLayout& Weight::layout() const { return state_->layout; }
 
+void Weight::prefetch(std::int64_t first, std::int64_t end) const {
+  detail::check_values(*state_, first, end - first, state_->layout.format.dtype);
+  if (first < end) state_->pool->announce(*state_, first / state_->columns, (end - 1) / state_->columns + 1);
+}
+
 void Weight::read(std::int64_t first, std::int64_t count, void* destination, DType dtype,
                   const Execution& execution) const {
   detail::check_values(*state_, first, count, dtype);

@@ -88,6 +88,7 @@ void add_product(WeightState& weight, const ConstMatrix& x, const Region& region
   const detail::WalkOptions options{
       .in_chunks = !by_gemm && region.orientation == Orientation::kOutIn && x.rows <= kMostRowsInChunks,
       .wants_scratch = by_gemm && format.dtype != DType::kF32,
+      .is_product = true,
       .is_light = x.rows <= kMostLightRows};
   weight.pool->walk(
       weight, region.first_row, region.first_row + region.rows, options, execution, [&](const Rows& rows) {

@@ -82,4 +82,6 @@ def test_the_reference_has_every_argument_and_option():
             assert re.findall(r"\w+", listed) == list(inspect.signature(public).parameters)
     for command in ("run", "inspect", "plan", "convert", "launch"):
         shown = set(re.findall(r"^  (?:-\w,)?(--[\w-]+)", run_program(command, "--help").stdout, re.MULTILINE))
-        assert set(re.findall(r"--[\w-]+", re.search(rf"^\| \[`{command} .*", text, re.MULTILINE)[0])) == shown - {"--help"}
+        assert set(re.findall(r"--[\w-]+", re.search(rf"^\| \[`{command} .*", text, re.MULTILINE)[0])) == shown - {
+            "--help"
+        }

@@ -77,7 +77,9 @@ assert torch.allclose(model.weight.clone(), before - 0.5, atol=1e-4) and headrac
 """
     (home := tmp_path / "home").mkdir(0o555)
     environment = {"PATH": "/nowhere", "HOME": str(home)}
-    subprocess.run([tmp_path / "bin/python", "-c", code], cwd=home, env=environment, preexec_fn=without_privileges, check=True)
+    subprocess.run(
+        [tmp_path / "bin/python", "-c", code], cwd=home, env=environment, preexec_fn=without_privileges, check=True
+    )
 
 
 def test_ctrl_c_stops_it_without_a_traceback(folder):

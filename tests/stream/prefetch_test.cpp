@@ -90,6 +90,42 @@ TEST(Prefetch, OnlyRoutedExpertsAreReadAndFrequentOnesStay) {
   }
 }
 
+TEST(Prefetch, AChosenExpertsOtherWeightsAreReadAheadAndNoOneElses) {
+  WeightStore store({4 * kBlockBytes, IoMode::kDirect});
+  const std::vector<TestWeight> dense = equal_blocks(store, 2, kBlockShape);
+  std::vector<TestWeight> experts;
+  for (const char* name :
+       {"experts.1.up.weight", "experts.1.down.weight", "experts.10.up.weight", "experts.10.down.weight"}) {
+    experts.emplace_back(store, WeightLayout{name, kBlockShape, {}, WeightUse::kRouted});
+  }
+  EXPECT_TRUE(experts[0].multiplies());
+  EXPECT_TRUE(eventually([&] { return experts[1].source->reads() > 0; }));
+  EXPECT_TRUE(experts[1].multiplies());
+  EXPECT_EQ(experts[2].source->reads() + experts[3].source->reads(), 0);
+  experts[3].weight.prefetch(0, element_count(kBlockShape));
+  EXPECT_TRUE(eventually([&] { return experts[3].source->reads() > 0; }));
+  EXPECT_TRUE(dense[0].multiplies());
+  EXPECT_THROW(experts[3].weight.prefetch(1, 0), RangeError);
+}
+
+TEST(Prefetch, BytesThatLeaveThePageCacheAfterTheyWereForeseenAreLeftToTheReaders) {
+  std::atomic<int> own_reads = 0;
+  WeightStore store({3 * kBlockBytes, IoMode::kAuto});
+  const std::vector<TestWeight> blocks = equal_blocks(store, 12, kBlockShape);
+  for (const TestWeight& block : blocks) {
+    block.source->cached = true;
+    block.source->before_read = [&, own = std::this_thread::get_id()] {
+      own_reads += std::this_thread::get_id() == own;
+    };
+  }
+  store.load_resident();
+  run(blocks, kForward, 2);
+  EXPECT_GT(own_reads.exchange(0), 0);
+  for (const TestWeight& block : blocks) block.source->cached = false;
+  run(blocks, kForward);
+  EXPECT_EQ(own_reads, 0);
+}
+
 TEST(Prefetch, AutoStopsFillingAPageCacheThatLosesTheBytes) {
   WeightStore store({3 * kBlockBytes, IoMode::kAuto});
   const std::vector<TestWeight> blocks = equal_blocks(store, 12, kBlockShape);

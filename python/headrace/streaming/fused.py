@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from headrace.streaming.cells import ACTIVATION_DTYPES, Cell, CellView
+from headrace.streaming.cells import ACTIVATION_DTYPES, Cell, CellView, span_of
 
 aten = torch.ops.aten
 
@@ -88,6 +88,10 @@ def grouped_mm(
     if not isinstance(b._cell, Cell):
         return b._cell.multiply_groups(b, a, offs)
     *groups, unrouted = a.tensor_split(offs.cpu().tolist())
+    if type(b._cell) is Cell and b._cell.pipeline is None:
+        span = span_of(b._sizes[1:], b._strides[1:])
+        for first in (b._offset + index * b._strides[0] for index, x in enumerate(groups) if x.shape[0]):
+            b._cell.current_weight().prefetch(first, first + span)
     products = _each(groups, b)
     return None if products is None else torch.cat([*products, a.new_zeros((unrouted.shape[0], b._sizes[2]))])
 
