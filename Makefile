@@ -6,7 +6,7 @@ CCACHE = $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 CONFIGURE = $(BIN)/cmake -G Ninja --log-level=WARNING $(CCACHE)
 JOBS ?= $(shell nproc)
 
-.PHONY: build package demo test test-all test-architectures test-gpu test-sanitizers fuzz lint format bench bench-gpu setup clean
+.PHONY: build package demo test test-all test-architectures test-torch test-gpu test-sanitizers fuzz lint format bench bench-gpu setup clean
 
 build: setup
 	@test -f build/dev/build.ninja || $(CONFIGURE) -S . -B build/dev -DPython_EXECUTABLE=$(BIN)/python \
@@ -49,6 +49,10 @@ test-all: package
 test-architectures: GROUPS = test
 test-architectures: build
 	$(BIN)/python -m pytest -q tests/python/test_architectures.py
+
+test-torch: GROUPS = test
+test-torch: setup
+	scripts/test-torch.sh $(TORCH)
 
 test-gpu bench-gpu: GROUPS = test
 test-gpu: build

@@ -262,7 +262,7 @@ class CellView(torch.Tensor):
         """A handle to a copy of `values`, in the same store and under the same name."""
         order = list(range(values.dim()))
         if values.dim() >= 4 and not values.is_contiguous():  # Such as `channels_last`: they rest as they lie.
-            order.sort(key=lambda dim: -values.stride(dim))
+            order.sort(key=lambda dim: -values.stride()[dim])
         cell = Cell(self._cell.store, self._cell.holding(values.permute(order)), None, self._cell.pipeline)
         cell.left_fp8 = self._cell.left_fp8 or self._cell.layout.format.scaled
         strides = [_strides_of(cell.shape)[order.index(dim)] for dim in range(values.dim())]

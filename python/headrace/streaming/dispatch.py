@@ -93,7 +93,7 @@ def _to_copy(handle: CellView, **options: Any) -> torch.Tensor:
 
 def _copy_(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor | None:
     if not isinstance(target, CellView):
-        return target.copy_(source._values())  # type: ignore[attr-defined]
+        return target.copy_(source._values())
     if not (isinstance(target._cell, Cell) and target._is_whole()):
         return edit_in_panels(aten.copy_.default, target, source)
     # The old values are not needed, so the weight need not fit in the budget.

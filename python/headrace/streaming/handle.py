@@ -184,11 +184,11 @@ class StateEntry(Handle):
         return handle
 
     @property
-    def __tensor_flatten__(self) -> Any:  # type: ignore[override]
+    def __tensor_flatten__(self) -> Any:
         """Savers would take the id for the data."""
         raise AttributeError("__tensor_flatten__")
 
-    def clone(self, **options: Any) -> torch.Tensor:  # type: ignore[override]
+    def clone(self, **options: Any) -> torch.Tensor:
         values = super().clone(**options)
         own_copies.add(values.untyped_storage())
         return values

@@ -168,7 +168,7 @@ class _GatheredCell(ShardedCell):
         rows = self.shard.gathered().view(self.shape).index_select(0, indices.reshape(-1).to(self.device))
         return rows.view(*indices.shape, *self.shape[1:]).to(dtype)
 
-    def multiply(self, *_: Any) -> None:  # type: ignore[override]
+    def multiply(self, *_: Any) -> None:
         return None
 
     def lessor(self) -> object:
