@@ -29,6 +29,8 @@ class RegionSignature {
 
   // The names, within a block, of the tensors that come before the inputs.
   const std::vector<std::string>& weights() const { return weights_; }
+  // Whether the region edits this one of its weights and inputs in place.
+  bool writes(std::size_t argument) const { return argument < arguments_.size() && arguments_[argument].is_written; }
   // Takes the weights, then the inputs. Throws ArgumentError, naming the first that does not fit.
   void check(std::span<const RegionArgument> arguments) const;
 
@@ -42,6 +44,7 @@ class RegionSignature {
   struct Expected {
     DType dtype;
     std::vector<Dimension> shape;
+    bool is_written = false;
   };
   struct Bounds {
     std::int64_t least = 1;

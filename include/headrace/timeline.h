@@ -8,8 +8,9 @@
 
 namespace headrace {
 
-// Replaces the file. In a job of several ranks, each puts ".rank-N" before the extension. Forked children record
-// nothing. Throws CheckpointError if it cannot be made, and ArgumentError if a timeline is being kept already.
+// Replaces the file. In a job of several ranks, each puts ".rank-N" before the extension, and a process that
+// finds another writing there puts ".process-ID". Forked children record nothing.
+// Throws CheckpointError if it cannot be made, and ArgumentError if a timeline is being kept already.
 void start_timeline(const std::filesystem::path& path);
 // Completes the file, if there is one. Throws CheckpointError if any of it could not be written.
 void stop_timeline();

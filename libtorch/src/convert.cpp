@@ -99,7 +99,8 @@ at::Tensor read(const Weight& weight, std::int64_t first, std::int64_t count, at
 }
 
 void warn_of_clamping(const std::string& name, std::uint64_t count, DType dtype) {
-  if (count > 0) TORCH_WARN(describe_clamping(name, count, dtype));
+  if (count == 0) return;
+  TORCH_WARN(describe_clamping(name, count, dtype));
 }
 
 std::string describe(const std::exception& error) {

@@ -107,6 +107,15 @@ at::Tensor route_copy(Operands in) {
   return target;
 }
 
+// It is how torch::load fills a module.
+at::Tensor route_set(Operands in) {
+  const at::Tensor& target = in[0].toTensor();
+  const at::Tensor& source = in[1].toTensor();
+  const bool is_alike = target.sizes() == source.sizes() && target.scalar_type() == source.scalar_type();
+  if (cell_of(target) != nullptr) return is_alike ? route_copy(in) : at::Tensor();
+  return target.set_(values_of(source));
+}
+
 // A cast that loses nothing of what is stored reads nothing. That is how Module::to keeps a model streamed. A cast to
 // float64 gives values, because printing a tensor goes through one.
 void to_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
@@ -155,6 +164,7 @@ bool register_all() {
   aten.impl("index_select", boxed<routed<route_index_select>>());
   aten.impl("clone", boxed<routed<route_clone>>());
   aten.impl("copy_", boxed<routed<route_copy>>());
+  aten.impl("set_.source_Tensor", boxed<routed<route_set>>());
   aten.impl("_to_copy", boxed<to_copy>());
   for (const char* name : {"view.dtype", "view_as_real", "view_as_complex", "_conj", "_neg_view"}) {
     aten.impl(name, boxed<on_a_copy>());

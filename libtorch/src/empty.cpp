@@ -15,24 +15,38 @@ constexpr c10::DispatchKey kBuildingKey = c10::DispatchKey::DeferredInit;
 
 using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
-std::vector<WeakTensor>& recent_tensors() {
-  thread_local std::vector<WeakTensor> recent;
-  return recent;
+// An initialiser may give the latest parameters memory again, with set_data.
+constexpr std::size_t kWatchedParameters = 8;
+
+struct Made {
+  std::vector<WeakTensor> undecided;
+  std::vector<WeakTensor> parameters;
+};
+
+Made& made_on_this_thread() {
+  thread_local Made made;
+  return made;
 }
 
 void empty_the_parameters() {
+  std::size_t latest = kWatchedParameters;
   const c10::impl::ExcludeDispatchKeyGuard outside(kBuildingKey);
-  std::erase_if(recent_tensors(), [](const WeakTensor& weak) {
-    auto alive = weak.lock();
-    if (!alive.defined()) return true;
-    const at::Tensor tensor(std::move(alive));
-    if (!tensor.requires_grad()) return false;
-    if (tensor.is_leaf()) {
-      const c10::InferenceMode as_it_was_made(tensor.is_inference());
-      tensor.set_data(make_handle({"", tensor.sizes().vec()}, tensor.scalar_type()));
+  Made& made = made_on_this_thread();
+  std::erase_if(made.undecided, [&](const WeakTensor& weak) {
+    const at::Tensor tensor(weak.lock());
+    if (tensor.defined() && !tensor.requires_grad()) return false;
+    if (tensor.defined() && tensor.is_leaf()) {
+      made.parameters.push_back(weak);
+      ++latest;
     }
     return true;
   });
+  for (const WeakTensor& weak : std::span(made.parameters).last(std::min(latest, made.parameters.size()))) {
+    const at::Tensor tensor(weak.lock());
+    if (!tensor.defined() || cell_of(tensor) != nullptr || !tensor.is_cpu()) continue;
+    const c10::InferenceMode as_it_was_made(tensor.is_inference());
+    tensor.set_data(make_handle({"", tensor.sizes().vec()}, tensor.scalar_type()));
+  }
 }
 
 bool is_valueless(const at::Tensor& tensor) { return cell_of(tensor) != nullptr && !cell_of(tensor)->has_values(); }
@@ -55,7 +69,7 @@ void while_building(const c10::OperatorHandle& op, c10::DispatchKeySet keys, tor
   if (!written.empty() || schema.returns().size() != 1 || !stack->back().isTensor()) return;
   const at::Tensor& made = stack->back().toTensor();
   if (made.defined() && made.is_cpu() && made.layout() == at::kStrided && cell_of(made) == nullptr) {
-    recent_tensors().emplace_back(made.getIntrusivePtr());
+    made_on_this_thread().undecided.emplace_back(made.getIntrusivePtr());
   }
 }
 
@@ -70,7 +84,7 @@ class Building {
   Building(const Building&) = delete;
   ~Building() {
     empty_the_parameters();
-    if (is_outermost_) recent_tensors().clear();
+    if (is_outermost_) made_on_this_thread() = {};
   }
 
  private:

@@ -85,7 +85,7 @@ std::vector<at::Tensor> read_all(const std::vector<std::pair<const TensorInfo*, 
   return tensors;
 }
 
-using Changes = std::vector<std::pair<at::Tensor, at::Tensor>>;
+using Changes = std::vector<std::pair<Member, at::Tensor>>;
 
 Changes as_ordinary_tensors(const std::vector<Slot>& slots) {
   std::vector<std::pair<const TensorInfo*, at::ScalarType>> wanted;
@@ -99,9 +99,9 @@ Changes as_ordinary_tensors(const std::vector<Slot>& slots) {
   for (const Slot& slot : slots) {
     const at::Tensor& old = slot.member.tensor;
     if (slot.stored) {
-      changes.emplace_back(old, (next++)->reshape(old.sizes()).to(old.device()));
+      changes.emplace_back(slot.member, (next++)->reshape(old.sizes()).to(old.device()));
     } else if (slot.dtype != old.scalar_type()) {
-      changes.emplace_back(old, old.to(slot.dtype));
+      changes.emplace_back(slot.member, old.to(slot.dtype));
     }
   }
   return changes;
@@ -167,11 +167,11 @@ void install(const std::vector<Slot>& slots, const StreamOptions& options) {
   Changes changes = as_ordinary_tensors(buffers);
   for (std::size_t i = 0; i < layouts.size(); ++i) {
     const Weight weight = Source(*parameters[i]).add_to(*store, layouts[i]);
-    changes.emplace_back(parameters[i]->member.tensor,
+    changes.emplace_back(parameters[i]->member,
                          make_handle({layouts[i].name, layouts[i].shape, store, weight}, parameters[i]->dtype));
   }
   store->load_resident();
-  for (const auto& [tensor, values] : changes) put(tensor, values);
+  for (const auto& [member, values] : changes) put(member, values);
 }
 
 }  // namespace
@@ -181,7 +181,7 @@ LoadReport load(torch::nn::Module& model, const fs::path& checkpoint, const Load
   std::vector<Slot> slots = slots_of(model, options.dtype);
   const Checkpoint opened = Checkpoint::open(checkpoint, {options.variant});
   LoadReport report = pair_up(slots, opened, checkpoint, model.name(), options.rename, options.allow_missing);
-  for (const auto& [tensor, values] : as_ordinary_tensors(slots)) put(tensor, values);
+  for (const auto& [member, values] : as_ordinary_tensors(slots)) put(member, values);
   return report;
 }
 

@@ -3,8 +3,10 @@
 #include <ATen/ops/from_blob.h>
 #include <torch/nn/modules/conv.h>
 #include <torch/nn/modules/embedding.h>
+#include <torch/nn/modules/linear.h>
 
-#include <unordered_map>
+#include <map>
+#include <tuple>
 
 #include "cell.h"
 #include "convert.h"
@@ -26,26 +28,45 @@ Layer layer_of(const torch::nn::Module& module) {
   return is_one_of<Embedding>(module) ? Layer::kEmbedding : Layer::kOther;
 }
 
-class Listing {
- public:
-  // Module::named_modules would need the root to be in a shared_ptr.
-  void add(const torch::nn::Module& module, const std::string& prefix, bool parameters) {
-    for (const auto& item : parameters ? module.named_parameters(false) : module.named_buffers(false)) {
-      const auto [place, is_new] = places_.emplace(item.value().unsafeGetTensorImpl(), members.size());
-      if (is_new) members.push_back({{{}, item.value().sizes().vec(), {}, !parameters}, item.value(), parameters});
-      members[place->second].described.names.push_back(prefix + item.key());
-      members[place->second].described.layers.push_back(layer_of(module));
-    }
-    for (const auto& child : module.named_children()) {
-      if (child.value()) add(*child.value(), prefix + child.key() + ".", parameters);
-    }
+// `head->weight = table->weight` ties what a module uses, and leaves what it registered behind.
+at::Tensor in_use(const torch::nn::Module& module, const std::string& name, const at::Tensor& registered) {
+  const auto* const linear = module.as<torch::nn::Linear>();
+  const auto* const table = module.as<torch::nn::Embedding>();
+  const at::Tensor& field = linear ? linear->weight : table ? table->weight : registered;
+  return name == "weight" && field.defined() && field.is_leaf() ? field : registered;
+}
+
+// Module::named_modules would need the root to be in a shared_ptr.
+void list_members(const torch::nn::Module& module, const std::string& prefix, bool parameters,
+                  std::vector<Member>& members) {
+  for (const auto& item : parameters ? module.named_parameters(false) : module.named_buffers(false)) {
+    const at::Tensor tensor = in_use(module, item.key(), item.value());
+    members.push_back(
+        {{{prefix + item.key()}, tensor.sizes().vec(), {layer_of(module)}, !parameters}, tensor, parameters});
   }
+  for (const auto& child : module.named_children()) {
+    if (child.value()) list_members(*child.value(), prefix + child.key() + ".", parameters, members);
+  }
+}
 
-  std::vector<Member> members;
+// Equal for tensors that are the same view of the same memory.
+auto identity_of(const at::Tensor& tensor) {
+  const bool is_dense = tensor.numel() > 0 && tensor.layout() == at::kStrided;
+  const void* const memory =
+      is_dense ? static_cast<const void*>(tensor.storage().unsafeGetStorageImpl()) : tensor.unsafeGetTensorImpl();
+  return std::tuple(memory, is_dense ? tensor.storage_offset() : 0, tensor.scalar_type(), tensor.sizes().vec(),
+                    is_dense ? tensor.strides().vec() : Shape(), tensor.is_conj(), tensor.is_neg());
+}
 
- private:
-  std::unordered_map<const c10::TensorImpl*, std::size_t> places_;
-};
+void put_one(const at::Tensor& tensor, const at::Tensor& values) {
+  if (!tensor.is_inference()) return tensor.set_data(values);
+  // An inference tensor takes only its like, which has no keys for autograd.
+  const c10::InferenceMode inference;
+  at::Tensor like =
+      at::detail::make_tensor<c10::TensorImpl>(c10::Storage(values.storage()), values.key_set(), values.dtype());
+  like.unsafeGetTensorImpl()->set_sizes_and_strides(values.sizes(), values.strides(), values.storage_offset());
+  tensor.set_data(like);
+}
 
 void release_shard(void* context) { delete static_cast<std::shared_ptr<Shard>*>(context); }
 
@@ -57,11 +78,28 @@ void check_dense(const std::string& name, const at::Tensor& tensor) {
 
 }  // namespace
 
+std::vector<Member> join_ties(std::vector<Member> members) {
+  std::vector<Member> unique;
+  std::map<decltype(identity_of({})), std::size_t> places;
+  for (Member& member : members) {
+    const auto [place, is_new] = places.emplace(identity_of(member.tensor), unique.size());
+    if (is_new) {
+      unique.push_back(std::move(member));
+      continue;
+    }
+    Member& first = unique[place->second];
+    first.described.names.push_back(member.name());
+    first.described.layers.push_back(member.described.layers.front());
+    if (!member.tensor.is_same(first.tensor)) first.twins.push_back(member.tensor);
+  }
+  return unique;
+}
+
 std::vector<Member> members_of(const torch::nn::Module& model) {
-  Listing listing;
-  listing.add(model, "", true);
-  listing.add(model, "", false);
-  return std::move(listing.members);
+  std::vector<Member> members;
+  list_members(model, "", true, members);
+  list_members(model, "", false, members);
+  return join_ties(std::move(members));
 }
 
 void check_has_values(const std::string& name, const at::Tensor& tensor) {
@@ -85,14 +123,9 @@ void check_replaceable(const Member& member) {
   }
 }
 
-void put(const at::Tensor& tensor, const at::Tensor& values) {
-  if (!tensor.is_inference()) return tensor.set_data(values);
-  // An inference tensor takes only its like, which has no keys for autograd.
-  const c10::InferenceMode inference;
-  at::Tensor like =
-      at::detail::make_tensor<c10::TensorImpl>(c10::Storage(values.storage()), values.key_set(), values.dtype());
-  like.unsafeGetTensorImpl()->set_sizes_and_strides(values.sizes(), values.strides(), values.storage_offset());
-  tensor.set_data(like);
+void put(const Member& member, const at::Tensor& values) {
+  put_one(member.tensor, values);
+  for (const at::Tensor& twin : member.twins) put_one(twin, values);
 }
 
 at::Tensor whole_tensor(const std::shared_ptr<Shard>& shard) {

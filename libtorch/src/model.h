@@ -16,10 +16,13 @@ struct Member {
   ModelTensor described;
   at::Tensor tensor;
   bool is_parameter = true;
+  std::vector<at::Tensor> twins;  // Other tensors that are the same view of the same memory, as set_data makes them.
 
   const std::string& name() const { return described.names.front(); }
 };
 
+// Each tensor once, under all its names.
+std::vector<Member> join_ties(std::vector<Member> members);
 // Parameters, then buffers, each in the order in which they were registered.
 std::vector<Member> members_of(const torch::nn::Module& model);
 
@@ -28,8 +31,8 @@ void check_has_values(const std::string& name, const at::Tensor& tensor);
 
 // Throws ArgumentError unless `put` will work, and may be used: the tensor is dense, and no trainer has it.
 void check_replaceable(const Member& member);
-// Makes a tensor, and so every member and tie that shares it, stand for `values`.
-void put(const at::Tensor& tensor, const at::Tensor& values);
+// Makes a tensor and its twins, and so every field that shares one, stand for `values`.
+void put(const Member& member, const at::Tensor& values);
 
 // The memory of a shard that stays whole, as a tensor in which `is_sharded` knows it again.
 at::Tensor whole_tensor(const std::shared_ptr<Shard>& shard);

@@ -28,7 +28,7 @@ void replace_tensors(torch::jit::Stack& values, const Replacement& replacement) 
     for (std::size_t i = 0; i < list.size(); ++i) {
       if (list.get(i).isTensor()) list.set(i, replacement(list.get(i).toTensor()));
     }
-    value = std::move(list);
+    value = list;
   }
 }
 

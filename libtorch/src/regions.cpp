@@ -67,23 +67,26 @@ std::vector<at::Tensor> CompiledRegion::run(const torch::nn::Module& block,
       throw ArgumentError("A compiled region takes dense tensors on the CPU. Convert its arguments to those.");
     }
     described.push_back({engine_dtype(argument.scalar_type()), argument.sizes().vec()});
-    if (cell_of(argument) != nullptr) handles.push_back({argument});
+    if (cell_of(argument) != nullptr) handles.push_back({argument, package_->signature.writes(described.size() - 1)});
   }
   package_->signature.check(described);
 
   const std::lock_guard lock(package_->mutex);
   std::vector<at::Tensor> outputs;
   with_values(handles, [&](const std::vector<at::Tensor>& views) {
-    std::vector<at::Tensor> ordinary;
+    std::vector<at::Tensor> ordinary(arguments.size());
     auto next = views.begin();
-    for (const at::Tensor& argument : arguments) {
-      ordinary.push_back((cell_of(argument) != nullptr ? *next++ : argument).resolve_conj().resolve_neg().contiguous());
-    }
+    const auto given =
+        c10::fmap(arguments, [&](const at::Tensor& each) { return cell_of(each) != nullptr ? *next++ : each; });
+    for (std::size_t i = 0; i < given.size(); ++i) ordinary[i] = given[i].resolve_conj().resolve_neg().contiguous();
     try {
       outputs = package_->loader.run(ordinary);
     } catch (const std::exception& error) {
       throw ArgumentError(
           c10::str("The compiled region refused its inputs (", describe(error), "). Check their values."));
+    }
+    for (std::size_t i = 0; i < given.size(); ++i) {
+      if (package_->signature.writes(i) && !ordinary[i].is_same(given[i])) given[i].copy_(ordinary[i]);
     }
     for (at::Tensor& output : outputs) {
       const auto is_shared = [&](const at::Tensor& view) { return output.is_alias_of(view); };

@@ -1,6 +1,5 @@
 // `save` and `save_state_dict`.
 #include <algorithm>
-#include <tuple>
 
 #include "cell.h"
 #include "convert.h"
@@ -12,32 +11,6 @@
 
 namespace headrace::libtorch {
 namespace {
-
-// Equal for tensors that are the same view of the same memory.
-auto identity_of(const at::Tensor& tensor) {
-  const void* const memory = tensor.numel() > 0 ? static_cast<const void*>(tensor.storage().unsafeGetStorageImpl())
-                                                : tensor.unsafeGetTensorImpl();
-  return std::tuple(memory, tensor.storage_offset(), tensor.scalar_type(), tensor.sizes().vec(), tensor.strides().vec(),
-                    tensor.is_conj(), tensor.is_neg());
-}
-
-// Each tensor once, under all its names.
-std::vector<Member> join_ties(const std::vector<Member>& members) {
-  std::vector<Member> unique;
-  std::map<decltype(identity_of({})), std::size_t> places;
-  for (const Member& member : members) {
-    check_has_values(member.name(), member.tensor);
-    const auto [place, is_new] = places.emplace(identity_of(member.tensor), unique.size());
-    if (is_new) {
-      unique.push_back(member);
-      continue;
-    }
-    ModelTensor& first = unique[place->second].described;
-    first.names.insert(first.names.end(), member.described.names.begin(), member.described.names.end());
-    first.layers.insert(first.layers.end(), member.described.layers.begin(), member.described.layers.end());
-  }
-  return unique;
-}
 
 // A streamed weight goes out as it rests if that is exact, and otherwise in the dtype that it shows.
 StorageFormat format_of(const at::Tensor& tensor, bool keeps_scales) {
@@ -57,7 +30,8 @@ void write(const std::vector<Member>& members, const std::filesystem::path& fold
   SaveOptions saving{parse_size(options.max_shard_size.text), options.variant};
   std::vector<OutgoingTensor> tensors;
   std::map<std::string, DType> dtypes;
-  for (const Member& member : join_ties(members)) {
+  for (const Member& member : members) {
+    check_has_values(member.name(), member.tensor);
     const ModelTensor& described = member.described;
     const StorageFormat format = choose_storage(format_of(member.tensor, keeps_scales), described.shape, storage_dtype,
                                                 sensitivity_of(described));
@@ -93,7 +67,7 @@ void save_state_dict(const StateDict& tensors, const std::filesystem::path& fold
     check_has_values(name, tensor);
     members.push_back({{{name}, tensor.sizes().vec(), {Layer::kOther}}, tensor});
   }
-  write(members, folder, options);
+  write(join_ties(std::move(members)), folder, options);
 }
 
 }  // namespace headrace::libtorch

@@ -50,7 +50,7 @@ void copy_buffers(const std::vector<Member>& buffers, at::ScalarType dtype, Rank
     const at::Tensor values = values_of(old).to(old.is_floating_point() ? dtype : old.scalar_type(), false, true,
                                                 at::MemoryFormat::Contiguous);
     if (values.numel() > 0) ranks.broadcast(bytes_of(values), 0);
-    put(old, values);
+    put(buffer, values);
   }
 }
 
@@ -67,7 +67,12 @@ struct Trainer::State {
   template <typename Action>
   void for_each_trained(const Action& action) const {
     for (std::size_t i = 0; i < parameters.size(); ++i) {
-      if (Shard& shard = *optimizer.shards()[i]; shard.layout().is_trained) action(parameters[i].tensor, shard);
+      Shard& shard = *optimizer.shards()[i];
+      if (!shard.layout().is_trained) continue;
+      action(parameters[i].tensor, shard);
+      for (const at::Tensor& twin : parameters[i].twins) {
+        if (twin.requires_grad()) action(twin, shard);
+      }
     }
   }
 
@@ -82,7 +87,13 @@ struct Trainer::State {
   }
 
   void check_parameters() const {
-    for (const Member& parameter : parameters) {
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      const Member& parameter = parameters[i];
+      if (parameter.tensor.grad().defined() && !optimizer.shards()[i]->layout().is_trained) {
+        throw ArgumentError(
+            c10::str(in_quotes(parameter.name()),
+                     " was frozen at initialize, and has no place in the optimizer. Freeze it only after that."));
+      }
       if (is_sharded(parameter.tensor) || parameter.tensor.numel() == 0) continue;
       throw ArgumentError(
           c10::str(in_quotes(parameter.name()), " was cast, moved or replaced after initialize. Do that before it."));
@@ -92,7 +103,7 @@ struct Trainer::State {
   std::vector<TrainingBuffer> buffer_memory() const {
     std::vector<TrainingBuffer> memory;
     for (const Member& buffer : buffers) {
-      if (!buffer.tensor.is_contiguous()) put(buffer.tensor, buffer.tensor.contiguous());
+      if (!buffer.tensor.is_contiguous()) put(buffer, buffer.tensor.contiguous());
       memory.push_back({buffer.name(), engine_dtype(buffer.tensor.scalar_type()), buffer.tensor.sizes().vec(),
                         bytes_of(buffer.tensor)});
     }
@@ -194,7 +205,8 @@ Trainer initialize(torch::nn::Module& model, std::string_view config, const Trai
     settings.budget = std::to_string(libtorch::stats(model).budget_bytes);
   }
   std::vector<ShardLayout> layouts;
-  for (const auto& [described, tensor, is_parameter] : parameters) {
+  layouts.reserve(parameters.size());
+  for (const auto& [described, tensor, is_parameter, twins] : parameters) {
     layouts.push_back({described.names[0], described.shape,
                        tensor.is_floating_point() ? settings.dtype : engine_dtype(tensor.scalar_type()), settings.stage,
                        stays_whole(settings, described.shape), tensor.requires_grad(), use_of(described)});
@@ -209,9 +221,9 @@ Trainer initialize(torch::nn::Module& model, std::string_view config, const Trai
     optimizer.fill(i, current_weight(tensor), cell_of(tensor) != nullptr, execution().threads);
     if (!store) store = std::make_shared<WeightStore>(shard->store());
     tensor.mutable_grad().reset();
-    put(tensor, shard->whole() ? whole_tensor(shard)
-                               : make_handle({layouts[i].name, layouts[i].shape, store, std::nullopt, shard},
-                                             torch_dtype(layouts[i].dtype)));
+    put(parameters[i], shard->whole() ? whole_tensor(shard)
+                                      : make_handle({layouts[i].name, layouts[i].shape, store, std::nullopt, shard},
+                                                    torch_dtype(layouts[i].dtype)));
   }
   return Trainer(std::make_unique<Trainer::State>(
       Trainer::State{ranks, settings, std::move(optimizer), std::move(parameters), std::move(buffers)}));

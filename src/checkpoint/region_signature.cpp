@@ -16,24 +16,25 @@ constexpr int kVersion = 1;
 
 }  // namespace
 
-RegionSignature::RegionSignature(std::string_view text, std::string label) : label_(std::move(label)) {
+RegionSignature::RegionSignature(std::string_view json, std::string label) : label_(std::move(label)) {
   const auto refuse = [&] {
     throw CheckpointError(
         fmt::format("{} does not say what its region takes. Write it with headrace.export_region.", label_));
   };
   try {
-    const Json json = Json::parse(text, [](int depth, Json::parse_event_t, Json&) { return depth <= 6; });
-    if (const int version = json.at("version"); version != kVersion) {
+    const Json parsed = Json::parse(json, [](int depth, Json::parse_event_t, Json&) { return depth <= 6; });
+    if (const int version = parsed.at("version"); version != kVersion) {
       throw CheckpointError(
           fmt::format("{} has version {}, and this release reads {}. Upgrade headrace.", label_, version, kVersion));
     }
-    weights_ = json.at("weights").get<std::vector<std::string>>();
-    for (const auto& [name, bounds] : json.at("symbols").get<std::map<std::string, Json>>()) {
+    weights_ = parsed.at("weights").get<std::vector<std::string>>();
+    for (const auto& [name, bounds] : parsed.at("symbols").get<std::map<std::string, Json>>()) {
       symbols_[name].least = bounds.at(0);
       if (!bounds.at(1).is_null()) symbols_[name].most = bounds.at(1).get<std::int64_t>();
     }
-    for (const Json& argument : json.at("arguments")) {
+    for (const Json& argument : parsed.at("arguments")) {
       Expected& expected = arguments_.emplace_back(Expected{parse_dtype(argument.at("dtype").get<std::string>())});
+      expected.is_written = argument.at("written");
       for (const Json& size : argument.at("shape")) {
         const Dimension& dimension = expected.shape.emplace_back(
             size.is_array() ? Dimension{size.at(0), size.at(1), size.at(2)} : Dimension{"", 1, size});

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <sys/file.h>
 
 #include <atomic>
 #include <cstdlib>
@@ -54,11 +55,21 @@ bool is_recording() {
   return process != 0 && process == ::getpid();
 }
 
-fs::path own_path(fs::path path) {
+fs::path marked(fs::path path, std::string_view word, int number) {
+  return path.replace_extension(fmt::format(".{}-{}{}", word, number, path.extension().string()));
+}
+
+Descriptor open_for_writing(const fs::path& path) {
+  Descriptor file(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666));
+  if (!file) throw_file_error("create", path, errno);
+  return file;
+}
+
+fs::path own_path(const fs::path& path) {
   const char* const size = std::getenv("WORLD_SIZE");
   const char* const rank = std::getenv("RANK");
   if (size == nullptr || rank == nullptr || std::atoi(size) < 2) return path;
-  return path.replace_extension(fmt::format(".rank-{}{}", std::atoi(rank), path.extension().string()));
+  return marked(path, "rank", std::atoi(rank));
 }
 
 double microseconds(Clock::duration duration) { return std::chrono::duration<double, std::micro>(duration).count(); }
@@ -74,8 +85,14 @@ void start_timeline(const fs::path& path) {
         fmt::format("A timeline is being written to {} already. End that one first.", printable(own.path.string())));
   }
   own.path = own_path(path);
-  own.file = Descriptor(::open(own.path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NONBLOCK, 0666));
-  if (!own.file) throw_file_error("create", own.path, errno);
+  own.file = open_for_writing(own.path);
+  // A child process inherits the variable, and must not write over its parent's file.
+  if (::flock(own.file.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    own.file = Descriptor();
+    own.path = marked(own.path, "process", ::getpid());
+    own.file = open_for_writing(own.path);
+  }
+  [[maybe_unused]] const int fails_on_a_pipe = ::ftruncate(own.file.get(), 0);
   own.error = 0;
   own.buffer = fmt::format(R"([{{"ph":"M","pid":{},"name":"process_name","args":{{"name":"headrace"}}}})", ::getpid());
   recording_process = ::getpid();
@@ -88,6 +105,7 @@ void stop_timeline() {
   if (recording_process.exchange(0) == 0) return;
   own.buffer += "]\n";
   own.flush();
+  ::flock(own.file.get(), LOCK_UN);  // A forked child may share it.
   own.file = Descriptor();
   if (own.error != 0) throw_file_error("write", own.path, own.error);
 }

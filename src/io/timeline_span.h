@@ -15,7 +15,7 @@ class TimelineSpan {
  public:
   explicit TimelineSpan(const char* kind, std::string_view subject = {}, std::uint64_t bytes = 0);
   TimelineSpan(const TimelineSpan&) = delete;
-  ~TimelineSpan();
+  ~TimelineSpan();  // NOLINT(bugprone-exception-escape): only if memory has run out
 
  private:
   const char* kind_ = nullptr;  // Null if nothing is being recorded.

@@ -168,7 +168,10 @@ std::optional<fs::path> ShardedAdam::load(const fs::path& root, std::optional<st
 void ShardedAdam::read_own(const Snapshot& saved, std::span<const TrainingBuffer> buffers, int threads) {
   std::vector<const TensorInfo*> stored_buffers;
   for (const TrainingBuffer& buffer : buffers) {
-    stored_buffers.push_back(&saved.tensor("buffer/" + buffer.name, buffer.shape));
+    // Python leaves out those that a model computes.
+    const std::string key = "buffer/" + buffer.name;
+    const bool is_computed = saved.own().find(key) == nullptr && saved.own().find("objects") != nullptr;
+    stored_buffers.push_back(is_computed ? nullptr : &saved.tensor(key, buffer.shape));
   }
   std::vector<SavedShard> found;
   for (const auto& shard : shards_) {
@@ -185,6 +188,7 @@ void ShardedAdam::read_own(const Snapshot& saved, std::span<const TrainingBuffer
 
   if (offload_) offload_->forgive();
   for (std::size_t i = 0; i < buffers.size(); ++i) {
+    if (stored_buffers[i] == nullptr) continue;
     const TensorInfo& stored = *stored_buffers[i];
     passing_weight(stored.shape, stored.format, {extent_of(stored)})
         .read(0, element_count(stored.shape), buffers[i].bytes.data(), buffers[i].dtype, {threads});

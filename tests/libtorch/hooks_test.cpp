@@ -76,6 +76,17 @@ TEST_F(Hooks, CleanUpAfterAnErrorAnywhere) {
   EXPECT_TRUE(at::GradMode::is_enabled());
 }
 
+TEST_F(Hooks, ACloneTakesHooksAndHasNoneOfTheOriginals) {
+  nn::Sequential chain(hr::Hooked<nn::Linear>(4, 4));
+  hr::add_hook(*chain->ptr(0), logging("A"));
+  const auto copy = std::dynamic_pointer_cast<nn::SequentialImpl>(chain->clone());
+  hr::add_hook(*copy->ptr(0), logging("B"), true);
+  const at::Tensor y = copy->forward(torch::ones({4}));
+  EXPECT_EQ(log, "preB postB endB ");
+  EXPECT_TRUE(agrees(y, chain->forward(torch::ones({4})), 0));
+  EXPECT_FALSE(copy->parameters().at(0).is_alias_of(chain->parameters().at(0)));
+}
+
 TEST_F(Hooks, MayRemoveThemselves) {
   hr::add_hook(nested, {[](nn::Module& own, hr::Tensors) { hr::remove_hooks(own); }});
   hr::add_hook(nested, logging("A"), true);

@@ -33,6 +33,13 @@ void region_command(const Words& words) {
   std::cout << hr::stats(*model).peak_bytes << '\n';
 }
 
+// PACKAGE ROWS. The region gets the left half of a matrix of ones, which is then printed with the result.
+void window_command(const Words& words) {
+  const at::Tensor matrix = torch::ones({std::stoll(words[1]), 8});
+  const at::Tensor result = hr::CompiledRegion(words[0]).run(nn::Module(), {matrix.slice(1, 0, 4)}).at(0);
+  std::cout << result.sum().item<float>() << ' ' << matrix.sum().item<float>() << '\n';
+}
+
 // FOLDER CONFIG STEPS [BUDGET]. The batches are indexed by micro-step, then by sample.
 void train_command(const Words& words) {
   const std::filesystem::path folder = words[0];
@@ -59,6 +66,7 @@ const std::map<std::string, std::function<void(const Words&)>> kCommands{
     {"stream", [](const Words& words) { hr::stream(*empty_net(), words[0], {.budget = words[1]}); }},
     {"edit", edit_command},
     {"region", region_command},
+    {"window", window_command},
     {"train", train_command}};
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include <ATen/DLConvertor.h>
 #include <torch/optim/sgd.h>
+#include <torch/serialize.h>
 
 #include <future>
 
@@ -120,6 +121,14 @@ TEST_F(Streaming, EditsAndTrainingSurviveEvictionAndAreSaved) {
   expect_same_weights(*model, loaded);
 }
 
+TEST_F(Streaming, LibTorchsOwnLoadFillsIt) {
+  const auto other = std::make_shared<Net>();
+  torch::save(other, folder.path() / "other.pt");
+  torch::load(model, folder.path() / "other.pt");
+  expect_same_weights(*model, *other);
+  EXPECT_LE(hr::stats(*model).peak_bytes, kBudget);
+}
+
 TEST_F(Streaming, ThreadsShareAModel) {
   const at::Tensor expected = plain->forward(some_tokens());
   std::vector<std::future<at::Tensor>> results(6);
@@ -157,9 +166,12 @@ TEST(EmptyWeights, AModelLargerThanMemoryIsBuiltWithRealBuffers) {
   const std::uint64_t before = peak_process_bytes();
   const auto huge = hr::init_empty_weights([] {
     std::async(std::launch::async, [] { EXPECT_TRUE(nn::Linear(3, 3)->weight.isfinite().all().item<bool>()); }).get();
-    return std::make_shared<Net>(8192, 500);
+    auto net = std::make_shared<Net>(8192, 500);
+    net->block(499).up->bias.set_data(torch::ones({16384}));
+    return net;
   });
   EXPECT_LT(peak_process_bytes() - before, 200'000'000);
+  EXPECT_THROW(huge->block(499).up->bias.sum(), ArgumentError);
   EXPECT_GT(huge->block(499).gain.sum().item<float>(), 1000);
   EXPECT_GT(nn::Linear(3, 3)->weight.abs().sum().item<float>(), 0);
 }

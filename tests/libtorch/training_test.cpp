@@ -34,6 +34,31 @@ TEST(Training, TracksLibTorchsAdamWFromTheDiskAndLeavesFrozenWeights) {
   EXPECT_LE(trainer.stats().peak_bytes, 2'000'000);
 }
 
+TEST(Training, EachWayOfTyingHoldsThroughSavingStreamingAndSteps) {
+  const auto build = [](bool by_data) {
+    at::manual_seed(0);
+    const nn::Embedding table(300, 32);
+    nn::Linear head(32, 300);
+    by_data ? head->weight.set_data(table->weight) : void(head->weight = table->weight);
+    return nn::Sequential(table, head);
+  };
+  nn::Sequential plain = build(false);
+  torch::optim::AdamW reference(plain->parameters(), torch::optim::AdamWOptions(0.01).eps(1e-4).weight_decay(0.1));
+  plain->forward(some_tokens()).square().mean().backward();
+  reference.step();
+  for (const bool by_data : {false, true}) {
+    const ScratchFolder folder;
+    hr::save(*build(by_data), folder.path());
+    EXPECT_EQ(Checkpoint::open(folder.path()).ties().size(), 1);
+    nn::Sequential model = hr::init_empty_weights([&] { return build(by_data); });
+    hr::stream(*model, folder.path());
+    hr::Trainer trainer = hr::initialize(*model, kAdamW);
+    trainer.backward(model->forward(some_tokens()).square().mean());
+    trainer.step();
+    EXPECT_TRUE(agrees(model->forward(some_tokens()), plain->forward(some_tokens()), 1e-4)) << by_data;
+  }
+}
+
 TEST(Training, MisuseIsRefusedByName) {
   const ScratchFolder folder;
   const auto model = seeded_net();
@@ -41,7 +66,11 @@ TEST(Training, MisuseIsRefusedByName) {
   EXPECT_TRUE(refuses([&] { hr::initialize(*model, "{"); }, "JSON"));
   EXPECT_TRUE(refuses([&] { hr::initialize(*model, R"({"optimizer": {"type": "SGD"}})"); }, "'SGD'"));
   EXPECT_TRUE(refuses([&] { hr::initialize(*empty_net(), kAdamW); }, "has no values"));
+  const at::Tensor& frozen = model->block(1).up->bias.set_requires_grad(false);
   hr::Trainer trainer = hr::initialize(*model, kAdamW);
+  trainer.backward(frozen.set_requires_grad(true).sum());
+  EXPECT_TRUE(refuses([&] { trainer.step(); }, "'blocks.1.up.bias' was frozen"));
+  model->zero_grad();
   EXPECT_EQ(trainer.load_checkpoint(folder.path()), std::nullopt);
   EXPECT_TRUE(refuses([&] { trainer.backward(model->forward(some_tokens())); }, "one value"));
   EXPECT_TRUE(refuses([&] { trainer.set_learning_rate(-1); }, "-1"));

@@ -124,6 +124,17 @@ def test_one_exported_block_runs_every_streamed_layer(tmp_path):
         assert broken in region(inputs, tmp_path / broken, status=3).stderr
 
 
+def test_a_region_edits_its_inputs_and_refuses_a_size_that_it_would_get_wrong(tmp_path):
+    class Caching(nn.Module):
+        def forward(self, cache):
+            return cache.add_(1) * (2 if cache.shape[0] > 1 else 100)
+
+    rows = [{0: torch.export.Dim.DYNAMIC}]
+    package = headrace.export_region(Caching(), [torch.ones(5, 4)], tmp_path / "block.pt2", dynamic_shapes=rows)
+    assert run(PEER, "window", package, 3).stdout == "48 36\n"
+    assert "[2 or more, 4]" in run(PEER, "window", package, 1, status=3).stderr
+
+
 def test_what_cannot_be_a_region_is_refused(tmp_path):
     class Editing(nn.Linear):
         def forward(self, x):
@@ -180,7 +191,8 @@ def test_training_passes_between_cpp_ranks_and_python(stage, budget, shares_memo
         return run(PROGRAM, "launch", "--num-processes", ranks, *arguments, HEADRACE_SHARED_MEMORY=str(shares_memory))
 
     in_cpp(2, 3)
-    engine = headrace.initialize(model=Net(), config=training_config(stage))[0]
+    (model := Net()).register_buffer("seen", model.seen, persistent=False)
+    engine = headrace.initialize(model=model, config=training_config(stage))[0]
     engine.load_checkpoint(tmp_path / "run")
     for batch in batches[6:10]:
         engine.backward(engine(batch))

@@ -138,3 +138,12 @@ def test_killed_runs_resume_to_the_weights_of_an_unbroken_one_that_shares_their_
     results = [headrace.load_state_dict(tmp_path / name / "final") for name in ("killed", "unbroken")]
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert list((tmp_path / "disk").iterdir()) == []
+
+
+def test_a_layer_that_thaws_after_initialize_is_named():
+    model = mlp(256)
+    model[1].requires_grad_(False)
+    engine = headrace.initialize(model=model, config=CONFIG, budget="2MB")[0]
+    model.requires_grad_(True)
+    with pytest.warns(UserWarning, match="'1.0.weight', '1.0.bias': frozen at initialize"):
+        train(engine, 1)

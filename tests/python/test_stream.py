@@ -196,3 +196,14 @@ except KeyboardInterrupt:
     print(headrace.stats(model).bytes_read - read < 4096 * 4096 * 2, tuple(model(x[:1]).shape))
 """
     assert run_python(code, timeout=120) == "True (1, 4096)\n"
+
+
+def test_a_new_layer_gets_its_own_initial_values_if_it_may_be_missing(tmp_path):
+    plain, _ = streamed_twin(mlp, tmp_path)
+    with headrace.init_empty_weights():
+        model = mlp().append(nn.Linear(128, 500))
+    with pytest.warns(UserWarning, match="'4.weight', '4.bias', which have initial values"):
+        headrace.stream(model, tmp_path, allow_missing=True)
+    assert_agrees(model[:4](X), plain(X))
+    for values in model[4].parameters():
+        assert values.abs().max().item() == pytest.approx(128**-0.5, rel=0.05)

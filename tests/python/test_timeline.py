@@ -33,11 +33,12 @@ def test_reads_stalls_and_compute_add_up_to_the_stats(tmp_path):
 
 def test_the_variable_records_until_exit_and_leaves_forked_children_out(tmp_path):
     code = """
-import os, sys, torch, headrace
+import os, subprocess, sys, torch, headrace
 config = {"optimizer": {"type": "Adam"}}
 engine = headrace.initialize(model=torch.nn.Linear(400, 400), config=config, budget="2MB")[0]
 engine.backward(engine(torch.ones(400)).sum())
 engine.step()
+subprocess.run([sys.executable, "-c", "from headrace import _engine; _engine.WeightStore(1 << 20)"], check=True)
 sys.exit() if os.fork() == 0 else os.wait()
 """
     run_python(code, env=os.environ | {"HEADRACE_TIMELINE": str(tmp_path / "trace.json")})
@@ -45,6 +46,7 @@ sys.exit() if os.fork() == 0 else os.wait()
         (span["name"], span["args"]["of"]) for span in spans_in(tmp_path / "trace.json", "read", "write", "compute")
     }
     assert seen >= {("read", "training state"), ("write", "training state"), ("compute", "Adam")}
+    assert [spans_in(path, "read") for path in tmp_path.glob("trace.process-*.json")] == [[]]
 
 
 def test_a_timeline_that_cannot_be_kept_says_so(tmp_path):

@@ -1,12 +1,15 @@
 """How the models of each library relate to their checkpoints."""
 
+import copy
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from headrace._native import engine
 from headrace.origins import Origin
+from headrace.streaming.install import owner_of
 
 Tensors = dict[str, torch.Tensor]
 
@@ -31,8 +34,31 @@ class Conventions:
         return False
 
     def initial_value(self, name: str, empty: torch.Tensor, is_new: bool) -> torch.Tensor | None:
-        """What a tensor that was built without values should hold, if the library knows. A new one is to be trained."""
-        return None
+        """What a tensor that was built without values should hold, if the model knows. A new one is to be trained.
+
+        It runs the model's own initialiser on a stand-in for the module, and checks that it set every value.
+        """
+        owner, leaf = owner_of(self.model, name)
+        if (initialise := self.initialiser(name, is_new)) is None:
+            return None
+        unset = torch.nan if empty.is_floating_point() else True if empty.dtype == torch.bool else -(1 << 7)
+        stand_in = copy.copy(owner)
+        for table in ("_parameters", "_buffers"):
+            blanks = {key: old if old is None else old.to("meta") for key, old in getattr(owner, table).items()}
+            if leaf in blanks:
+                blanks[leaf] = torch.full_like(empty, unset, device="cpu")
+            stand_in.__dict__[table] = blanks
+        with torch.no_grad():
+            initialise(stand_in)
+        value: torch.Tensor = getattr(stand_in, leaf)
+        if value.is_meta or (value.isnan().any() if value.is_floating_point() else (value == unset).all()):
+            return None
+        return value
+
+    def initialiser(self, name: str, is_new: bool) -> Callable[[Any], None] | None:
+        """One that may reach into children would change the real ones."""
+        owner = owner_of(self.model, name)[0]
+        return getattr(type(owner), "reset_parameters", None) if is_new and not owner._modules else None
 
     def is_kept_wide(self, name: str) -> bool:
         return any(f".{part}." in f".{name}." for part in getattr(self.model, "_keep_in_fp32_modules", None) or ())

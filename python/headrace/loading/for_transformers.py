@@ -18,7 +18,6 @@ from headrace.loading.files import read_json_object
 from headrace.loading.matching import is_persistent, listed
 from headrace.origins import Origin
 from headrace.streaming.empty import init_empty_weights
-from headrace.streaming.install import owner_of
 
 # Buffers that older releases saved, and that models now compute.
 _ONCE_SAVED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
@@ -175,26 +174,12 @@ class TransformersConventions(Conventions):
     def may_be_unused(self, name: str) -> bool:
         return _matches(_ONCE_SAVED, name) or _matches(self.model._keys_to_ignore_on_load_unexpected, name)
 
-    def initial_value(self, name: str, empty: torch.Tensor, is_new: bool) -> torch.Tensor | None:
-        """Runs the model's own initialiser on a stand-in for the module, and checks that it set every value."""
-        owner, leaf = owner_of(self.model, name)
+    def initialiser(self, name: str, is_new: bool) -> Any:
         if is_persistent(self.model, name) and not (is_new or self.may_be_missing(name)):
             return None
-        unset = torch.nan if empty.is_floating_point() else True if empty.dtype == torch.bool else -(1 << 7)
-        stand_in = copy.copy(owner)
-        for table in ("_parameters", "_buffers"):
-            blanks = {key: old if old is None else old.to("meta") for key, old in getattr(owner, table).items()}
-            if leaf in blanks:
-                blanks[leaf] = torch.full_like(empty, unset, device="cpu")
-            stand_in.__dict__[table] = blanks
         path = name.split(".")
         parents = (self.model.get_submodule(".".join(path[:depth])) for depth in reversed(range(len(path))))
-        with torch.no_grad():
-            next(p for p in parents if isinstance(p, transformers.PreTrainedModel))._init_weights(stand_in)
-        value: torch.Tensor = getattr(stand_in, leaf)
-        if value.is_meta or (value.isnan().any() if value.is_floating_point() else (value == unset).all()):
-            return None
-        return value
+        return next(p for p in parents if isinstance(p, transformers.PreTrainedModel))._init_weights
 
     def is_kept_wide(self, name: str) -> bool:
         kept = [*(self.model._keep_in_fp32_modules or ()), *(self.model._keep_in_fp32_modules_strict or ())]

@@ -109,7 +109,7 @@ def match(
         raise CheckpointError(
             f"There are no values for {listed(valueless)}: the model has them on the meta device, and "
             + ("no checkpoint was given. Pass one." if stored is None else f"{source} does not hold them.")
-            + " Buffers that the constructor computes are real if you build under headrace.init_empty_weights()."
+            + " Build new modules with values. Computed buffers are real under headrace.init_empty_weights()."
         )
     if missing:
         warnings.warn(f"{source} lacks {listed(missing)}, which have initial values. Train them.", stacklevel=3)

@@ -15,6 +15,8 @@ from headrace.regions.compiling import uncompiled
 
 _VERSION = 1
 
+Tensors = list[torch.Tensor]
+
 
 class _WeightsAsInputs(torch.nn.Module):
     def __init__(self, block: torch.nn.Module, names: list[str]) -> None:
@@ -24,7 +26,7 @@ class _WeightsAsInputs(torch.nn.Module):
             block, dict(zip(names, weights, strict=True)), tuple(inputs)
         )
 
-    def forward(self, weights: list[torch.Tensor], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    def forward(self, weights: Tensors, inputs: Tensors) -> Tensors:
         outputs = torch.utils._pytree.tree_leaves(self._call(weights, inputs))
         return [output for output in outputs if isinstance(output, torch.Tensor)]
 
@@ -41,23 +43,26 @@ def _dimension(size: int | torch.SymInt) -> int | list[Any]:
     return [str(symbol), int(factor), int(addend)]
 
 
-def _signature(program: Any, names: list[str]) -> str:
-    taken = set(program.graph_signature.user_inputs)
-    values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in taken]
-    arguments = [{"dtype": engine_dtype(v.dtype).name, "shape": list(map(_dimension, v.shape))} for v in values]
-    symbols = {
-        # Tracing assumes sizes of 2 or more, and its result holds for 1 too.
-        str(symbol): [
-            1 if bounds.lower <= 2 else int(bounds.lower),
-            int(bounds.upper) if bounds.upper < 2**62 else None,
+def _holds_at_one(program: Any, region: Any, weights: Tensors, inputs: Tensors, shapes: list[Any], symbol: str) -> bool:
+    """Tracing takes every size to be 2 or more, so code that treats 1 differently has left no trace."""
+    narrowed = [
+        tensor[
+            tuple(slice(size[1] + size[2] if isinstance(size, list) and size[0] == symbol else None) for size in shape)
         ]
-        for symbol, bounds in program.range_constraints.items()
-        if symbol.is_Symbol and bounds.lower >= 0
-    }
-    return json.dumps({"version": _VERSION, "weights": names, "symbols": symbols, "arguments": arguments})
+        for tensor, shape in zip(inputs, shapes, strict=True)
+    ]
+    try:
+        results = [
+            run([w.clone() for w in weights], [x.clone() for x in narrowed]) for run in (program.module(), region)
+        ]
+        torch.testing.assert_close(*results, rtol=1e-2, atol=1e-4, equal_nan=True)
+    except Exception:
+        return False
+    return True
 
 
 def _trace(block: torch.nn.Module, inputs: Sequence[torch.Tensor], dynamic_shapes: Any) -> tuple[Any, str]:
+    """The program, and its signature."""
     named = dict((*block.named_parameters(), *block.named_buffers()))
     weights, examples = (
         [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in group]
@@ -65,12 +70,31 @@ def _trace(block: torch.nn.Module, inputs: Sequence[torch.Tensor], dynamic_shape
     )
     region = _WeightsAsInputs(block, list(named))
     region(weights, examples)
-    parameters = [name for name, _ in block.named_parameters()]
-    if edited := [name for name, weight in zip(parameters, weights, strict=False) if weight._version]:
+    written = [tensor._version > 0 for tensor in (*weights, *examples)]
+    if edited := [name for (name, _), is_written in zip(block.named_parameters(), written, strict=False) if is_written]:
         raise ArgumentError(f"The block edits {engine.list_names(edited)}, which a region cannot. Do that outside it.")
-    shapes = None if dynamic_shapes is None else ([None] * len(weights), list(dynamic_shapes))
-    program = torch.export.export(region, (weights, examples), dynamic_shapes=shapes)
-    return program, _signature(program, list(named))
+    sizes = None if dynamic_shapes is None else ([None] * len(weights), list(dynamic_shapes))
+    program = torch.export.export(region, (weights, examples), dynamic_shapes=sizes)
+
+    taken = set(program.graph_signature.user_inputs)
+    values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in taken]
+    shapes, symbols = [list(map(_dimension, value.shape)) for value in values], {}
+    for symbol in sorted({size[0] for shape in shapes for size in shape if isinstance(size, list)}):
+        bounds = next(bounds for each, bounds in program.range_constraints.items() if str(each) == symbol)
+        takes_one = bounds.lower <= 2 and _holds_at_one(
+            program, region, weights, examples, shapes[len(weights) :], symbol
+        )
+        symbols[symbol] = [
+            1 if takes_one else max(2, int(bounds.lower)),
+            int(bounds.upper) if bounds.upper < 2**62 else None,
+        ]
+    arguments = [
+        {"dtype": engine_dtype(value.dtype).name, "shape": shape, "written": is_written}
+        for value, shape, is_written in zip(values, shapes, written, strict=True)
+    ]
+    return program, json.dumps(
+        {"version": _VERSION, "weights": list(named), "symbols": symbols, "arguments": arguments}
+    )
 
 
 def export_region(

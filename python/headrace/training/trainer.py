@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,11 @@ class Engine(torch.nn.Module):
         self._config, self._ranks, self._steps = config, ranks, engine.Steps(ranks, config, offload)
         self._shards, self._parameter_of, self._trained = list(parameters), parameters, trained
         self._offload = offload
+        self._frozen = [
+            shard
+            for shard, parameter in parameters.items()
+            if not parameter.requires_grad and not shard.layout.is_trained
+        ]
         self._deepcompile_z3_eager_fallback = _GatherCounts(ranks)
         if any(shard.whole is None and needs_rounds(shard) for shard in parameters):
             module.register_forward_hook(_EndOfForward(ranks))
@@ -171,6 +177,11 @@ class Engine(torch.nn.Module):
         for shard, parameter in self._parameter_of.items():
             if shard_of(parameter) is not shard and shard.shape.numel():
                 raise ArgumentError(f"{shard.name!r} was cast, moved or replaced after initialize. Do that before it.")
+        if thawed := [shard.name for shard in self._frozen if self._parameter_of[shard].grad is not None]:
+            warnings.warn(
+                f"{engine.list_names(thawed)}: frozen at initialize, and so never trained. Freeze only after it.",
+                stacklevel=3,
+            )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards what has been accumulated. `step` does this by itself."""

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/grad_mode.h>
+#include <torch/nn/cloneable.h>
 #include <torch/nn/module.h>
 #include <torch/nn/pimpl.h>
 
@@ -105,6 +106,16 @@ class HookedModule<Module, Result(Arguments...)> : public Module, public Hookabl
     const std::shared_ptr<const Chain> hooks = chain();
     if (!hooks) return Module::forward(std::forward<Arguments>(arguments)...);
     return with_hooks(*hooks, arguments...);
+  }
+
+  // A container casts the copy to this type again.
+  std::shared_ptr<torch::nn::Module> clone(const std::optional<at::Device>& device = std::nullopt) const override {
+    std::shared_ptr<torch::nn::Module> plain = Module::clone(device);
+    if constexpr (std::is_base_of_v<torch::nn::Cloneable<Module>, Module>) {
+      return std::make_shared<HookedModule>(std::move(dynamic_cast<Module&>(*plain)));
+    } else {
+      return plain;
+    }
   }
 
  private:

@@ -16,6 +16,7 @@ std::shared_ptr<void> begin_empty_weights();
 
 // Returns what `build` does. The parameters that it makes on this thread have a shape and no values, and their
 // initialisers are skipped, until `stream` or `load` fills them. Buffers and frozen parameters are real.
+// Computing with such a parameter throws ArgumentError, so fill them after this has returned.
 template <std::invocable Build>
 auto init_empty_weights(Build&& build) {
   const std::shared_ptr<void> scope = detail::begin_empty_weights();

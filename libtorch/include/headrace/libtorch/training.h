@@ -32,7 +32,7 @@ class Trainer {
   at::Tensor backward(const at::Tensor& loss);
   // Call it after every micro-batch. On a boundary it is collective, and clips, updates, zeroes and schedules.
   void step();
-  // Discards what has been accumulated. `step` does this by itself.
+  // Discards what has been accumulated. `step` does this by itself. The model's own `zero_grad` has no effect.
   void zero_grad();
 
   // Collective. The mean of every rank's value, such as a loss.
