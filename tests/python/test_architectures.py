@@ -2,13 +2,25 @@
 
 import pytest
 import torch
+import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import headrace
 from support.architectures import tiny_model
 from support.models import assert_agrees, tokens
 
-SAMPLE = {"deepseek_v3", "falcon", "gemma3_text", "gpt_neox", "gpt_oss", "mamba", "opt", "qwen3_moe", "qwen3_next"}
+SAMPLE = {
+    "deepseek_v3",
+    "exaone",
+    "falcon",
+    "gemma3_text",
+    "gpt_neox",
+    "gpt_oss",
+    "mamba",
+    "opt",
+    "qwen3_moe",
+    "qwen3_next",
+}
 
 
 def streamed(folder):
@@ -44,3 +56,8 @@ def test_it_streams_as_it_runs_plainly(kind, tmp_path):
     assert expected is None or torch.equal(model.generate(ids, **options), expected)
     stats = headrace.stats(model)
     assert 0 < stats.peak_bytes <= stats.budget_bytes
+
+    headrace.save(model, tmp_path / "again")
+    with torch.no_grad():
+        again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "again")
+        assert_agrees(again(ids).logits, plain(ids).logits)

@@ -33,10 +33,10 @@ _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 # What the table above cannot know.
 _HEADS, _ROUTING = {"head_dim": 16, "num_key_value_heads": 2}, {"n_routed_experts": 8, "num_experts_per_tok": 2}
 _OWN = {
-    **{kind: {"mamba_d_head": 16} for kind in ("bamba", "granitemoehybrid")},
+    "bamba": {"mamba_d_head": 16, "attn_layer_indices": [1]},
+    "granitemoehybrid": {"mamba_d_head": 16, "layer_types": ["mamba", "attention"] * 2},
     **dict.fromkeys(["hunyuan_v1_dense", "hunyuan_v1_moe", "ministral", "nemotron"], _HEADS),
     **{kind: {"unpadded_vocab_size": VOCABULARY} for kind in ("inkling2_loop_text", "inkling2_text")},
-    "bailing_hybrid": {"num_experts_per_tok": 1, "n_group": 2},
     "blenderbot": {"encoder_layers": 4},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
@@ -46,7 +46,6 @@ _OWN = {
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "dots1": _ROUTING | {"n_shared_experts": 1},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kolibri1_1": {"index_layers": [3]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"qk_head_dim": 16, "head_dim": 8},
     "mamba2": {"num_heads": 8},

@@ -56,11 +56,20 @@ def read_config(folder: Path, trust_remote_code: bool) -> Any:
     return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
+def _takes(model_class: Any, config: Any) -> bool:
+    """A family may have a configuration class of its own, and another family's model classes."""
+    mappings = (transformers.MODEL_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
+    if model_class.config_class is None or isinstance(config, model_class.config_class):
+        return True
+    relatives = (getattr(mapping.get(type(config), None), "config_class", None) for mapping in mappings)
+    return not config.sub_configs and model_class.config_class in relatives
+
+
 def build(folder: Path, config: Any, model_class: Any, dtype: torch.dtype, trust_remote_code: bool, name: str) -> Any:
     model_class = model_class or _model_class(config, trust_remote_code)
     with init_empty_weights():
         if issubclass(model_class, transformers.PreTrainedModel):
-            if model_class.config_class is not None and not isinstance(config, model_class.config_class):
+            if not _takes(model_class, config):
                 config = model_class.config_class.from_pretrained(folder)
             model = model_class._from_config(config, dtype=dtype)
         else:
