@@ -37,7 +37,6 @@ void bind_checkpoint(nb::module_& module) {
       .def_prop_ro("tensors", &Checkpoint::tensors, nb::rv_policy::copy)
       .def_prop_ro("metadata", &Checkpoint::metadata)
       .def_prop_ro("ties", &Checkpoint::ties)
-      .def_prop_ro("total_bytes", &Checkpoint::total_bytes)
       .def(
           "find",
           [](const Checkpoint& checkpoint, std::string_view name) {

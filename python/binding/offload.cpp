@@ -42,7 +42,6 @@ void bind_offload(nb::module_& module) {
   nb::class_<SliceSize>(module, "SliceSize").def(nb::init<DType, std::int64_t, bool, bool>());
 
   nb::class_<Offload>(module, "Offload")
-      .def_prop_ro("holds_parameters", &Offload::holds_parameters)
       .def("stats", &Offload::stats)
       .def("settle", &Offload::settle, WithoutGil())
       .def("forgive", &Offload::forgive, WithoutGil());

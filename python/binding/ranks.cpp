@@ -95,8 +95,6 @@ void bind_rounds(nb::module_& module) {
       .def_prop_ro("is_broken", &Ranks::is_broken)
       .def_prop_ro("gathered_count", &Ranks::gathered_count)
       .def_prop_ro("store", &Ranks::store)
-      .def_rw("gather_bucket", &Ranks::gather_bucket)
-      .def_rw("reduce_bucket", &Ranks::reduce_bucket)
       .def(
           "broadcast",
           [](Ranks& ranks, const Buffer& memory, int source) { ranks.broadcast(bytes_of(memory), source); }, "memory"_a,

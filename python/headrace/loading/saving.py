@@ -32,10 +32,15 @@ def _ranks_sharing(model: torch.nn.Module) -> Any:
     return next((shard.ranks for shard in found if shard is not None), None)
 
 
+def plain_wrappers() -> tuple[type, ...]:
+    """The classes that hold a model, with weights that can be read, as their `module`."""
+    trainer = sys.modules.get("headrace.training.trainer")
+    return torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel, *([trainer.Engine] if trainer else [])
+
+
 def _unwrapped(model: Any) -> torch.nn.Module:
-    engine_class = getattr(sys.modules.get("headrace.training.trainer"), "Engine", torch.nn.DataParallel)
-    if isinstance(model, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel, engine_class)):
-        return _unwrapped(model.module)
+    if isinstance(model, plain_wrappers()):
+        return _unwrapped(model.module)  # type: ignore[attr-defined]
     return _unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
 
 

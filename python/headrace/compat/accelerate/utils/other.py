@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from headrace.loading.saving import plain_wrappers
 from headrace.regions.compiling import Compiler, Model, is_repeated_blocks, uncompiled
 
 __all__ = [
@@ -38,13 +39,9 @@ def compile_regions_deepspeed(module: torch.nn.Module, **compile_kwargs: Any) ->
 
 def _wrapper_classes() -> tuple[type, ...]:
     """Of the libraries that are loaded: a model cannot be wrapped by one that is not."""
-    optional = (
-        ("torch.distributed.fsdp", "FullyShardedDataParallel"),
-        ("deepspeed", "DeepSpeedEngine"),
-        ("headrace.training.trainer", "Engine"),
-    )
+    optional = (("torch.distributed.fsdp", "FullyShardedDataParallel"), ("deepspeed", "DeepSpeedEngine"))
     found = (getattr(sys.modules.get(module), name, None) for module, name in optional)
-    return torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel, *filter(None, found)
+    return *plain_wrappers(), *filter(None, found)
 
 
 def extract_model_from_parallel(
