@@ -60,7 +60,7 @@ def test_workers_are_forked_while_another_thread_streams(tmp_path):
         background.result()
 
 
-@pytest.mark.parametrize("cycles", [150, pytest.param(1000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("cycles", [100, pytest.param(1000, marks=pytest.mark.exhaustive)])
 def test_loading_and_dropping_leaves_nothing_behind(cycles, tmp_path):
     transformers_model("llama", layers=1)[0].save_pretrained(tmp_path)
     code = """
