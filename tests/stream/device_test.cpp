@@ -103,7 +103,12 @@ TEST(Device, AnyOrderOfOperationsIsRightWithinBothBudgets) {
 }
 
 TEST(Device, TheFakeCatchesASlotThatIsUsedOrReusedTooEarly) {
-  for (int fault = 0; fault < 4; ++fault) {
+#ifdef __SANITIZE_THREAD__
+  constexpr int kFaults = 3;  // The last is a true race with the readers, which would end the run.
+#else
+  constexpr int kFaults = 4;
+#endif
+  for (int fault = 0; fault < kFaults; ++fault) {
     Rig rig(fault == 1 ? 1 : 0, 200 << 10, 100 << 10);
     if (fault == 1 || fault == 2) rig.device->ignores_waits_on = fault == 1 ? Stream::kCompute : Stream::kCopy;
     rig.device->claims_all_is_done = fault == 3;
