@@ -131,7 +131,9 @@ def run():
     compare("Warm load, bf16 to fp32", in_new_process(time_loads, folder, "float32", "warm"))
     compare("Warm load, same dtype", in_new_process(time_loads, folder, "bfloat16", "warm"))
     compare("Save, synced", in_new_process(time_saves, folder), 1.3)
-    seconds, peak = run_program("convert", folder, OUTPUT, "--storage-dtype", "fp16", "--max-shard-size", "500MB")
+    # A child's peak starts from its parent's, which earlier suites have raised.
+    arguments = ("convert", folder, OUTPUT, "--storage-dtype", "fp16", "--max-shard-size", "500MB")
+    seconds, peak = in_new_process(run_program, *arguments)
     figure("convert to fp16 shards", f"{seconds:.2f} s")
     target("  peak memory", peak / 1e6, at_most=256, unit=" MB")
     compare("inspect, 10,000 tensors", in_new_process(time_listing, 10_000))
