@@ -241,21 +241,34 @@ def test_inductors_code_enters_no_python_for_products_and_vectors():
 
 
 @torch.no_grad()
-def test_dynamos_settings_change_only_for_calls_that_compile():
-    limits = []
+@pytest.mark.parametrize("has_breaks", [False, True])
+def test_dynamos_settings_change_only_while_it_compiles(has_breaks):
+    compiling, running = [], []
 
     def backend(graph, inputs):
-        return lambda *arguments: limits.append(torch._dynamo.config.recompile_limit) or graph(*arguments)
+        compiling.append(torch._dynamo.config.recompile_limit)
+        return lambda *arguments: running.append(torch._dynamo.config.recompile_limit) or graph(*arguments)
 
-    model = headrace.compile_regions(Stack(depth=2), backend=backend, dynamic=False)
+    plain = Stack(lambda: Interrupted(128), 2) if has_breaks else Stack(depth=2)
+    model = headrace.compile_regions(plain, backend=backend, dynamic=False)
     for rows in (3, 3, 2, 3):
-        assert_agrees(model(X[:rows]), Stack(depth=2)(X[:rows]))
-    assert limits == [32, 8, 8, 8, 32, 8, 8, 8]
+        assert_agrees(model(X[:rows]), plain(X[:rows]))
+    assert bool(headrace.compile_report(model)[0].breaks) == has_breaks
+    assert (set(compiling), set(running), len(running)) == ({32}, {8}, 4 * len(compiling))
     with torch.compiler.set_stance("force_eager"):
-        assert_agrees(model(X), Stack(depth=2)(X))
+        assert_agrees(model(X), plain(X))
     with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(RuntimeError, match="Detected recompile"):
         model(X[:1])
-    assert len(limits) == 8
+    assert len(running) == 4 * len(compiling)
+    with torch.compiler.set_stance(force_backend=lambda graph, inputs: backend(graph, inputs)):
+        assert_agrees(model(X[:1]), plain(X[:1]))
+    assert set(compiling) == {32}
+
+
+def test_the_option_that_disables_compiling_runs_eagerly():
+    model = headrace.compile_regions(Stack(), disable=True)
+    assert_agrees(model(X), Stack()(X))
+    assert headrace.compile_report(model)[0].graphs == 0
 
 
 def test_hidden_states_are_still_collected():

@@ -7,7 +7,7 @@ import subprocess
 import types
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -68,7 +68,7 @@ def skip_processor_trial() -> None:
 
 @contextlib.contextmanager
 def _settings() -> Iterator[None]:
-    """For the time of a call that may compile, on top of the user's own settings."""
+    """For the time of compiling, on top of the user's own settings."""
     dynamo: Any = torch._dynamo.config
     compiler: Any = torch.compiler.config
     limit = _MOST_GRAPHS if dynamo.recompile_limit == 8 else dynamo.recompile_limit
@@ -80,6 +80,15 @@ def _settings() -> Iterator[None]:
         compiler.patch(dynamic_sources=sources, cache_key_tag=tag),
     ):
         yield
+
+
+def _compile(function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+    """`torch.compile`, with `_settings` around Dynamo's callback. That is called only for a frame with no graph."""
+    context = getattr(torch.compile(torch.nn.Identity(), **options), "dynamo_ctx", None)
+    if context is None:  # Compiling is disabled.
+        return function
+    context.callback = _settings()(context.callback)
+    return context(function)  # type: ignore[no-any-return]
 
 
 def _is_plain_call() -> bool:
@@ -104,7 +113,7 @@ class Graphs:
         code = _call.__code__.replace(co_name=name, co_qualname=name)
         names = {"__name__": __name__, "__builtins__": __builtins__, "is_dynamo_compiling": is_dynamo_compiling}
         self._function = types.FunctionType(code, names)
-        self._compiled = torch.compile(self._function, **options)
+        self._compiled = _compile(self._function, options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -148,7 +157,8 @@ class Graphs:
         graphs, frames = counters["stats"]["unique_graphs"], counters["frames"]["total"]
         breaks, refusals = counters["graph_break"].copy(), counters["unimplemented"].copy()
         try:
-            with _settings():
+            # Some stances put a callback of their own in the place of ours.
+            with contextlib.nullcontext() if _is_plain_call() else _settings():
                 return self._compiled(module, args, kwargs, None)
         finally:
             self.count += max(0, counters["stats"]["unique_graphs"] - graphs)
