@@ -1,8 +1,10 @@
 """Streaming to an accelerator. test_devices.py runs this on stand-in devices, and `make test-gpu` on a real one."""
 
 import copy
+import gc
 import os
 import warnings
+import weakref
 
 import peft
 import pytest
@@ -103,6 +105,20 @@ def test_models_share_a_budget_on_the_device_and_it_goes_to_the_one_in_use():
             assert_agrees(model(X.to(DEVICE)).cpu(), plain(X))
         assert headrace.stats(shared).bytes_copied == before
     assert 0 < headrace.stats(shared).peak_bytes <= headrace.stats(models[1]).budget_bytes == 400_000
+
+
+def test_a_budgets_device_memory_is_freed_with_its_last_model():
+    shared = headrace.Budget("400KB")
+    models = [headrace.stream(mlp(), budget=shared) for _ in range(2)]
+    for model in models:
+        model(X.to(DEVICE))
+    block = weakref.ref(models[0][0][0].weight._cell.pipeline._memory._memory)
+    del model
+    for is_left in (True, False):
+        models.pop()
+        gc.collect()
+        assert (block() is not None) == is_left
+    assert_agrees(headrace.stream(mlp(), budget=shared)(X.to(DEVICE)).cpu(), mlp()(X))
 
 
 def test_backward_edits_and_saving(tmp_path):
