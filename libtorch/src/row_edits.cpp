@@ -1,6 +1,6 @@
 #include "row_edits.h"
 
-#include <ATen/ops/_unique.h>
+#include <ATen/ops/tensor.h>
 
 #include "cell.h"
 #include "convert.h"
@@ -37,37 +37,36 @@ at::Tensor edit_rows(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> a
   const at::Tensor& table = arguments[0].toTensor();
   Cell* const cell = cell_of(table);
   if (cell == nullptr || !is_large(table) || !is_whole(table)) return {};
-  // The copy is outside the budget, so it may be no larger than a tile, or than what the caller holds already.
-  std::uint64_t most_bytes = internal::tile_bytes(cell->store()->stats().budget_bytes);
+  std::int64_t largest = 0;
   int uses = 0;  // Each of the table and its numbers is replaced below, so neither may stand anywhere else.
   for_each_tensor(op.schema(), arguments, [&](const at::Tensor& each, bool) {
     uses += cell_of(each) == cell || each.is_same(chosen.numbers) ? 1 : 0;
-    if (cell_of(each) == nullptr) most_bytes = std::max<std::uint64_t>(most_bytes, each.numel() * table.itemsize());
+    if (cell_of(each) == nullptr) largest = std::max(largest, each.numel());
   });
-  const std::int64_t count = table.size(0);
   at::Tensor numbers = values_of(chosen.numbers);
   const bool is_mask = op.schema().name() == "aten::index_put_" && numbers.scalar_type() == at::kBool;
-  if (is_mask && numbers.sizes().equals({count})) numbers = numbers.nonzero().squeeze(1);
-  if (uses != 2 || (numbers.scalar_type() != at::kLong && numbers.scalar_type() != at::kInt) || numbers.numel() == 0 ||
-      numbers.min().item<std::int64_t>() < (chosen.wraps ? -count : 0) || numbers.max().item<std::int64_t>() >= count) {
-    return {};
-  }
-  const auto distinct = at::_unique(numbers.to(at::kLong).remainder(count), true, true);
-  const at::Tensor& rows = std::get<0>(distinct);
-  if (rows.numel() * (table.numel() / count) * table.itemsize() > most_bytes) return {};
+  if (is_mask && numbers.sizes().equals({table.size(0)})) numbers = numbers.nonzero().squeeze(1);
+  if (uses != 2 || (numbers.scalar_type() != at::kLong && numbers.scalar_type() != at::kInt)) return {};
+  const at::Tensor flat = numbers.to(at::kLong).contiguous();
+  const auto tile =
+      static_cast<std::int64_t>(internal::tile_bytes(cell->store()->stats().budget_bytes) / table.itemsize());
+  const auto distinct = internal::choose_rows(
+      table.sizes().vec(), {flat.const_data_ptr<std::int64_t>(), static_cast<std::size_t>(flat.numel())}, chosen.wraps,
+      tile, largest);
+  if (!distinct) return {};
+  const at::Tensor places = at::tensor(distinct->places, at::kLong).view(numbers.sizes()).to(numbers.scalar_type());
 
   internal::Cell& editable = cell->editable();
   const internal::EditLock lock({editable.id()}, execution());
   const internal::Cell::Version version = editable.version();
-  const at::Tensor values = fused::rows(table, rows);
+  const at::Tensor values = fused::rows(table, at::tensor(distinct->rows, at::kLong));
   torch::jit::Stack own = arguments.vec();
-  replace_tensors(own, [&](const at::Tensor& each) {
-    if (each.is_same(chosen.numbers)) return std::get<1>(distinct).to(numbers.scalar_type());
+  replace_tensors(own, [&](const at::Tensor& each) -> at::Tensor {
+    if (each.is_same(chosen.numbers)) return places;
     return each.is_same(table) ? values : values_of(each);
   });
   op.callBoxed(own);
-  editable.write_entries({rows.const_data_ptr<std::int64_t>(), static_cast<std::size_t>(rows.numel())},
-                         bytes_of(values), engine_dtype(values.scalar_type()), version, execution());
+  editable.write_entries(distinct->rows, bytes_of(values), engine_dtype(values.scalar_type()), version, execution());
   return table;
 }
 

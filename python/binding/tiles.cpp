@@ -1,6 +1,7 @@
 // internal/tiles.h.
 #include "headrace/internal/tiles.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -23,6 +24,16 @@ void bind_tiles(nb::module_& module) {
       "sizes"_a, "strides"_a, "most_values"_a);
   module.def("may_repeat_values", &internal::may_repeat_values, "view"_a);
   module.def("boxes_within", &internal::boxes_within, "view"_a, "first"_a, "end"_a);
+  nb::class_<internal::ChosenRows>(module, "ChosenRows")
+      .def_ro("rows", &internal::ChosenRows::rows)
+      .def_ro("places", &internal::ChosenRows::places);
+  module.def(
+      "choose_rows",
+      [](const Shape& table, const std::vector<std::int64_t>& numbers, bool wraps, std::int64_t tile_values,
+         std::int64_t largest_operand_values) {
+        return internal::choose_rows(table, numbers, wraps, tile_values, largest_operand_values);
+      },
+      "table"_a, "numbers"_a, "wraps"_a, "tile_values"_a, "largest_operand_values"_a);
   module.def(
       "describe_needs",
       [](std::string_view operator_name, const std::vector<internal::Need>& needs) {

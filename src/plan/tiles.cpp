@@ -112,6 +112,25 @@ std::vector<Box> boxes_within(const View& view, std::int64_t first, std::int64_t
   return found;
 }
 
+std::optional<ChosenRows> choose_rows(const Shape& table, std::span<const std::int64_t> numbers, bool wraps,
+                                      std::int64_t tile_values, std::int64_t largest_operand_values) {
+  if (table.empty() || numbers.empty()) return std::nullopt;
+  const std::int64_t count = table.front();
+  ChosenRows chosen;
+  for (const std::int64_t number : numbers) {
+    if (number < (wraps ? -count : 0) || number >= count) return std::nullopt;
+    chosen.places.push_back(number < 0 ? number + count : number);
+  }
+  std::vector<std::int64_t>& rows = chosen.rows = chosen.places;
+  std::ranges::sort(rows);
+  rows.erase(std::unique(rows.begin(), rows.end()), rows.end());
+  if (std::ssize(rows) * (element_count(table) / count) > std::max(tile_values, largest_operand_values)) {
+    return std::nullopt;
+  }
+  for (std::int64_t& place : chosen.places) place = std::ranges::lower_bound(rows, place) - rows.begin();
+  return chosen;
+}
+
 std::string describe_needs(std::string_view operator_name, std::span<const Need> needs) {
   std::string list;
   for (std::size_t i = 0; i < needs.size(); ++i) {

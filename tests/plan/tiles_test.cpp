@@ -91,6 +91,18 @@ TEST_F(Tiles, SlicesAndTransposesRepeatNothing) {
   EXPECT_EQ(boxes_within({{10, 7}, {1, 10}}, 20, 50), (std::vector<Box>{{{0, 10}, {2, 5}}}));
 }
 
+TEST_F(Tiles, RowsAreChosenOnceAndOnlyIfTheirCopyIsSmall) {
+  const std::vector<std::int64_t> numbers{7, -1, 2, 9, 7};
+  const ChosenRows chosen = choose_rows({10, 2, 3}, numbers, true, 18, 0).value_or(ChosenRows());
+  EXPECT_EQ(chosen.rows, (std::vector<std::int64_t>{2, 7, 9}));
+  EXPECT_EQ(chosen.places, (std::vector<std::int64_t>{1, 2, 0, 2, 1}));
+  EXPECT_TRUE(choose_rows({10, 2, 3}, numbers, true, 1, 18));
+  EXPECT_FALSE(choose_rows({10, 2, 3}, numbers, true, 17, 17));
+  EXPECT_FALSE(choose_rows({10, 2, 3}, numbers, false, 99, 0));
+  EXPECT_FALSE(choose_rows({9, 2, 3}, numbers, true, 99, 0));
+  EXPECT_FALSE(choose_rows({10, 2, 3}, {}, true, 99, 0));
+}
+
 TEST_F(Tiles, NeedsAreListedWithTheirSizes) {
   const std::vector<Need> needs{{"a", 2000}, {"b\n", 3'000'000}, {"c", 5000}};
   EXPECT_EQ(describe_needs("aten::sort", needs),

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -31,6 +32,18 @@ bool may_repeat_values(const View& view);
 
 // The boxes of a view that together show its values from `first` up to `end` of the weight, and no others.
 std::vector<Box> boxes_within(const View& view, std::int64_t first, std::int64_t end);
+
+// The entries of a table's first dimension that an edit chooses by their numbers.
+struct ChosenRows {
+  std::vector<std::int64_t> rows;    // Each once, in increasing order.
+  std::vector<std::int64_t> places;  // For each number, where its row is in `rows`.
+};
+
+// The edit works on a copy of those rows. That is outside the budget, so it may have no more values than a tile, or
+// than the largest ordinary tensor among the operands. Negative numbers count from the end if `wraps`. There is no
+// result if the copy would be larger, if there is no number, or if one is out of range.
+std::optional<ChosenRows> choose_rows(const Shape& table, std::span<const std::int64_t> numbers, bool wraps,
+                                      std::int64_t tile_values, std::int64_t largest_operand_values);
 
 // A weight's name, and the bytes of it that an operator asked for.
 using Need = std::pair<std::string, std::uint64_t>;

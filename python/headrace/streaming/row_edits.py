@@ -4,12 +4,12 @@ The operator runs on a copy of those rows alone, which is then written back.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from headrace._native import engine
 from headrace.streaming.cells import with_edit_lock
 from headrace.streaming.leases import call_with, handles_in
 from headrace.streaming.tiles import is_strided, tensors_in, tile_values, values_of
@@ -30,23 +30,21 @@ def _edit_rows(
     tile = tile_values([table])
     if tile is None or table._cell.source or not table._is_whole():
         return None
-    operands, count = list(tensors_in(arguments(numbers))), table._sizes[0]
+    operands = list(tensors_in(arguments(numbers)))
     if not all(map(is_strided, operands)) or any(each._cell is table._cell for each in handles_in(operands)):
         return None
-    numbers = values_of(numbers)
-    if numbers.dtype not in _NUMBERS or not numbers.numel():
+    if numbers.dtype not in _NUMBERS:
         return None
-    if numbers.min() < (-count if wraps else 0) or numbers.max() >= count:
+    largest = max((each.numel() for each in operands if not isinstance(each, CellView)), default=0)
+    chosen = engine.choose_rows(table._sizes, values_of(numbers).flatten().tolist(), wraps, tile, largest)
+    if chosen is None:
         return None
-    rows, places = (numbers % count).unique(return_inverse=True)
-    # The copy is outside the budget, so it may be no larger than a tile, or than what the caller holds already.
-    largest = max([tile, *(each.numel() for each in operands if not isinstance(each, CellView))])
-    if len(rows) * math.prod(table._sizes[1:]) > largest:
-        return None
+    rows = torch.tensor(chosen.rows, device="cpu")
+    places = torch.tensor(chosen.places, dtype=numbers.dtype, device=numbers.device).view(numbers.shape)
 
     def edit() -> None:
         version, values = table._cell.native.version, table._cell.gather(rows, table._dtype)
-        call_with(func, (values, *arguments(places.to(numbers.dtype))), options, values_of)
+        call_with(func, (values, *arguments(places)), options, values_of)
         table._cell.write_entries(rows, values, version)
 
     with_edit_lock([table._cell], edit)
