@@ -29,7 +29,10 @@ Cell::Cell(const Contents& contents, at::ScalarType dtype)
       shape_(contents.shape),
       store_(contents.store),
       shard_(contents.shard) {
-  if (contents.weight) own_ = internal::Cell::create(*store_, contents.weight->layout(), {contents.weight});
+  if (contents.weight) {
+    own_ =
+        std::make_shared<internal::Cell>(*store_, contents.weight->layout(), internal::Cell::Contents{contents.weight});
+  }
   release_data_and_set_meta_custom_data_ptr_error_msg_(
       c10::str("The streamed weight ", in_quotes(name()),
                " has no address. Use .clone() for a copy that has one, or headrace's save to write the model."));

@@ -19,7 +19,7 @@ void bind_cell(nb::module_& module) {
       .def_static(
           "create",
           [](const WeightStore& store, const WeightLayout& layout, const std::optional<Weight>& weight,
-             bool lost_scales) { return Cell::create(store, layout, {weight, lost_scales}); },
+             bool lost_scales) { return std::make_shared<Cell>(store, layout, Cell::Contents{weight, lost_scales}); },
           "store"_a, "layout"_a, "weight"_a.none(), "lost_scales"_a = false)
       .def_prop_ro("id", &Cell::id)
       .def_prop_ro("shape", &Cell::shape)

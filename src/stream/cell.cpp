@@ -47,10 +47,6 @@ void check_range(const WeightLayout& layout, std::int64_t first, std::int64_t en
 Cell::Cell(WeightStore store, const WeightLayout& layout, Contents contents)
     : store_(std::move(store)), layout_(layout), contents_(std::move(contents)), id_(new_id()) {}
 
-std::shared_ptr<Cell> Cell::create(WeightStore store, const WeightLayout& layout, Contents contents) {
-  return std::make_shared<Cell>(std::move(store), layout, std::move(contents));
-}
-
 Cell::Contents Cell::contents() const {
   const std::lock_guard lock(contents_mutex());
   return contents_;
@@ -68,13 +64,13 @@ Weight Cell::weight() const {
                   in_quotes(layout_.name)));
 }
 
-std::shared_ptr<Cell> Cell::fork() const { return create(store_, layout_, contents()); }
+std::shared_ptr<Cell> Cell::fork() const { return std::make_shared<Cell>(store_, layout_, contents()); }
 
 std::shared_ptr<Cell> Cell::successor(const Shape& shape, std::span<const std::byte> values, DType dtype,
                                       const Execution& execution) const {
   WeightLayout layout = layout_;
   layout.shape = shape;
-  std::shared_ptr<Cell> cell = create(store_, layout, contents());
+  auto cell = std::make_shared<Cell>(store_, layout, contents());
   cell->commit(cell->holding(values, dtype, execution));
   return cell;
 }
@@ -95,27 +91,22 @@ bool Cell::multiply(const ConstActivations& x, const View& view, const Bias& bia
 void Cell::edit(std::int64_t first, std::int64_t end, DType dtype, const WeightStore::Edit& change,
                 const Execution& execution) {
   check_range(layout_, first, end);
-  const EditLock lock({id_}, execution);
-  const Version before = version();
-  Weight edited = store_.add_edited(edited_layout(dtype), weight(), first, end, change, execution);
-  check_version(before);
-  commit(std::move(edited));
+  update(std::nullopt, execution,
+         [&] { return store_.add_edited(edited_layout(dtype), weight(), first, end, change, execution); });
 }
 
 void Cell::write(std::int64_t first, std::span<const std::byte> values, DType dtype, std::optional<Version> made_from,
                  const Execution& execution) {
   const std::int64_t end = first + count_of(values, dtype);
   check_range(layout_, first, end);
-  const EditLock lock({id_}, execution);
-  const Version before = made_from.value_or(version());
   const auto copy = [&](std::int64_t at, std::span<std::byte> part) {
     std::ranges::copy(values.subspan((at - first) * element_bytes(dtype), part.size()), part.begin());
   };
-  Weight written = end - first == element_count(layout_.shape)
-                       ? holding(values, dtype, execution)
-                       : store_.add_edited(edited_layout(dtype), weight(), first, end, copy, execution);
-  check_version(before);
-  commit(std::move(written));
+  update(made_from, execution, [&] {
+    return end - first == element_count(layout_.shape)
+               ? holding(values, dtype, execution)
+               : store_.add_edited(edited_layout(dtype), weight(), first, end, copy, execution);
+  });
 }
 
 void Cell::write_entries(std::span<const std::int64_t> entries, std::span<const std::byte> values, DType dtype,
@@ -135,12 +126,10 @@ void Cell::write_entries(std::span<const std::int64_t> entries, std::span<const 
     const std::int64_t place = std::ranges::lower_bound(entries, at / length) - entries.begin();
     std::ranges::copy(values.subspan((place * length + at % length) * element_bytes(dtype), part.size()), part.begin());
   };
-  const EditLock lock({id_}, execution);
-  const Version before = made_from.value_or(version());
-  Weight written =
-      detail::add_edited(detail::StoreAccess::state(store_), edited_layout(dtype), weight(), ranges, copy, execution);
-  check_version(before);
-  commit(std::move(written));
+  update(made_from, execution, [&] {
+    return detail::add_edited(detail::StoreAccess::state(store_), edited_layout(dtype), weight(), ranges, copy,
+                              execution);
+  });
 }
 
 void Cell::replace(std::optional<Weight> weight, const Execution& execution) {
@@ -178,6 +167,14 @@ Weight Cell::holding(std::span<const std::byte> values, DType dtype, const Execu
     std::ranges::copy(values.subspan(first_row * row_bytes, rows.size()), rows.begin());
     if (first_row > 0 && execution.check_interrupt) execution.check_interrupt();
   });
+}
+
+void Cell::update(std::optional<Version> made_from, const Execution& execution, const std::function<Weight()>& make) {
+  const EditLock lock({id_}, execution);
+  const Version before = made_from.value_or(version());
+  Weight made = make();
+  check_version(before);
+  commit(std::move(made));
 }
 
 // The old weight leaves in the parameter, after the mutex is free.

@@ -35,7 +35,7 @@ std::vector<float> values_of(const Cell& cell) {
 class Cells : public ::testing::Test {
  protected:
   std::shared_ptr<Cell> cell_of(const TestWeight& source) {
-    return Cell::create(store, source.weight.layout(), {source.weight});
+    return std::make_shared<Cell>(store, source.weight.layout(), Cell::Contents{source.weight});
   }
   std::shared_ptr<Cell> zeros() {
     const std::vector<float> values(kSide * kSide);

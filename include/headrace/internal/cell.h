@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -39,8 +40,6 @@ class Cell {
   };
 
   // Edits keep the name, shape and use of `layout`, and go to `store`.
-  static std::shared_ptr<Cell> create(WeightStore store, const WeightLayout& layout, Contents contents);
-
   Cell(WeightStore store, const WeightLayout& layout, Contents contents);
   Cell(const Cell&) = delete;
   Cell& operator=(const Cell&) = delete;
@@ -84,6 +83,8 @@ class Cell {
  private:
   WeightLayout edited_layout(DType dtype) const;
   Weight holding(std::span<const std::byte> values, DType dtype, const Execution& execution);
+  // Commits what `make` returns, under the cell's EditLock, unless the weight is no longer the one it was made from.
+  void update(std::optional<Version> made_from, const Execution& execution, const std::function<Weight()>& make);
   void commit(std::optional<Weight> weight);
 
   WeightStore store_;
