@@ -4,6 +4,8 @@ import copy
 import importlib
 import os
 import pickle
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -357,8 +359,7 @@ def test_breaks_and_the_limit_on_graphs_are_reported():
 
 
 PROGRAM = """
-import sys, warnings, torch, headrace
-headrace._version.__version__ += sys.argv[1]
+import warnings, torch, headrace
 plain = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))
 expected = plain(torch.ones(2, 8))
 with warnings.catch_warnings(record=True) as caught, torch.no_grad():
@@ -372,14 +373,18 @@ print(report.graphs, hits > 0, [str(each.message) for each in caught if "compil"
 
 
 def test_without_a_compiler_there_is_one_warning():
-    output = run_python(PROGRAM, "", env=os.environ | {"CXX": "/nowhere/c++"})
+    output = run_python(PROGRAM, env=os.environ | {"CXX": "/nowhere/c++"})
     assert output.startswith("0 False")
     assert output.count("there is no C++ compiler") == 1
 
 
-def test_compiled_code_is_reused_only_by_the_same_version(tmp_path):
-    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-    outputs = [run_python(PROGRAM, suffix, env=environment) for suffix in ("", "", ".post1")]
+def test_compiled_code_is_reused_only_by_the_same_source(tmp_path):
+    package = shutil.copytree(Path(headrace.__file__).parent, tmp_path / "headrace")
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": str(tmp_path)}
+    outputs = [run_python(PROGRAM, env=environment) for _ in range(2)]
+    with (package / "streaming" / "traced.py").open("a") as source:
+        source.write("# A later commit of the same version.\n")
+    outputs.append(run_python(PROGRAM, env=environment))
     assert outputs == ["1 False []\n", "1 True []\n", "1 False []\n"]
 
 
