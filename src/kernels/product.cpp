@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <chrono>
 
 #include "headrace/error.h"
 #include "headrace/internal/codec.h"
@@ -10,6 +11,7 @@
 #include "kernels/simd.h"
 #include "kernels/split.h"
 #include "kernels/stored_matrix.h"
+#include "kernels/trial.h"
 
 namespace headrace {
 namespace {
@@ -60,9 +62,39 @@ void add_outputs_of_columns(const ConstMatrix& x, std::span<const EncodedRows> p
   }
 }
 
+// Each output belongs to one thread, so no sum's order depends on their number.
+void divide_outputs(const ConstMatrix& x, const StoredMatrix& weight, Orientation orientation, const Matrix& y,
+                    int threads) {
+  const bool out_in = orientation == Orientation::kOutIn;
+  const std::int64_t cost = x.rows * weight.rows * weight.columns;
+  split_over_threads(y.columns, out_in ? kOutInStep : kInOutStep, cost, threads,
+                     [&](std::int64_t begin, std::int64_t end) {
+                       const Matrix outputs{y.data + begin, y.rows, end - begin, y.row_stride};
+                       if (out_in) {
+                         simd::add_dot_products(x, block_of(weight, begin, end - begin, 0, weight.columns), outputs);
+                       } else {
+                         simd::add_weighted_rows(x, block_of(weight, 0, weight.rows, begin, end - begin), outputs);
+                       }
+                     });
+}
+
+// A relay passes its sums from core to core, at a cost that depends on the processor and on where its threads run at
+// the moment. Both ways give the same bits.
+void relay_if_faster(const ConstMatrix& x, const StoredMatrix& weight, const Matrix& y, int threads) {
+  thread_local Trial trial;
+  const auto start = std::chrono::steady_clock::now();
+  if (trial.takes_second_way()) {
+    multiply_in_relay(x, weight, y, threads);
+  } else {
+    divide_outputs(x, weight, Orientation::kInOut, y, threads);
+  }
+  const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+  trial.note(static_cast<double>(weight.rows * weight.columns * element_bytes(weight.dtype)), time.count());
+}
+
 bool is_for_relay(std::int64_t x_rows, const EncodedRows& part, int threads) {
   const std::optional<StoredMatrix> matrix = float_matrix(part);
-  return matrix && prefers_relay(x_rows, *matrix, threads);
+  return matrix && suits_relay(x_rows, *matrix, threads);
 }
 
 // For a weight whose outputs are its columns. Each part has a parallel region of its own, as a relay needs.
@@ -84,20 +116,11 @@ void add_part_by_part(const ConstMatrix& x, std::span<const EncodedRows> parts, 
 void multiply_add(const ConstMatrix& x, const StoredMatrix& weight, Orientation orientation, const Matrix& y,
                   int threads) {
   check_product(x, weight, orientation, y);
-  const std::int64_t cost = x.rows * weight.rows * weight.columns;
-  if (cost == 0) return;
-  const bool out_in = orientation == Orientation::kOutIn;
-  if (!out_in && prefers_relay(x.rows, weight, threads)) return multiply_in_relay(x, weight, y, threads);
-  // Each output belongs to one thread, so no sum's order depends on their number.
-  const std::int64_t step = out_in ? kOutInStep : kInOutStep;
-  split_over_threads(y.columns, step, cost, threads, [&](std::int64_t begin, std::int64_t end) {
-    const Matrix outputs{y.data + begin, y.rows, end - begin, y.row_stride};
-    if (out_in) {
-      simd::add_dot_products(x, block_of(weight, begin, end - begin, 0, weight.columns), outputs);
-    } else {
-      simd::add_weighted_rows(x, block_of(weight, 0, weight.rows, begin, end - begin), outputs);
-    }
-  });
+  if (x.rows * weight.rows * weight.columns == 0) return;
+  if (orientation == Orientation::kInOut && suits_relay(x.rows, weight, threads)) {
+    return relay_if_faster(x, weight, y, threads);
+  }
+  divide_outputs(x, weight, orientation, y, threads);
 }
 
 void multiply_add(const ConstMatrix& x, std::span<const EncodedRows> parts, Orientation orientation, const Matrix& y,

@@ -101,7 +101,7 @@ class Relay {
 
 }  // namespace
 
-bool prefers_relay(std::int64_t x_rows, const StoredMatrix& weight, int threads) {
+bool suits_relay(std::int64_t x_rows, const StoredMatrix& weight, int threads) {
   const std::int64_t row_bytes = weight.columns * element_bytes(weight.dtype);
   return x_rows == 1 && threads > 1 && threads <= kMostThreads && weight.row_stride == weight.columns &&
          row_bytes <= kLongestRowBytes && weight.rows * row_bytes >= kFewestBytes && simd::outruns_memory(weight.dtype);

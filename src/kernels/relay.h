@@ -12,8 +12,8 @@
 
 namespace headrace {
 
-// Whether a relay is faster than dividing the columns. It looks at no values.
-bool prefers_relay(std::int64_t x_rows, const StoredMatrix& weight, int threads);
+// Whether a relay can be faster than dividing the columns. It looks at no values.
+bool suits_relay(std::int64_t x_rows, const StoredMatrix& weight, int threads);
 
 // multiply_add for kInOut, where `x` has one row and the weight has neither scales nor gaps between its rows.
 void multiply_in_relay(const ConstMatrix& x, const StoredMatrix& weight, const Matrix& y, int threads);
