@@ -54,14 +54,14 @@ at::Tensor edit_rows(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> a
       table.sizes().vec(), {flat.const_data_ptr<std::int64_t>(), static_cast<std::size_t>(flat.numel())}, chosen.wraps,
       tile, largest);
   if (!distinct) return {};
-  const at::Tensor places = at::tensor(distinct->places, at::kLong).view(numbers.sizes()).to(numbers.scalar_type());
+  at::Tensor places = at::tensor(distinct->places, at::kLong).view(numbers.sizes()).to(numbers.scalar_type());
 
   internal::Cell& editable = cell->editable();
   const internal::EditLock lock({editable.id()}, execution());
   const internal::Cell::Version version = editable.version();
   const at::Tensor values = fused::rows(table, at::tensor(distinct->rows, at::kLong));
   torch::jit::Stack own = arguments.vec();
-  replace_tensors(own, [&](const at::Tensor& each) -> at::Tensor {
+  replace_tensors(own, [&](const at::Tensor& each) {
     if (each.is_same(chosen.numbers)) return places;
     return each.is_same(table) ? values : values_of(each);
   });

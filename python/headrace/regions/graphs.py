@@ -2,14 +2,12 @@
 
 import contextlib
 import functools
-import hashlib
 import platform
 import subprocess
 import types
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -21,6 +19,7 @@ from torch._dynamo.utils import counters
 from torch.compiler import is_dynamo_compiling
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
+from headrace._source_digest import source_digest
 from headrace.regions.caches import LAYER_INDEX_SOURCES, CacheView, is_cache
 from headrace.streaming.loans import EndingLoans, lenders_in
 
@@ -67,13 +66,6 @@ def skip_processor_trial() -> None:
             cpu_vec_isa.pick_vec_isa()
 
 
-@functools.cache
-def _source_digest() -> str:
-    """Inductor's cache cannot see the code that turns a handle's operators into a graph, so its key needs this."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-
-
 @contextlib.contextmanager
 def _settings() -> Iterator[None]:
     """For the time of compiling, on top of the user's own settings."""
@@ -81,7 +73,7 @@ def _settings() -> Iterator[None]:
     compiler: Any = torch.compiler.config
     limit = _MOST_GRAPHS if dynamo.recompile_limit == 8 else dynamo.recompile_limit
     sources = ",".join(filter(None, (compiler.dynamic_sources, LAYER_INDEX_SOURCES)))
-    tag = f"{compiler.cache_key_tag} headrace {_source_digest()}"
+    tag = f"{compiler.cache_key_tag} headrace {source_digest()}"
     # Blocks share graphs, so without guards on hooks one block's hook would run for all of them or for none.
     with (
         dynamo.patch(allow_unspec_int_on_nn_module=True, skip_nnmodule_hook_guards=False, recompile_limit=limit),

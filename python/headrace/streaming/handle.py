@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from headrace import _version
 from headrace._native import keep_from_dynamo
+from headrace._source_digest import source_digest
 from headrace.errors import ArgumentError
 from headrace.streaming import spawning
 from headrace.streaming.assignment import own_copies, watch_assignments
@@ -89,8 +89,7 @@ class Handle(CellView):
     __tensor_unflatten__ = _ForTheCompiler()
 
     def _stable_hash_for_caching(self) -> str:
-        """The compiler's cache knows nothing of the code that dispatches, so the version stands for it."""
-        return repr((_version.__version__, self._sizes, self._strides, self.requires_grad, self.__tensor_flatten__()))
+        return repr((source_digest(), self._sizes, self._strides, self.requires_grad, self.__tensor_flatten__()))
 
     @property
     def data(self) -> torch.Tensor:
