@@ -6,7 +6,7 @@ CCACHE = $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 CONFIGURE = $(BIN)/cmake -G Ninja --log-level=WARNING $(CCACHE)
 JOBS ?= $(shell nproc)
 
-.PHONY: build package demo test test-all test-architectures test-torch test-gpu test-sanitizers fuzz record-release lint format bench bench-gpu setup clean
+.PHONY: build build-offline offline package demo test test-all test-architectures test-torch test-gpu test-sanitizers fuzz record-release lint format bench bench-gpu setup clean
 
 build: setup
 	@test -f build/dev/build.ninja || $(CONFIGURE) -S . -B build/dev -DPython_EXECUTABLE=$(BIN)/python \
@@ -54,9 +54,32 @@ test-torch: GROUPS = test
 test-torch: setup
 	scripts/test-torch.sh $(TORCH)
 
+offline: setup
+	scripts/gather-offline.sh $(HOST_PYTHON)
+
+# With offline/, the GPU checks install nothing. They use the host's own Python packages, and what was gathered there.
+ifeq ($(wildcard offline/wheels),)
+GPU_BIN := $(BIN)
 test-gpu bench-gpu: GROUPS = test
-test-gpu: build
-	HEADRACE_TEST_DEVICE=real $(BIN)/python -m pytest -q tests/python/on_device.py \
+test-gpu bench-gpu: build
+else
+GPU_BIN := $(CURDIR)/build/offline/venv/bin
+test-gpu bench-gpu: build-offline
+endif
+
+PYTHON ?= python3
+build-offline:
+	@test -f build/offline/build.ninja || { $(PYTHON) scripts/setup-offline.py build/offline/venv && \
+		cmake -G Ninja --log-level=WARNING $(CCACHE) -S . -B build/offline -DHEADRACE_PYTHON=ON \
+		-DPython_EXECUTABLE=$(GPU_BIN)/python \
+		-DCMAKE_PREFIX_PATH="$(CURDIR)/offline/usr;$(CURDIR)/offline/usr/lib/x86_64-linux-gnu/cmake"; }
+	cmake --build build/offline -j $(JOBS) --target headrace_program _engine
+	@install -C build/offline/cli/headrace $(GPU_BIN)/headrace
+
+# DEVICE=toy rehearses both on the stand-in device.
+DEVICE ?= real
+test-gpu:
+	HEADRACE_TEST_DEVICE=$(DEVICE) $(GPU_BIN)/python -m pytest -q tests/python/on_device.py \
 		tests/python/test_devices.py::test_training_on_real_devices
 
 # OpenMP's runtime is not built for the thread sanitizer, and gives false reports.
@@ -99,8 +122,8 @@ bench: GROUPS = test bench
 bench: package
 	$(BIN)/python -m benchmarks $(SUITES)
 
-bench-gpu: build
-	$(BIN)/python -m benchmarks gpu
+bench-gpu:
+	HEADRACE_TEST_DEVICE=$(DEVICE) $(GPU_BIN)/python -m benchmarks gpu
 
 clean:
 	rm -rf build python/headrace/_engine.*
