@@ -34,7 +34,9 @@ def assert_within_both_budgets(model, budget, host_budget):
     assert min(stats.peak_bytes, stats.host_peak_bytes) > 0
 
 
-def test_pinning_that_fails_is_said_once(tmp_path):
+def test_pinning_that_fails_is_said_once(monkeypatch):
+    if devices:
+        monkeypatch.setattr(devices.pinning, "is_failing", True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
@@ -195,15 +197,13 @@ def test_compiled_regions(tmp_path):
 
 
 def test_the_devices_allocator_agrees_with_the_budget(tmp_path):
-    if devices:
-        pytest.skip("stand-in devices have no allocator")
     x = X.repeat(1, 16).to(DEVICE)
     x @ x.T  # The BLAS takes its workspace.
     torch.accelerator.reset_peak_memory_stats()
     before = torch.accelerator.memory_allocated()
     plain, model = streamed_twin(lambda: mlp(2048, 16), tmp_path, budget="64MB")
     with torch.no_grad():
-        results = [model(x) for _ in range(20)]
+        results = [model(x) for _ in range(3 if devices else 20)]
     assert torch.accelerator.max_memory_allocated() - before < 64e6 + 8e6
     for result in results:
         assert_agrees(result.cpu(), plain(x.cpu()), 2e-3)

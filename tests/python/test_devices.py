@@ -13,7 +13,7 @@ HERE = Path(__file__).parent
 
 
 def test_streaming_to_stand_in_devices():
-    assert "2 skipped" in run_tests("on_device.py", env=os.environ | {"HEADRACE_TEST_DEVICE": "toy"})
+    assert "1 skipped" in run_tests("on_device.py", env=os.environ | {"HEADRACE_TEST_DEVICE": "toy"})
 
 
 def train_on(kind, ranks, folder):

@@ -1,0 +1,1 @@
+"""The parts of the stand-in accelerator. Tests import `support.devices`, which puts them in place."""
