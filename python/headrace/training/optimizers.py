@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import torch
 from torch.optim.adam import adam
+from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
 from headrace._native import engine
 from headrace.errors import ArgumentError, describe
@@ -60,6 +61,13 @@ class ShardedAdam(torch.optim.Optimizer):
                 state["step"] += 1
 
 
+def _can_fuse(tensors: list[torch.Tensor]) -> bool:
+    """PyTorch's default on a device takes the roots of all the second moments at once, in memory of their own."""
+    device = tensors[0].device
+    has_kernel = device.type != "cpu" and device.type in _get_fused_kernels_supported_devices()
+    return has_kernel and all(t.device == device and t.is_floating_point() and t.is_contiguous() for t in tensors)
+
+
 def step_with_torch(
     group: dict[str, Any],
     weights: list[torch.Tensor],
@@ -69,14 +77,18 @@ def step_with_torch(
     """The update of the engine's Adam, by PyTorch's kernels. The caller then counts the step in each state."""
     settings = _adam_settings(group)
     # PyTorch counts on from these. After very many steps there is no bias left to correct.
-    steps = [torch.tensor(float(s["step"]) if settings.bias_correction else 1e30, device="cpu") for s in states]
+    counts = [float(state["step"]) if settings.bias_correction else 1e30 for state in states]
+    first_moments, second_moments = ([state[key] for state in states] for key in MOMENTS)
+    fuses = _can_fuse([*weights, *gradients, *first_moments, *second_moments])
+    steps = torch.tensor(counts, dtype=torch.float32, device="cpu").to(weights[0].device if fuses else "cpu")
     adam(
         weights,
         gradients,
-        [state["exp_avg"] for state in states],
-        [state["exp_avg_sq"] for state in states],
+        first_moments,
+        second_moments,
         [],
-        steps,
+        list(steps.unbind()),
+        fused=fuses or None,
         decoupled_weight_decay=settings.decoupled_decay,
         amsgrad=False,
         beta1=settings.beta1,
@@ -170,6 +182,14 @@ def check_state(optimizer: torch.optim.Optimizer, group: dict[str, Any], name: s
         raise ArgumentError(f"The saved state of {name!r} is not {kind}'s. Pass load_optimizer_states=False.")
 
 
+def _keeps_scalars_on_device(optimizer: torch.optim.Optimizer, master: torch.Tensor) -> bool:
+    """Whether the step count and its like lie beside the parameter. Otherwise PyTorch keeps them on the host."""
+    if master.is_cpu or isinstance(optimizer, ShardedAdam):
+        return False
+    asking = (group for group in optimizer.param_groups if group.get("fused") or group.get("capturable"))
+    return isinstance(optimizer, torch.optim.ASGD) or any(each is master for g in asking for each in g["params"])
+
+
 def restore_state(optimizer: torch.optim.Optimizer, shard: Shard, state: dict[str, Any]) -> None:
     """Gives a slice this state, whose values may still be the engine's weights."""
     own, threads = shard.state, torch.get_num_threads()
@@ -182,10 +202,15 @@ def restore_state(optimizer: torch.optim.Optimizer, shard: Shard, state: dict[st
         own.native.set_moments(first, second, threads)
         state = {"step": state["step"], "exp_avg": own.first_moments, "exp_avg_sq": own.second_moments}
     optimizer.state.pop(own.master, None)
+    on_device = bool(state) and _keeps_scalars_on_device(optimizer, own.master)
     for key, value in state.items():
         value = Origin.of_weight(value).read() if isinstance(value, engine.Weight) else value
-        is_slice = torch.is_tensor(value) and value.dim() > 0
-        optimizer.state[own.master][key] = value.to(own.master.device) if is_slice else value
+        if torch.is_tensor(value) and value.dim() > 0:
+            value = value.to(own.master.device)
+        elif torch.is_tensor(value):
+            # The engine's Adam counts in integers, and PyTorch's fused kernels read a float.
+            value = value.to(own.master.device, torch.float32) if on_device else value.cpu()
+        optimizer.state[own.master][key] = value
 
 
 def move_to_shards(
