@@ -408,8 +408,14 @@ def loopback_only():
     rows = [line.split() for name in ("tcp", "tcp6") for line in Path("/proc/net", name).read_text().splitlines()[1:]]
     addresses = {row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own}
     assert addresses == {"0100007F"}
+    assert os.environ["NCCL_SOCKET_IFNAME"] == "lo"
 
 
-for case in sys.argv[2:]:
-    globals()[case]()
-    print(f"rank {RANK} passed {case}", flush=True)
+def run(cases):
+    for case in sys.argv[2:]:
+        cases[case]()
+        print(f"rank {RANK} passed {case}", flush=True)
+
+
+if __name__ == "__main__":
+    run(globals())

@@ -48,6 +48,8 @@ def start(
     rank, size, address = place.rank, place.world_size, (place.address, place.port)
     if place.interface:
         os.environ["GLOO_SOCKET_IFNAME"] = place.interface
+    if place.is_loopback:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     store: Store
     try:
         if size == 1:
