@@ -10,7 +10,7 @@ namespace headrace {
 void fill_auto(ConfigSection::Json& root, int world_size, const TrainingScript& script,
                std::vector<std::string>& warnings);
 
-void read_sharding(ConfigSection& root, const OffloadArguments& arguments, TrainingConfig& config);
+void read_sharding(ConfigSection& root, const OffloadArguments& arguments, ScriptConfig& config);
 void read_optimizer(ConfigSection optimizer, TrainingConfig& config);
 // The optimizer must have been read already.
 void read_scheduler(ConfigSection scheduler, ScriptConfig& config);

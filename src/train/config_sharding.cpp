@@ -11,16 +11,19 @@ using Json = ConfigSection::Json;
 
 // Larger buckets are no faster between CPUs, and each is memory that sharding does not divide.
 constexpr std::int64_t kLargestBucket = 1 << 23;
+constexpr double kUsualLiveValues = 1e9;
+// Scripts write numbers such as 1e20 for no limit.
+constexpr double kMostValues = 1e15;
 
 // `on_host` is the value of the deprecated key that stood for the section.
-OffloadTarget read_target(ConfigSection section, bool usually_on_disk, bool on_host,
+OffloadTarget read_target(ConfigSection& section, bool usually_on_disk, bool on_host,
                           const OffloadArguments& arguments) {
   const std::string device = section.text("device", usually_on_disk ? "nvme" : "none");
   if (device != "none" && device != "cpu" && device != "nvme")
     section.refuse("device", "is wrong. Use 'nvme', 'cpu' or 'none'");
   const std::string folder = section.text("nvme_path");
   section.skip(
-      "buffer_count buffer_size cpuadam_cores_perc fast_init max_in_cpu pin_memory pipeline pipeline_read "
+      "buffer_count buffer_size cpuadam_cores_perc fast_init max_in_cpu pipeline pipeline_read "
       "pipeline_write ratio super_offload");
   section.finish();
   return {device == "nvme"                                        ? OffloadTarget::kDisk
@@ -29,7 +32,7 @@ OffloadTarget read_target(ConfigSection section, bool usually_on_disk, bool on_h
           arguments.offload_dir.empty() ? std::filesystem::path(folder) : arguments.offload_dir};
 }
 
-void read_offload(ConfigSection& zero, const OffloadArguments& arguments, TrainingConfig& config) {
+void read_offload(ConfigSection& zero, const OffloadArguments& arguments, ScriptConfig& config) {
   config.budget = zero.size("budget");
   if (!arguments.budget.empty()) {
     parse_size(arguments.budget, 0);
@@ -38,10 +41,15 @@ void read_offload(ConfigSection& zero, const OffloadArguments& arguments, Traini
   const auto stage = zero.count("stage", 0, 3);
   const bool has_budget = !config.budget.empty();
   zero.alias("cpu_offload_params", "cpu_offload_param");
-  config.offload_parameters = read_target(zero.section("offload_param"), has_budget && stage.value_or(3) == 3,
-                                          zero.flag("cpu_offload_param"), arguments);
-  config.offload_optimizer =
-      read_target(zero.section("offload_optimizer"), has_budget, zero.flag("cpu_offload"), arguments);
+  ConfigSection parameters = zero.section("offload_param");
+  ConfigSection optimizer = zero.section("offload_optimizer");
+  const bool usually_pins = zero.flag("cpu_offload_use_pin_memory", true);
+  const bool parameters_pin = parameters.flag("pin_memory", usually_pins);
+  const bool optimizer_pins = optimizer.flag("pin_memory", usually_pins);
+  config.offload_parameters =
+      read_target(parameters, has_budget && stage.value_or(3) == 3, zero.flag("cpu_offload_param"), arguments);
+  config.offload_optimizer = read_target(optimizer, has_budget, zero.flag("cpu_offload"), arguments);
+  config.pins_memory = config.offload_optimizer.place == OffloadTarget::kDevice ? parameters_pin : optimizer_pins;
   const bool streams = config.offload_parameters.place == OffloadTarget::kDisk || arguments.limits_device;
   config.stage = static_cast<int>(stage.value_or(streams ? 3 : 0));
   if (streams && config.stage < 3)
@@ -59,7 +67,7 @@ ConfigSection take_section(ConfigSection& root) {
 
 }  // namespace
 
-void read_sharding(ConfigSection& root, const OffloadArguments& arguments, TrainingConfig& config) {
+void read_sharding(ConfigSection& root, const OffloadArguments& arguments, ScriptConfig& config) {
   ConfigSection zero = take_section(root);
   for (const std::string name :
        {"allgather_sequential", "gather_16bit_weights_on_model_save", "max_live_parameters", "max_reuse_distance",
@@ -70,13 +78,14 @@ void read_sharding(ConfigSection& root, const OffloadArguments& arguments, Train
   read_offload(zero, arguments, config);
   config.reduce_bucket = std::min(zero.count("reduce_bucket_size").value_or(kLargestBucket), kLargestBucket);
   const auto prefetch = zero.number("stage3_prefetch_bucket_size").value_or(kLargestBucket);
-  const auto live = zero.number("stage3_max_live_parameters").value_or(kLargestBucket);
+  const auto live = zero.number("stage3_max_live_parameters").value_or(kUsualLiveValues);
+  config.live_values = static_cast<std::int64_t>(std::min(live, kMostValues));
   config.gather_bucket = static_cast<std::int64_t>(std::min({prefetch, live, double{kLargestBucket}}));
   // What stays whole is outside the budget, and a store keeps small weights first anyway.
   const bool streams = config.offload_parameters.place == OffloadTarget::kDisk;
   config.persistence_threshold = zero.count("stage3_param_persistence_threshold").value_or(streams ? 0 : 100'000);
   zero.skip(
-      "allgather_bucket_size allgather_partitions compute_grad_norm contiguous_gradients cpu_offload_use_pin_memory "
+      "allgather_bucket_size allgather_partitions compute_grad_norm contiguous_gradients "
       "elastic_checkpoint enable_sanity_checks ignore_unused_parameters leaf_module legacy_stage1 "
       "load_from_fp32_weights log_trace_cache_warnings memory_efficient_linear mics_hierarchical_params_gather "
       "mics_shard_size overlap_comm override_module_apply parameter_alignment pipeline_loading_checkpoint "
@@ -93,6 +102,12 @@ void read_sharding(ConfigSection& root, const OffloadArguments& arguments, Train
     zero.require_off(key);
   }
   zero.finish();
+}
+
+std::uint64_t live_parameter_bytes(const ScriptConfig& config, std::uint64_t largest_parameter_bytes) {
+  // An operation may need two parameters whole, beside the ring through which they come.
+  const std::uint64_t least = std::max<std::uint64_t>(3 * largest_parameter_bytes, 1 << 20);
+  return std::max(static_cast<std::uint64_t>(config.live_values) * element_bytes(config.dtype), least);
 }
 
 }  // namespace headrace

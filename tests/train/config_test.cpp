@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "headrace/error.h"
+#include "headrace/internal/training_script.h"
 #include "headrace/sharded_adam.h"
 #include "headrace/training_config.h"
 #include "support/errors.h"
@@ -34,6 +35,17 @@ TEST(Config, ShortNamesSetTheSameValues) {
       parse(R"({"zero_optimization": {"stage": 3, "param_persistence_threshold": 7, "prefetch_bucket_size": 9e2}})");
   EXPECT_EQ(config.persistence_threshold, 7);
   EXPECT_EQ(config.gather_bucket, 900);
+}
+
+TEST(Config, PinningFollowsTheSectionThatPutsTheOptimizerOnTheHost) {
+  const auto pins = [](const std::string& keys) {
+    return parse_script_config(R"({"zero_optimization": {"stage": 3, )" + keys + "}}", 1, {}, {}).pins_memory;
+  };
+  EXPECT_TRUE(pins(R"("offload_optimizer": {"device": "cpu"}, "offload_param": {"pin_memory": false})"));
+  EXPECT_FALSE(pins(R"("offload_optimizer": {"device": "cpu", "pin_memory": false})"));
+  EXPECT_FALSE(pins(R"("offload_param": {"device": "cpu", "pin_memory": false})"));
+  EXPECT_FALSE(pins(R"("cpu_offload": true, "cpu_offload_use_pin_memory": false)"));
+  EXPECT_TRUE(throws<ArgumentError>([&] { pins(R"("offload_param": {"pin_memory": "often"})"); }, {"pin_memory"}));
 }
 
 TEST(Config, ASumOfGradientsIsTheMeanOnlyOnOneRank) {

@@ -21,12 +21,15 @@ struct TrainingScript {
   bool has_scheduler = false;
 };
 
-// With the schedules that only a PyTorch optimizer can follow.
+// With the schedules that only a PyTorch optimizer can follow, and the settings that matter only on an accelerator.
 struct ScriptConfig : TrainingConfig {
   std::vector<Schedule> group_schedules;  // One for each parameter group, if the configuration gives lists.
   std::int64_t last_iteration = -1;       // The schedule goes on after this one.
   std::string torch_scheduler;            // The name of a class of PyTorch's, with its "params" as JSON.
   std::string torch_scheduler_params = "{}";
+
+  bool pins_memory = true;       // Offloaded gradients and parameters pass through pinned memory.
+  std::int64_t live_values = 0;  // How many values of offloaded parameters may be on the device.
 };
 
 // The attributes of `args` from which a value of "auto" may be filled.
@@ -38,5 +41,9 @@ bool is_json_config(std::string_view text);
 // As parse_training_config, but "auto" is taken from the script's arguments where they have the value.
 ScriptConfig parse_script_config(std::string_view json, int world_size, const OffloadArguments& arguments,
                                  const TrainingScript& script);
+
+// The device's budget for offloaded parameters if none is given: `live_values`, or more if the largest parameter needs
+// it.
+std::uint64_t live_parameter_bytes(const ScriptConfig& config, std::uint64_t largest_parameter_bytes);
 
 }  // namespace headrace

@@ -15,6 +15,7 @@ from headrace.training.process_group import DeviceLinks
 from headrace.training.ranks import keep_serving
 from headrace.training.shards import Shard, ShardedSource
 from headrace.training.slices import HostState
+from headrace.training.staging import Staging
 
 
 @functools.lru_cache(1)
@@ -59,16 +60,46 @@ class DeviceState:
             self.values.copy_(self.master)
 
 
+class StagedState(HostState):
+    """A device's slice whose optimizer is on the host. Its gradients may still be on their way there."""
+
+    def __init__(
+        self, native: engine.SliceState, layout: engine.ShardLayout, store: engine.WeightStore, staging: Staging
+    ) -> None:
+        super().__init__(native, layout, store)
+        self.staging = staging
+
+    def add_gradient(self, total: torch.Tensor) -> None:
+        native, threads = self.native, torch.get_num_threads()
+        is_on_disk = isinstance(self.gradient, CellView)
+        self.staging.download(total, lambda values: native.add_gradient([buffer(values)], threads), keeps=is_on_disk)
+
+    @property
+    def has_gradient(self) -> bool:
+        self.staging.settle()
+        return super().has_gradient
+
+    def discard_gradient(self) -> None:
+        self.staging.settle()
+        super().discard_gradient()
+
+    def set_gradient(self, source: engine.Weight, factor: float = 1) -> None:
+        self.staging.settle()
+        super().set_gradient(source, factor)
+
+
 class DeviceShard(Shard):
+    state: DeviceState | StagedState
+
     def __init__(
         self,
         ranks: engine.Ranks,
         layout: engine.ShardLayout,
         offload: engine.Offload | None,
         device: torch.device,
-        on_host: bool,
+        staging: Staging | None,
     ) -> None:
-        """With `on_host`, the optimizer's state is the engine's, with a float32 master."""
+        """With `staging`, the optimizer's state is the engine's on the host, with a float32 master."""
         super().__init__(ranks, layout, offload, device)
         self._gathered: torch.Tensor | None = None
         self._gradient: torch.Tensor | None = None
@@ -84,9 +115,9 @@ class DeviceShard(Shard):
         size = self.shape.numel() if layout.stays_whole else self.end - self.first
         memory = torch.empty(size, dtype=self.dtype, device=device)
         self.whole, self.own = (memory, self._part(memory, ranks.rank)) if layout.stays_whole else (None, memory)
-        if on_host and layout.is_trained:
+        if staging and layout.is_trained:
             size_on_host = engine.SliceSize(engine.DType.float32, len(self.own), True, True)
-            self.state = HostState(engine.SliceState(size_on_host, offload), layout, ranks.store)
+            self.state = StagedState(engine.SliceState(size_on_host, offload), layout, ranks.store, staging)
         else:
             self.state = DeviceState(self.own, layout.is_trained)
 
@@ -136,10 +167,7 @@ class DeviceShard(Shard):
         self._links.exchange(sends, list(parts.items()))
         parts |= {} if mine is None else {self.ranks.rank: self._part(mine, self.ranks.rank)}
         total = functools.reduce(torch.add, (parts[rank].float() for rank in ranks))
-        if isinstance(self.state, HostState):
-            self.state.native.add_gradient([buffer(total.cpu())], torch.get_num_threads())
-        else:
-            self.state.add_gradient(total)
+        self.state.add_gradient(total)
 
     def scatter(self, values: torch.Tensor, source: int, is_edit: bool) -> None:
         if self.ranks.rank == source:
@@ -157,8 +185,8 @@ class DeviceShard(Shard):
 
     def send_own(self) -> None:
         """Collective: this shard's part in `publish`."""
-        if isinstance(self.state, HostState):
-            self.own.copy_(self.state.values)
+        if isinstance(self.state, StagedState):
+            self.state.staging.upload(self.own, self.state.values)
         if self.whole is not None and self.layout.stage > 0:
             others = self._others()
             self._links.exchange([(r, self.own) for r in others], [(r, self._part(self.whole, r)) for r in others])

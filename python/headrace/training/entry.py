@@ -1,5 +1,6 @@
 """`initialize`."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,6 +22,7 @@ from headrace.training.process_group import local_rank
 from headrace.training.ranks import the_ranks
 from headrace.training.schedules import check_scheduler, make_scheduler
 from headrace.training.shards import HostShard, Shard, fill, replace
+from headrace.training.staging import open_staging
 from headrace.training.state_access import register
 from headrace.training.trainer import Engine
 
@@ -52,12 +54,23 @@ def _inherit_budget(settings: engine.ScriptConfig, model: torch.nn.Module) -> en
     return budgets.pop() if len(budgets) == 1 else None
 
 
-def _pipeline_for(model: torch.nn.Module, device: torch.device, budget: Size | Budget | None, total: int) -> Pipeline:
+def _pipeline_for(
+    model: torch.nn.Module,
+    device: torch.device,
+    budget: Size | Budget | None,
+    settings: engine.ScriptConfig,
+    layouts: list[engine.ShardLayout],
+) -> Pipeline:
     streamed = {cell.pipeline for cell in _streamed_cells(model) if cell.pipeline}
     if budget is None and len(streamed) == 1 and (only := next(iter(streamed))).device == device:
         return only
     inherited = sum(pipeline.budget_bytes for pipeline in streamed) or None
-    return open_pipeline(device, inherited if budget is None else budget, total)
+    sizes = [engine.stored_bytes(engine.StorageFormat(layout.dtype), layout.shape) for layout in layouts]
+    if budget is not None or inherited is not None:
+        return open_pipeline(device, inherited if budget is None else budget, sum(sizes))
+    # The usual budget is most of what is free, which training needs for its activations.
+    usual, live_bytes = open_pipeline(device, None), engine.live_parameter_bytes(settings, max(sizes, default=0))
+    return usual if usual.budget_bytes <= live_bytes else open_pipeline(device, live_bytes)
 
 
 def _layout(
@@ -137,12 +150,12 @@ def initialize(
         check_for_disk(optimizer)
     groups = list(tied_groups(model.named_parameters(remove_duplicate=False)))
     layouts = [_layout(model, names, old, settings, id(old) in optimized, streams) for names, old in groups]
-    pipeline = None
-    if streams:
-        total = sum(engine.stored_bytes(engine.StorageFormat(layout.dtype), layout.shape) for layout in layouts)
-        pipeline = _pipeline_for(model, device, budget, total)
+    pipeline = _pipeline_for(model, device, budget, settings, layouts) if streams else None
     if not on_cpu:
         torch.accelerator.set_device_index(device)
+    steps_on_host = not on_cpu and (streams or settings.optimizer_place != engine.Place.device)
+    gradient_bytes = sum(4 * math.prod(layout.shape) for layout in layouts if layout.is_trained)
+    staging = open_staging(device, steps_on_host and settings.pins_memory, gradient_bytes)
 
     ranks = the_ranks(distributed_port)
     offload = engine.begin_training(ranks, settings, layouts, shared)
@@ -151,15 +164,15 @@ def initialize(
     parameters: dict[Shard, torch.Tensor] = {}
     for (names, old), layout in zip(groups, layouts, strict=True):
         if on_cpu or streams:
-            shard: Shard = HostShard(ranks, layout, offload, pipeline)
+            shard: Shard = HostShard(ranks, layout, offload, pipeline, staging)
         else:
-            shard = DeviceShard(ranks, layout, offload, device, settings.optimizer_place != engine.Place.device)
+            shard = DeviceShard(ranks, layout, offload, device, staging if steps_on_host else None)
         by_old_id[id(old)] = fill(shard, old)
         parameters[shard] = replace(model, names, old, shard.as_parameter(old.requires_grad))
     trained = move_to_shards(optimizer, lambda old: by_old_id[id(old)]) if optimizer else {}
 
     loader = None if training_data is None else ShardedLoader(training_data, collate_fn, settings, ranks)
-    trainer = Engine(model, settings, ranks, parameters, optimizer, trained, offload, device, loader)
+    trainer = Engine(model, settings, ranks, parameters, optimizer, trained, offload, device, loader, staging)
     trainer.lr_scheduler = make_scheduler(settings, lr_scheduler, optimizer)
     register(trainer)
     return trainer, optimizer, loader, trainer.lr_scheduler

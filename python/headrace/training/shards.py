@@ -19,6 +19,7 @@ from headrace.streaming.views import CellView, origin_of
 from headrace.training import signals
 from headrace.training.former_values import assign_to_handle
 from headrace.training.slices import HostState, tensor_of
+from headrace.training.staging import Staging
 
 if TYPE_CHECKING:
     from headrace.training.device_shards import DeviceShard, DeviceState
@@ -106,8 +107,10 @@ class HostShard(Shard):
         layout: engine.ShardLayout,
         offload: engine.Offload | None,
         pipeline: Pipeline | None = None,
+        staging: Staging | None = None,
     ) -> None:
         super().__init__(ranks, layout, offload, pipeline.device if pipeline else CPU)
+        self._staging = staging or Staging()
         self.native, self.pipeline = engine.Shard.create(ranks, layout, offload), pipeline
         self.unit, self.state = self.native.unit, HostState(self.native.state, layout, ranks.store)
         self.own, self.store = self.state.values, self.native.store
@@ -118,9 +121,13 @@ class HostShard(Shard):
         self.native.scatter(weight, engine_dtype(values.dtype), source, is_edit, torch.get_num_threads())
 
     def reduce(self, gradient: torch.Tensor) -> None:
-        self.native.reduce(buffer(gradient.cpu()), torch.get_num_threads())
+        native, threads = self.native, torch.get_num_threads()
+        # The engine keeps a gradient until the round that sends it, or until it has reached the disk.
+        keeps = self.ranks.size > 1 or self.offload is not None
+        self._staging.download(gradient, lambda values: native.reduce(buffer(values), threads), keeps)
 
     def discard_gradient(self) -> None:
+        self._staging.settle()
         self.native.discard_gradient()
 
     def source(self) -> "ShardedSource":

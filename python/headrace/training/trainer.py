@@ -21,6 +21,7 @@ from headrace.training.loader import ShardedLoader
 from headrace.training.optimizers import Update
 from headrace.training.run_state import RunState
 from headrace.training.shards import Shard, needs_rounds, publish
+from headrace.training.staging import Staging
 
 
 class _GatherCounts:
@@ -75,7 +76,8 @@ class Engine(torch.nn.Module):
         trained: dict[torch.Tensor, Shard],
         offload: engine.Offload | None,
         device: torch.device,
-        loader: ShardedLoader | None = None,
+        loader: ShardedLoader | None,
+        staging: Staging,
     ) -> None:
         super().__init__()
         self.module, self.optimizer, self.device = module, optimizer, device
@@ -88,6 +90,7 @@ class Engine(torch.nn.Module):
         self._config, self._ranks, self._steps = config, ranks, engine.Steps(ranks, config, offload)
         self._shards, self._parameter_of, self._trained = list(parameters), parameters, trained
         self._offload, self._bookmarks = offload, Bookmarks(module, device, loader)
+        self._staging = staging
         for shard in parameters:
             shard.steps = self._steps
         self._frozen = [
@@ -156,7 +159,10 @@ class Engine(torch.nn.Module):
         is_first = self.world_size == 1 and not any(shard.state.has_gradient for shard in self._trained.values())
         was_partial, steps.has_partial_gradients = steps.has_partial_gradients, True
         try:
-            yield
+            try:
+                yield
+            finally:
+                self._staging.settle()
         except BaseException:
             self._bookmarks.has_failed = True
             self.zero_grad() if is_first else self._drop_plain_gradients()
