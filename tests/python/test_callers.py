@@ -77,6 +77,14 @@ def test_a_signals_handler_is_known_even_after_it_has_removed_itself():
     assert (seen, signals.is_interruption()) == ([True], False), f"Python {sys.version} calls handlers differently"
 
 
+def test_only_a_recurrent_layer_is_told_that_its_weights_are_not_on_cuda(monkeypatch):
+    model = headrace.stream(nn.GRU(4, 4), budget="1MB")
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.backends.cudnn.m, "is_acceptable", lambda _: pytest.fail("flatten_parameters went on"))
+    model.flatten_parameters()
+    assert model.weight_hh_l0.is_cuda
+
+
 def test_nothing_else_looks_at_the_stack():
     package = Path(headrace.__file__).parent
     looks = re.compile(r"\b(called_from|calling_module|_getframe|currentframe|inspect\.stack|extract_stack)\(")
@@ -85,5 +93,6 @@ def test_nothing_else_looks_at_the_stack():
         "streaming/assignment.py": 1,
         "streaming/callers.py": 4,
         "streaming/handle.py": 4,
+        "streaming/views.py": 1,
         "training/signals.py": 2,
     }, "Each new use needs a test in this file."

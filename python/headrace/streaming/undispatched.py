@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from headrace.streaming.leases import call_with
+from headrace.streaming.on_gpus import ON_GPUS
 from headrace.streaming.tiles import values_of
 from headrace.streaming.views import CellView
 
@@ -43,4 +44,5 @@ ON_COPIES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__bool__, Tensor.__complex__), _number),
     **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _split),
     torch.linalg.matrix_rank: _rank,
+    **ON_GPUS,
 }

@@ -8,6 +8,7 @@ import torch
 
 from headrace._native import engine, engine_dtype
 from headrace.origins import Origin
+from headrace.streaming.callers import calling_module
 from headrace.streaming.cells import Cell, new_id
 
 
@@ -64,6 +65,13 @@ class CellView(torch.Tensor):
     @classmethod
     def of_cell(cls, cell: Cell, dtype: torch.dtype) -> Self:
         return cls.make(new_id(cell), cell, cell.shape, _strides_of(cell.shape), 0, dtype)
+
+    @property
+    def is_cuda(self) -> bool:  # type: ignore[override]
+        """A recurrent layer asks so that it can move its weights into one block for cuDNN. It is told no."""
+        if not torch.compiler.is_compiling() and calling_module() == "torch.nn.modules.rnn":
+            return False
+        return super().is_cuda
 
     def _viewed(self, sizes: Sequence[int], strides: Sequence[int], offset: int) -> Self:
         view = self.make(self._id, self._cell, sizes, strides, offset, self._dtype)
