@@ -72,6 +72,14 @@ def refuse_reshaping(func: Any, handle: CellView) -> NoReturn:
     )
 
 
+def _involves_an_accelerator(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_involves_an_accelerator, value))
+    if isinstance(value, CellView):
+        return value._cell.device.type != "cpu"
+    return isinstance(value, torch.Tensor) and not (value.is_cpu or value.is_meta)
+
+
 def _ranges_of(handles: list[CellView], edited: set[Cell]) -> list[Range]:
     """Views that overlap share a range. So do all views of an edited cell, which is written back once."""
     ranges: list[Range] = []
@@ -136,8 +144,11 @@ class LeasedCall:
             self._edited_views.clear()
 
     def _use(self, share: list[Range], memories: list[torch.Tensor]) -> Any:
+        _, args, kwargs = self._call
+        # A budget that also feeds a device is pinned in ranges, and CUDA refuses a copy that crosses the edge of one.
+        needs_copies = memories[0].is_cpu and _involves_an_accelerator((args, tuple(kwargs.values())))
         for each in share:
-            self._memory[each] = memories.pop(0)
+            self._memory[each] = memories.pop(0).clone() if needs_copies else memories.pop(0)
         return self._lease_the_rest()
 
     def _view_of(self, handle: CellView) -> torch.Tensor:
