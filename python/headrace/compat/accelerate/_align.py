@@ -8,7 +8,14 @@ import torch
 from headrace._native import engine
 from headrace.checkpoints.contents import is_persistent
 from headrace.compat.accelerate._forward import LendingHook, ModelHook, add_hook_to_module, remove_hook_from_module
-from headrace.compat.accelerate._hook_store import HookStore, Offloaded, WeightsMap, bytes_of, check_source
+from headrace.compat.accelerate._hook_store import (
+    HookStore,
+    Offloaded,
+    WeightsMap,
+    bytes_of,
+    check_source,
+    room_on_device,
+)
 from headrace.compat.accelerate.utils.memory import clear_device_cache
 from headrace.compat.accelerate.utils.offload import PrefixedDataset
 from headrace.compat.accelerate.utils.operations import (
@@ -97,7 +104,9 @@ class AlignDevicesHook(LendingHook):
             weights = {
                 name: tensor.detach() if tensor.is_meta else tensor.detach().cpu() for name, tensor in leaving.items()
             }
-        hook_store = self._hook_store = self._hook_store or HookStore([bytes_of(leaving.values())])
+        hook_store = self._hook_store = self._hook_store or HookStore(
+            [bytes_of(leaving.values())], [room_on_device(module, leaving)]
+        )
         ties = (
             hook_store.offloaded
             if self.tied_params_map is None
@@ -116,6 +125,8 @@ class AlignDevicesHook(LendingHook):
 
     def _put_in(self, module: torch.nn.Module) -> None:
         device = self._device()
+        if device.type != "cpu" and self._hook_store:
+            self._hook_store.make_room_on_devices(room_on_device(module, self._leaving(module)))
         try:
             for name, offloaded in self._offloaded.items():
                 table, leaf = table_of(module, name)
@@ -216,16 +227,17 @@ def attach_align_device_hook(
 
 def attach_together(pairs: Collection[tuple[torch.nn.Module, AlignDevicesHook]]) -> None:
     """Gives the hooks one store, and changes nothing unless all can be attached."""
-    leaving, seen = [], set()
+    leaving, rooms, seen = [], [], set()
     for module, hook in pairs:
         hook._device()
         wanted = hook._leaving(module)
         leaving.append(bytes_of(wanted.values()))
+        rooms.append(room_on_device(module, wanted))
         for name, tensor in wanted.items():
             if id(tensor) not in seen:
                 check_source(wanted if hook.weights_map is None else hook.weights_map, name, tensor)
             seen.add(id(tensor))
-    hook_store = HookStore(leaving)
+    hook_store = HookStore(leaving, rooms)
     for module, hook in pairs:
         hook._hook_store = hook_store
         add_hook_to_module(module, hook, append=True)

@@ -22,15 +22,18 @@ WeightsMap = Mapping[str, torch.Tensor]
 
 # A smaller ring cannot keep a disk busy.
 _AMPLE_BUDGET = 64 << 20
+_SPARE_BYTES = 1 << 20
 
 
 class HookStore:
     """One store for the hooks that were attached together. Like accelerate, it has room for their largest module."""
 
-    def __init__(self, module_bytes: Iterable[int]) -> None:
-        sizes = list(module_bytes)
+    def __init__(self, module_bytes: Iterable[int], device_bytes: Iterable[int] = ()) -> None:
+        """The first are each module's `bytes_of`, and the second its `room_on_device`."""
+        sizes, rooms = list(module_bytes), list(device_bytes)
         largest = max(sizes, default=0)
-        self._budget = max(largest + largest // 4 + (1 << 20), min(_AMPLE_BUDGET, sum(sizes) // 8))
+        self._budget = max(largest + largest // 4 + _SPARE_BYTES, min(_AMPLE_BUDGET, sum(sizes) // 8))
+        self._device_budget = max(_SPARE_BYTES, *rooms, min(_AMPLE_BUDGET, sum(rooms) // 8))
         self._store: engine.WeightStore | None = None
         self.pipelines: dict[torch.device, Pipeline] = {}
         self.offloaded = WeakIdKeyDictionary()  # The keys are the model's tensors, so hooks share what is tied.
@@ -43,11 +46,16 @@ class HookStore:
         self._store = self._store or engine.WeightStore(self._budget)
         return self._store
 
+    def make_room_on_devices(self, module_bytes: int) -> None:
+        """A module may have been cast to a wider dtype since it was offloaded. Later loans then get new pipelines."""
+        if module_bytes > self._device_budget:
+            self._device_budget, self.pipelines = module_bytes, {}
+
     def on_device(self, handle: CellView, device: torch.device) -> CellView:
-        """The same values, streamed to a device that has as much room as the store."""
+        """The same values, streamed to a device."""
         device, cell = device_argument(device), handle._cell
         if device not in self.pipelines:
-            self.pipelines[device] = Pipeline(device, self._budget)
+            self.pipelines[device] = Pipeline(device, self._device_budget)
         twin = Cell(cell.store, cell.current_weight(), cell.extents, self.pipelines[device])
         return Handle.make(new_id(twin), twin, handle._sizes, handle._strides, handle._offset, handle._dtype)
 
@@ -73,6 +81,18 @@ class HookStore:
 def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
     """The tensors' size, counted in float32 at least, since a later cast may ask for that."""
     return sum(tensor.numel() * max(4, tensor.element_size()) for tensor in tensors)
+
+
+def room_on_device(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> int:
+    """What accelerate's device maps reserve for these tensors of a module: their size in their own dtypes.
+
+    A module that may need them whole also gets room for the rows that are on their way, which may rest in float64.
+    """
+    size = sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+    row_bytes = 8 * max((tensor.shape[1:].numel() for tensor in tensors.values()), default=0)
+    if type(module) in (torch.nn.Linear, torch.nn.Embedding) and tensors.keys() <= {"weight", "bias"}:
+        return max(size, 4 * row_bytes)
+    return size + size // 16 + row_bytes + _SPARE_BYTES // 8
 
 
 def _unwrapped(weights: WeightsMap, key: str) -> tuple[WeightsMap, str]:
