@@ -10,6 +10,7 @@ from headrace.checkpoints.contents import is_persistent, tied_groups, with_extra
 from headrace.checkpoints.stored import Stored
 from headrace.loading import hooks
 from headrace.loading.conventions import Conventions
+from headrace.loading.generating import disable_automatic_compilation
 from headrace.loading.matching import Offer, match
 from headrace.origins import Origin
 from headrace.streaming.install import Settings, install
@@ -118,4 +119,6 @@ def fill(
     if has_post_hooks:
         hooks.run_post_hooks(model, pairing.missing, pairing.extra)
         pairing.check(settings.allow_missing)
+    if settings.device.type != "cpu":
+        disable_automatic_compilation(model)
     pairing.warn()

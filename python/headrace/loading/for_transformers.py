@@ -18,6 +18,7 @@ from headrace.loading import finishing
 from headrace.loading.conventions import Conventions, Tensors
 from headrace.loading.converters import Conversion, reverted
 from headrace.loading.files import read_json_object
+from headrace.loading.generating import own_generation_config
 from headrace.origins import Origin
 from headrace.streaming.empty import init_empty_weights
 
@@ -183,7 +184,7 @@ class TransformersConventions(Conventions):
                 part.dtype = saved_dtype or self.model.dtype
         files = {"config.json": config.to_json_string()}
         if self.model.can_generate():
-            files["generation_config.json"] = self.model.generation_config.to_json_string()
+            files["generation_config.json"] = own_generation_config(self.model).to_json_string()
         if self.model._auto_class is not None:
             with tempfile.TemporaryDirectory() as folder:
                 transformers.dynamic_module_utils.custom_object_save(self.model, folder, config=config)
