@@ -30,7 +30,22 @@ def _patch_experts(module):
     getattr(module, "_DEVICE_STRATEGIES", {})[streams.TYPE] = lambda device: _STRATEGY
 
 
-_PATCHES = {"transformers.generation.utils": _patch_generation, "transformers.integrations.moe": _patch_experts}
+def _patch_pipelines(module):
+    """A pipeline that is told no device takes the first GPU, unless the model has a device map."""
+    start = module.Pipeline.__init__
+
+    def start_on_the_first_device(pipeline, model, *args, device=None, **kwargs):
+        is_default = device is None and not hasattr(model, "hf_device_map")
+        start(pipeline, model, *args, device=f"{streams.TYPE}:0" if is_default else device, **kwargs)
+
+    module.Pipeline.__init__ = start_on_the_first_device
+
+
+_PATCHES = {
+    "transformers.generation.utils": _patch_generation,
+    "transformers.integrations.moe": _patch_experts,
+    "transformers.pipelines.base": _patch_pipelines,
+}
 
 
 class _PatchingFinder:
