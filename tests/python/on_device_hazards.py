@@ -221,3 +221,17 @@ def test_a_static_cache_compiles_only_when_asked_and_saving_keeps_the_checkpoint
     assert compiled
     model.save_pretrained(tmp_path / "saved")
     assert "disable_compile" not in json.loads((tmp_path / "saved" / "generation_config.json").read_text())
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "resnet"])
+def test_autocast_in_both_directions(kind, tmp_path):
+    plain, inputs = transformers_model(kind, 1)
+    plain.save_pretrained(tmp_path)
+    model, results = headrace.load(tmp_path, budget="300KB"), []
+    for each in (plain.to(DEVICE), model):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            logits = each(**{name: value.to(DEVICE) for name, value in inputs.items()}).logits
+        logits.float().square().sum().backward()
+        results.append((logits, torch.cat([parameter.grad.flatten() for parameter in each.parameters()])))
+    for expected, actual in zip(*results, strict=True):
+        assert_agrees(actual, expected, 5e-2)

@@ -203,3 +203,11 @@ def test_transformers_decodes_experts_in_batches_and_compiles_for_a_static_cache
     for device, is_gpu in (("cpu", False), (DEVICE, True)):
         model.to(device).generate(tokens(1).to(device), max_new_tokens=2, cache_implementation="static")
         assert (bool(products), compiled) == (is_gpu, ["reduce-overhead"] * is_gpu)
+
+
+def test_autocast_narrows_products_and_widens_norms():
+    x = torch.ones(2, 2, device=DEVICE)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        product = x @ x
+        assert (product.dtype, product.tanh().dtype) == (torch.bfloat16, torch.bfloat16)
+        assert nn.functional.layer_norm(product, [2]).dtype == torch.float32

@@ -12,12 +12,12 @@ Importing this takes over the process. Their tensors are ordinary ones, and `tor
 
 import torch
 
-from support.stand_in import accelerator, copies, for_transformers, kernels, memory, pinning, races, recurrent
+from support.stand_in import accelerator, autocast, copies, for_transformers, kernels, memory, pinning, races, recurrent
 
 RaceError, usage, copies_to_devices = races.RaceError, memory.usage, copies.to_devices
 
 _library = torch.library.Library("aten", "IMPL")
 accelerator.install()
-for part in (kernels, pinning, recurrent):
+for part in (autocast, kernels, pinning, recurrent):
     part.install(_library)
 for_transformers.install()
