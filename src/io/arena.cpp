@@ -33,6 +33,15 @@ Block Arena::hold(std::optional<std::uint64_t> offset, std::uint64_t bytes) {
   return pages_.bytes().subspan(*offset, bytes);
 }
 
+std::uint64_t Arena::held_bytes(std::span<const std::byte> range) const {
+  const auto first = static_cast<std::uint64_t>(range.data() - pages_.bytes().data());
+  std::uint64_t bytes = range.size();
+  for (const auto& [start, end] : free_.gaps()) {
+    bytes -= minus_or_zero(std::min(end, first + range.size()), std::max(start, first));
+  }
+  return bytes;
+}
+
 void Arena::release_free_pages() {
   for (const auto& [start, end] : free_.gaps()) pages_.release(start, end);
 }

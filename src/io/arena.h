@@ -31,6 +31,8 @@ class Arena {
   std::span<std::byte> bytes() const { return pages_.bytes(); }
   std::uint64_t size_bytes() const { return pages_.bytes().size(); }
   std::uint64_t held_bytes() const { return held_bytes_; }
+  // Those that lie in `range`, which is a part of the arena.
+  std::uint64_t held_bytes(std::span<const std::byte> range) const;
   std::uint64_t peak_bytes() const { return peak_bytes_; }
 
  private:

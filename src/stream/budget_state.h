@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "stream/panel_cache.h"
+#include "stream/pinned_pages.h"
 
 namespace headrace::detail {
 
@@ -36,6 +37,7 @@ class BudgetState {
   PanelCache cache;
   // The way to devices, if any is in use. It pins pages, which then cannot be given back to the system.
   std::weak_ptr<Uplink> uplink;
+  PinnedPages pinned_pages{memory.arena(), cache};
 
  private:
   const bool follows_the_machine_;

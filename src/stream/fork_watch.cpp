@@ -30,7 +30,10 @@ void ForkWatch::remove(BudgetState& budget) {
 
 void ForkWatch::before_fork() {
   mutex_.lock();
-  for (BudgetState* budget : budgets_) budget->monitor.mutex().lock();
+  for (BudgetState* budget : budgets_) {
+    budget->monitor.mutex().lock();
+    budget->pinned_pages.before_fork();
+  }
   children_.before_fork(std::ranges::any_of(budgets_, &BudgetState::has_spill_files));
 }
 
@@ -38,6 +41,7 @@ void ForkWatch::after_fork(bool in_child) {
   in_child ? children_.after_fork_in_child() : children_.after_fork_in_parent();
   for (BudgetState* budget : budgets_) {
     if (in_child) budget->recover_in_child();
+    budget->pinned_pages.after_fork(in_child);
     budget->monitor.mutex().unlock();
   }
   mutex_.unlock();

@@ -57,8 +57,10 @@ std::optional<Hold> hold_rows(WeightState& weight, std::int64_t first_row, std::
   if (end_row == panel.end_row()) weight.store->prefetcher.stop_expecting(panel);
   const EncodedRows rows = panel.contents_of(first_row, end_row);
   // A panel that several pieces share counts once.
-  if (copy.empty())
+  if (copy.empty()) {
+    ++panel.holds;
     return Hold{{rows.planes[0], bytes}, &panel, {}, panel.is_resident() || panel.pins > 1 ? 0 : panel.slot.size()};
+  }
   {
     const Monitor::Task step(budget.monitor, lock, Role::kStep, [&](bool) { unpin(budget, panel); });
     lock.unlock();
@@ -72,7 +74,10 @@ void release_hold(WeightState& weight, Hold& hold) {
   BudgetState& budget = weight.store->budget();
   const Lock lock = budget.monitor.lock();
   budget.memory.give_back(weight.store->owner.account, hold.copy);
-  if (Panel* const panel = std::exchange(hold.pinned, nullptr)) unpin(budget, *panel);
+  if (Panel* const panel = std::exchange(hold.pinned, nullptr)) {
+    --panel->holds;
+    unpin(budget, *panel);
+  }
   budget.monitor.notify();
 }
 

@@ -35,6 +35,7 @@ struct PanelOwner {
   const std::filesystem::path offload_dir;
   std::shared_ptr<SpillFile> spill_file;
 
+  bool feeds_device = false;
   std::uint64_t ring_share_bytes = 0;  // How much of the ring its guesses may take.
   std::uint64_t last_streamed = 0;     // On the panel cache's clock.
 };
@@ -76,6 +77,7 @@ struct Panel : ResidentSet::Item, ReadQueue::Request {
   bool is_being_spilled = false;
   bool could_not_spill = false;  // It is then passed over for as long as anything else can make room.
   int pins = 0;
+  int holds = 0;                          // Those of the pins that are for copies to a device.
   Transfer transfer = Transfer::kDirect;  // Of the read that is queued.
   std::exception_ptr failure;             // Of the last read.
   std::optional<bool> is_cached;          // What the page cache said when the next use was foreseen.

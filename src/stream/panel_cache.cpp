@@ -179,6 +179,17 @@ void PanelCache::recover_in_child() {
   for (ReadQueue::Request* request : reads_.restart_in_child()) drop(static_cast<Panel&>(*request));
 }
 
+std::vector<Panel*> PanelCache::placed() const {
+  std::vector<Panel*> panels(ring_.begin(), ring_.end());
+  for (const auto& [address, panel] : residents_) panels.push_back(panel);
+  return panels;
+}
+
+void PanelCache::lose(Panel& panel, const std::shared_ptr<const WeightSource>& stand_in) {
+  if (!panel.home) panel.home = {{panel.format, panel.rows, {{stand_in, 0, panel.bytes}}}, panel.contents.columns};
+  drop(panel);
+}
+
 // From the ring, the panel that is needed last. Of the residents the highest, so that the gap grows in one piece.
 Panel* PanelCache::choose_victim(bool resident) const {
   if (resident) {

@@ -46,6 +46,10 @@ class PanelCache {
   void remove(Lock& lock, Panel& panel);
   void remove(const PanelOwner& owner);
   void recover_in_child();
+  // The panels that have a slot.
+  std::vector<Panel*> placed() const;
+  // For a panel whose slot has lost its bytes. It is read from its home again, or from `stand_in` if it has none.
+  void lose(Panel& panel, const std::shared_ptr<const WeightSource>& stand_in);
 
  private:
   Panel* choose_victim(bool resident) const;
