@@ -10,6 +10,7 @@ add_library(headrace_static STATIC $<TARGET_OBJECTS:headrace_objects>)
 add_library(headrace::headrace ALIAS headrace)
 foreach(target headrace_objects headrace headrace_static)
   target_link_libraries(${target} PRIVATE hwy::hwy ${headrace_fmt} nlohmann_json::nlohmann_json Threads::Threads
+                                          ${CMAKE_DL_LIBS}
                                           $<$<BOOL:${HEADRACE_OPENMP}>:OpenMP::OpenMP_CXX>)
 endforeach()
 headrace_public_library(headrace_static "${PROJECT_SOURCE_DIR}/include")

@@ -93,6 +93,7 @@ class DeviceStore {
   DeviceStats stats() const;
 
  private:
+  friend struct detail::DeviceState;
   std::shared_ptr<detail::DeviceState> state_;
 };
 

@@ -1,16 +1,24 @@
-// device.h.
+// device.h, and the internal operations on a DeviceStore.
 #include "headrace/device.h"
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "binding.h"
 #include "convert.h"
+#include "headrace/internal/cuda_device.h"
+#include "headrace/internal/device_operations.h"
 
 namespace headrace::binding {
 namespace {
 
 using namespace nb::literals;
+
+// The arguments of Python's `start_widening`. It needs the GIL.
+nb::tuple widening_arguments(const DeviceRows& source, std::uint64_t offset, DType dtype) {
+  return nb::make_tuple(source.offset, StorageFormat(source.format), source.rows, source.columns, offset, dtype);
+}
 
 // Calls the methods of the same names. A stream is passed as whether it is the copying one.
 class PythonDevice final : public Device {
@@ -25,7 +33,8 @@ class PythonDevice final : public Device {
     call("start_copy", memory_view(host.data(), host.size()), offset);
   }
   void start_widening(const DeviceRows& source, std::uint64_t offset, DType dtype) override {
-    call("start_widening", source.offset, StorageFormat(source.format), source.rows, source.columns, offset, dtype);
+    const nb::gil_scoped_acquire gil;
+    device_->attr("start_widening")(*widening_arguments(source, offset, dtype));
   }
   Event record(Stream stream) override {
     const nb::gil_scoped_acquire gil;
@@ -52,12 +61,65 @@ class PythonDevice final : public Device {
   std::shared_ptr<nb::object> device_;
 };
 
+// Python has the memory and the kernels, and the driver is called directly for the rest.
+class TorchCudaDevice final : public internal::CudaDevice {
+ public:
+  TorchCudaDevice(nb::object memory, int index)
+      : CudaDevice(internal::CudaDriver::of_system(), index),
+        current_stream_(shared_object(memory.attr("current_stream"))),
+        memory_(shared_object(std::move(memory))) {}
+
+  bool pin(std::span<std::byte> host) override {
+    if (CudaDevice::pin(host)) return true;
+    const nb::gil_scoped_acquire gil;
+    memory_->attr("warn_of_no_pinning")();
+    return false;
+  }
+  void start_widening(const DeviceRows& source, std::uint64_t offset, DType dtype) override {
+    const nb::gil_scoped_acquire gil;
+    memory_->attr("start_widening")(*widening_arguments(source, offset, dtype));
+  }
+
+ private:
+  std::uint64_t allocate_block(std::uint64_t bytes) override {
+    const nb::gil_scoped_acquire gil;
+    memory_->attr("allocate")(bytes);
+    return nb::cast<std::uint64_t>(memory_->attr("address")());
+  }
+  void* compute_stream() override {
+    const nb::gil_scoped_acquire gil;
+    return PyLong_AsVoidPtr((*current_stream_)().ptr());
+  }
+
+  std::shared_ptr<nb::object> current_stream_;
+  std::shared_ptr<nb::object> memory_;
+};
+
 void multiply(DeviceStore& store, const Weight& weight, const View& view, DType dtype, int threads,
               const nb::callable& launch) {
-  store.multiply(weight, view, dtype, on(threads), [&](const DevicePart& part) {
+  const auto launch_part = [&](const DevicePart& part, const std::optional<internal::Widening>& widening) {
     const nb::gil_scoped_acquire gil;
-    launch(part.offset, part.rows, part.columns, part.row_stride, part.first, part.orientation == Orientation::kOutIn);
-  });
+    launch(part.offset, part.rows, part.columns, part.row_stride, part.first, part.orientation == Orientation::kOutIn,
+           widening ? nb::object(widening_arguments(widening->source, widening->offset, dtype)) : nb::none());
+  };
+  internal::multiply_as_stored(store, weight, view, dtype, on(threads), launch_part);
+}
+
+void choose_experts(DeviceStore& store, const Weight& weight,
+                    const std::vector<std::pair<std::int64_t, std::int64_t>>& experts, int threads) {
+  std::vector<internal::ValueRange> ranges;
+  ranges.reserve(experts.size());
+  for (const auto& [first, end] : experts) ranges.push_back({first, end});
+  internal::choose_experts(store, weight, ranges, on(threads));
+}
+
+// What `launch` returns for the weight's offset, or None if it does not rest on the device in one block.
+nb::object with_resident(DeviceStore& store, const Weight& weight, DType dtype, const nb::callable& launch) {
+  nb::object result = nb::none();
+  const internal::WholeWeight whole{weight, dtype};
+  internal::with_residents(store, {&whole, 1},
+                           [&](std::span<const std::uint64_t> offsets) { result = launch(offsets[0]); });
+  return result;
 }
 
 nb::object with_leases(DeviceStore& store, const std::vector<Request>& wanted, int threads,
@@ -88,11 +150,25 @@ void bind_device(nb::module_& module) {
             new (self) DeviceStore(std::make_shared<PythonDevice>(std::move(device)), budget_bytes);
           },
           "device"_a, "budget_bytes"_a)
+      .def_static(
+          "on_cuda",
+          [](nb::object memory, int index, std::uint64_t budget_bytes) {
+            return DeviceStore(std::make_shared<TorchCudaDevice>(std::move(memory), index), budget_bytes);
+          },
+          "memory"_a, "index"_a, "budget_bytes"_a)
       .def("add", &DeviceStore::add, "weight"_a, WithoutGil())
       .def(
           "load_resident", [](DeviceStore& store, int threads) { store.load_resident(on(threads)); }, "threads"_a,
           WithoutGil())
       .def("multiply", &multiply, "weight"_a, "view"_a, "dtype"_a, "threads"_a, "launch"_a, WithoutGil())
+      .def("choose_experts", &choose_experts, "weight"_a, "experts"_a, "threads"_a, WithoutGil())
+      .def(
+          "settle",
+          [](DeviceStore& store, const Weight& weight, DType dtype, int threads) {
+            internal::settle(store, weight, dtype, on(threads));
+          },
+          "weight"_a, "dtype"_a, "threads"_a, WithoutGil())
+      .def("with_resident", &with_resident, "weight"_a, "dtype"_a, "launch"_a)
       .def("with_leases", &with_leases, "requests"_a, "threads"_a, "launch"_a)
       .def("stats", &DeviceStore::stats, WithoutGil());
 }

@@ -1,6 +1,7 @@
 // launch.h and internal/joining.h.
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
@@ -9,6 +10,7 @@
 #include "binding.h"
 #include "convert.h"
 #include "headrace/internal/joining.h"
+#include "headrace/internal/local_rank.h"
 #include "headrace/internal/messages.h"
 
 namespace headrace::binding {
@@ -40,6 +42,7 @@ void bind_launch(nb::module_& module) {
       .def_ro("interface", &Rendezvous::interface)
       .def_ro("missing_variables", &Rendezvous::missing_variables);
   module.def("find_rendezvous", &find_rendezvous, "usual_port"_a = 29500);
+  module.def("local_rank", &internal::local_rank);
   module.def("find_rendezvous_without_mpi", &find_rendezvous_without_mpi, "usual_port"_a);
   nb::class_<RendezvousStore>(module, "RendezvousStore")
       .def(nb::init<decltype(RendezvousStore::add), decltype(RendezvousStore::set), decltype(RendezvousStore::get)>(),

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "handle_kernels.h"
+#include "resident_calls.h"
 
 namespace headrace::binding {
 namespace {
@@ -20,6 +21,7 @@ class Shortcuts {
   // The functions in `read_only` neither write to their arguments nor return views of them.
   Shortcuts(HandleKernels kernels, nb::handle torch, nb::set read_only, std::vector<Probe> probes)
       : kernels_(std::move(kernels)),
+        residents_(kernels_),
         linear_(torch.attr("nn").attr("functional").attr("linear")),
         addmm_(torch.attr("addmm")),
         is_grad_enabled_(torch.attr("is_grad_enabled")),
@@ -28,11 +30,11 @@ class Shortcuts {
 
   // What the dispatcher would have given for `func(*args, **kwargs)`, or None.
   nb::object call(nb::handle func, const nb::tuple& args, nb::handle kwargs) const {
-    const bool has_keywords = !kwargs.is_none() && nb::len(kwargs) > 0;
-    if (func.is(linear_)) return has_keywords ? nb::none() : linear(args);
-    if (func.is(addmm_)) return has_keywords ? nb::none() : addmm(args);
     if (!read_only_.contains(func)) return nb::none();
-    return has_keywords ? on_copied_vectors(func, args, nb::cast<nb::dict>(kwargs)) : on_copied_vectors(func, args);
+    if (kwargs.is_none() || nb::len(kwargs) == 0) return run({func, args, nb::handle()});
+    const auto keywords = nb::cast<nb::dict>(kwargs);
+    if (keywords.contains("out")) return nb::none();
+    return run({func, nb::tuple(args + nb::tuple(keywords.values())), nb::tuple(keywords.keys())});
   }
 
   // Whether autograd or anything else in PyTorch must see an operator with these arguments.
@@ -48,25 +50,37 @@ class Shortcuts {
   }
 
  private:
+  nb::object run(const Call& call) const {
+    if (is_watched(call.arguments)) return nb::none();
+    nb::object result = on_host(call);
+    return result.is_none() ? residents_.run(call) : result;
+  }
+
+  nb::object on_host(const Call& call) const {
+    if (call.func.is(linear_)) return call.keywords ? nb::none() : linear(call.arguments);
+    if (call.func.is(addmm_)) return call.keywords ? nb::none() : addmm(call.arguments);
+    const nb::object plain = with_copies(call.arguments);
+    return plain.is_none() ? plain : call.with(plain);
+  }
+
   nb::object linear(const nb::tuple& args) const {
-    if (args.size() < 2 || is_watched(args)) return nb::none();
+    if (args.size() < 2) return nb::none();
     return kernels_.multiply(args[0], args[1], args.size() > 2 ? args[2] : nb::handle(Py_None), true);
   }
 
   nb::object addmm(const nb::tuple& args) const {
-    if (args.size() != 3 || is_watched(args)) return nb::none();
+    if (args.size() != 3) return nb::none();
     const std::optional<PlainTensor> x = kernels_.tensors().plain(args[1]);
     return x && x->shape.size() == 2 ? kernels_.multiply(args[1], args[2], args[0], false) : nb::none();
   }
 
   // The arguments with a copy in place of each handle. None unless those are small vectors and the rest are ordinary.
   nb::object with_copies(const nb::tuple& arguments) const {
-    if (is_watched(arguments)) return nb::none();
     nb::object plain = owned(PyTuple_New(static_cast<Py_ssize_t>(arguments.size())));
     bool has_copy = false;
     for (std::size_t i = 0; i < arguments.size(); ++i) {
       nb::object each = arguments[i];
-      if (!is_ordinary(each)) {
+      if (!kernels_.tensors().is_ordinary(each) && !is_plain_value(each)) {
         const std::optional<HostView> vector = kernels_.view_of(each);
         if (!vector || element_count(vector->view.sizes) > kMostCopiedValues) return nb::none();
         each = kernels_.copy(*vector);
@@ -78,26 +92,8 @@ class Shortcuts {
     return has_copy ? plain : nb::none();
   }
 
-  nb::object on_copied_vectors(nb::handle func, const nb::tuple& args) const {
-    const nb::object plain = with_copies(args);
-    return plain.is_none() ? plain : owned(PyObject_Call(func.ptr(), plain.ptr(), nullptr));
-  }
-
-  nb::object on_copied_vectors(nb::handle func, const nb::tuple& args, const nb::dict& kwargs) const {
-    if (kwargs.contains("out")) return nb::none();
-    const nb::object plain = with_copies(nb::tuple(args + nb::tuple(kwargs.values())));
-    if (plain.is_none()) return nb::none();
-    const nb::tuple names(kwargs.keys());
-    return owned(PyObject_Vectorcall(func.ptr(), PySequence_Fast_ITEMS(plain.ptr()), args.size(), names.ptr()));
-  }
-
-  bool is_ordinary(nb::handle value) const {
-    PyObject* const object = value.ptr();
-    return kernels_.tensors().is_ordinary(value) || value.is_none() || PyLong_Check(object) || PyFloat_Check(object) ||
-           PyTuple_Check(object) || PyList_Check(object) || PyUnicode_Check(object);
-  }
-
   HandleKernels kernels_;
+  ResidentCalls residents_;
   nb::object linear_;
   nb::object addmm_;
   nb::object is_grad_enabled_;

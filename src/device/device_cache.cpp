@@ -32,7 +32,7 @@ void DeviceCache::expect(std::deque<Piece*> upcoming, std::size_t in_use) {
 }
 
 DeviceBlock DeviceCache::take_block(const Piece& piece) {
-  return arena_.take(piece.bytes, Stream::kCopy, piece.is_resident() ? std::nullopt : std::optional(ring_bytes_));
+  return arena_.take(piece.bytes, Stream::kCopy, piece.stays() ? std::nullopt : std::optional(ring_bytes_));
 }
 
 void DeviceCache::place(Piece& piece, DeviceBlock block) {
@@ -40,7 +40,7 @@ void DeviceCache::place(Piece& piece, DeviceBlock block) {
   piece.progress = {piece.first_row};
   if (!block) return;
   placed_.emplace(block.offset, &piece);
-  if (!piece.is_resident()) ring_.push_back(&piece);
+  if (!piece.stays()) ring_.push_back(&piece);
 }
 
 bool DeviceCache::copy(Piece& piece, bool may_wait, const Execution& execution) {
@@ -58,6 +58,7 @@ void DeviceCache::prefetch(const Execution& execution) {
   auto next = upcoming_.begin();
   for (; next != upcoming_.end(); ++next) {
     Piece& piece = **next;
+    if (piece.is_settled()) continue;
     if (!piece.block) place(piece, take_block(piece));
     if (!piece.block || !copy(piece, false, execution)) break;
   }
@@ -67,7 +68,8 @@ void DeviceCache::prefetch(const Execution& execution) {
   for (; next != upcoming_.end() && expected.size() < kMostPiecesToRead; ++next) {
     const Piece& piece = **next;
     auto host = piece.weight->host.lock();
-    if (!host || piece.is_copied() || (!hosts.empty() && host->store != hosts.front()->store)) continue;
+    if (!host || piece.is_copied() || piece.is_settled() || (!hosts.empty() && host->store != hosts.front()->store))
+      continue;
     expected.push_back({host.get(), piece.block ? piece.progress.row : piece.first_row, piece.end_row});
     hosts.push_back(std::move(host));
   }
@@ -115,9 +117,15 @@ bool DeviceCache::acquire(Piece& piece, const Execution& execution) {
 }
 
 void DeviceCache::release(Piece& piece, Device::Event& fence) {
-  if (--piece.pins > 0 || piece.is_resident()) return;
+  if (--piece.pins > 0 || piece.stays()) return;
   if (!fence) fence = device_->record(Stream::kCompute);
   drop(piece, fence);
+}
+
+void DeviceCache::keep_widened(DeviceWeight& weight, DeviceBlock block, Device::Event filled) {
+  place(weight.widened, block);
+  weight.widened.progress = {weight.rows, std::move(filled)};
+  weight.widened.was_used = true;
 }
 
 void DeviceCache::drop(Piece& piece, Device::Event fence) {
@@ -136,13 +144,18 @@ void DeviceCache::drop(Piece& piece, Device::Event fence) {
   piece.was_used = false;
 }
 
+void DeviceCache::drop(DeviceWeight& weight) {
+  for (Piece& piece : weight.pieces) drop(piece);
+  drop(weight.widened);
+}
+
 void DeviceCache::drop_all() {
   while (!placed_.empty()) drop(*placed_.begin()->second);
 }
 
 void DeviceCache::remove(DeviceWeight& weight) {
   std::erase_if(upcoming_, [&](const Piece* piece) { return piece->weight == &weight; });
-  for (Piece& piece : weight.pieces) drop(piece);
+  drop(weight);
 }
 
 }  // namespace headrace::detail

@@ -36,7 +36,11 @@ class DeviceCache {
   // For kCompute, after dropping pieces if it must. Empty if there is no room.
   DeviceBlock take_scratch(std::uint64_t bytes) { return make_room(bytes, Device::Stream::kCompute); }
 
+  // Makes a block, which the work on kCompute up to `filled` has written, the weight's widened copy.
+  void keep_widened(DeviceWeight& weight, DeviceBlock block, Device::Event filled);
+
   void drop(Piece& piece, Device::Event fence = nullptr);
+  void drop(DeviceWeight& weight);
   void drop_all();
   // For a weight that is about to be destroyed.
   void remove(DeviceWeight& weight);
@@ -53,7 +57,7 @@ class DeviceCache {
   DeviceStats counters_;
   std::deque<Piece*> upcoming_;
   std::map<std::uint64_t, Piece*> placed_;  // The pieces that have a block, by its offset.
-  std::vector<Piece*> ring_;                // Those of them that are not resident. The oldest is first.
+  std::vector<Piece*> ring_;                // Those of them that do not stay. The oldest is first.
 };
 
 }  // namespace headrace::detail

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
 #include "headrace/error.h"
 #include "headrace/text.h"
@@ -18,10 +19,43 @@ constexpr std::size_t kMostPiecesAhead = 256;
 
 void tell_host(const Piece& piece, bool is_resident) {
   const auto host = piece.weight->host.lock();
-  // A table's rows are looked up on the host, wherever else it is.
+  // A table's rows are looked up on the host unless all of it is on the device in the dtype that is asked for.
   if (host && guess_use(host->layout.name, host->layout.shape) != WeightUse::kLookup) {
     set_on_device(*host, piece.first_row, piece.end_row, is_resident);
   }
+}
+
+std::int64_t row_alignment(std::uint64_t most_rows) {
+  if (most_rows >= 1024) return 256;
+  if (most_rows >= 64) return 64;
+  return most_rows >= 8 ? 8 : 1;
+}
+
+// The rows of a weight, or of one expert, are cut into aligned pieces of about equal size.
+std::int64_t end_of_piece(const BudgetSplit& split, const DeviceWeight& weight, std::int64_t row) {
+  const WeightLayout& layout = weight.layout;
+  const bool is_stack = layout.use == WeightUse::kRouted && layout.shape.size() == 3;
+  const std::int64_t matrix_rows = is_stack ? weight.rows / layout.shape[0] : weight.rows;
+  const std::int64_t rows_left = matrix_rows - row % matrix_rows;
+  const std::int64_t room = split.panel_rows(stored_row_bytes(layout.format, weight.columns));
+  if (rows_left <= room) return row + rows_left;
+  const std::uint64_t count = divide_up(rows_left, aligned_rows(room));
+  return row + static_cast<std::int64_t>(round_up(divide_up(rows_left, count), row_alignment(room)));
+}
+
+bool can_stay_widened(const DeviceWeight& weight) {
+  const WeightLayout& layout = weight.layout;
+  return layout.format != StorageFormat{layout.compute_dtype} && !weight.is_used_in_other_dtypes &&
+         !weight.pieces.empty() && std::ranges::all_of(weight.pieces, &Piece::is_resident) &&
+         can_cast(layout.format.dtype, layout.compute_dtype);
+}
+
+// False once there are enough.
+bool add_unsettled(const RowRange& rows, std::deque<Piece*>& upcoming) {
+  for (Piece& piece : static_cast<DeviceWeight&>(*rows.weight).pieces_of(rows.first_row, rows.end_row)) {
+    if (!piece.is_settled()) upcoming.push_back(&piece);
+  }
+  return upcoming.size() < kMostPiecesAhead;
 }
 
 bool is_settled(const CatalogEntry& weight) {
@@ -29,6 +63,10 @@ bool is_settled(const CatalogEntry& weight) {
 }
 
 }  // namespace
+
+std::int64_t aligned_rows(std::uint64_t most_rows) {
+  return static_cast<std::int64_t>(std::max<std::uint64_t>(1, round_down(most_rows, row_alignment(most_rows))));
+}
 
 BudgetSplit split_for_device(std::uint64_t budget_bytes) {
   if (budget_bytes < kLeastBudget) throw_budget_error(budget_bytes, "", kLeastBudget);
@@ -66,7 +104,7 @@ DeviceWeight& DevicePlan::adopt(const std::shared_ptr<WeightState>& host) {
   const auto [entry, is_new] = models_.try_emplace(host->store);
   DeviceModel& model = entry->second;
   if (is_new) {
-    model.uplink = Uplink::of(host->store->shared_budget(), cache_.device());
+    model.uplink = Uplink::of(*host->store, cache_.device());
     residents_.add(model.residency);
   }
   DeviceWeight& weight = weights_.try_emplace(host, host, model).first->second;
@@ -74,10 +112,13 @@ DeviceWeight& DevicePlan::adopt(const std::shared_ptr<WeightState>& host) {
     Piece& piece = weight.pieces.emplace_back();
     piece.weight = &weight;
     piece.first_row = row;
-    piece.end_row = end_of_panel(split_, layout, layout.format, row, weight.rows);
+    piece.end_row = end_of_piece(split_, weight, row);
     piece.bytes = (piece.end_row - row) * host->row_bytes;
     piece.use = layout.use;
   }
+  weight.widened.weight = &weight;
+  weight.widened.end_row = weight.rows;
+  weight.widened.bytes = weight.rows * weight.columns * element_bytes(layout.compute_dtype);
   weight.id = model.catalog.declare(layout.name, weight.pieces.size());
   model.catalog.add(weight);
   for (std::uint64_t number = model.catalog.first_panel(weight.id); Piece& piece : weight.pieces) {
@@ -86,6 +127,21 @@ DeviceWeight& DevicePlan::adopt(const std::shared_ptr<WeightState>& host) {
   }
   ResidentSet::add_working_bytes(model.residency, working_bytes(layout));
   return weight;
+}
+
+DeviceWeight* DevicePlan::find(const std::shared_ptr<WeightState>& host) {
+  const auto known = weights_.find(host);
+  return known == weights_.end() ? nullptr : &known->second;
+}
+
+std::vector<DeviceWeight*> DevicePlan::weights_in_order() {
+  std::vector<DeviceWeight*> weights;
+  for (auto& [store, model] : models_) {
+    for (WeightId id = 0; id < model.catalog.size(); ++id) {
+      if (CatalogEntry* const weight = model.catalog.find(id)) weights.push_back(static_cast<DeviceWeight*>(weight));
+    }
+  }
+  return weights;
 }
 
 void DevicePlan::forget_the_dead() {
@@ -113,8 +169,41 @@ void DevicePlan::forget_the_dead() {
   }
 }
 
+bool DevicePlan::is_current(const DeviceWeight& in_use) const {
+  return !residents_.is_stale(in_use.model.residency) && cache_.arena().size_bytes() > 0;
+}
+
 void DevicePlan::keep_current(const DeviceWeight& in_use) {
-  if (residents_.is_stale(in_use.model.residency) || cache_.arena().size_bytes() == 0) replan();
+  if (!is_current(in_use)) replan();
+}
+
+void DevicePlan::set_stays_widened(DeviceWeight& weight, bool stays_widened) {
+  if (std::exchange(weight.stays_widened, stays_widened) != stays_widened) cache_.drop(weight);
+}
+
+void DevicePlan::note_dtype(DeviceWeight& weight, DType dtype) {
+  if (dtype == weight.layout.compute_dtype || weight.widened.pins > 0) return;
+  weight.is_used_in_other_dtypes = true;
+  set_stays_widened(weight, false);
+}
+
+std::uint64_t DevicePlan::plan_widening(std::uint64_t spare_bytes) {
+  // The stored pieces pass through on their way.
+  std::uint64_t passing_bytes = 0;
+  std::uint64_t extra_bytes = 0;
+  std::set<const DeviceWeight*> chosen;
+  for (const DeviceWeight* weight : weights_in_order()) {
+    if (spare_bytes == 0 || !can_stay_widened(*weight)) continue;
+    const std::uint64_t stored = stored_bytes(weight->layout.format, weight->layout.shape);
+    const std::uint64_t extra = extra_bytes + minus_or_zero(split_.cost(weight->widened.bytes), stored);
+    const std::uint64_t passing = std::max(passing_bytes, 2 * split_.cost(weight->pieces.front().bytes));
+    if (extra + passing > spare_bytes) continue;
+    extra_bytes = extra;
+    passing_bytes = passing;
+    chosen.insert(weight);
+  }
+  for (auto& [host, weight] : weights_) set_stays_widened(weight, chosen.contains(&weight));
+  return extra_bytes + passing_bytes;
 }
 
 void DevicePlan::replan() {
@@ -124,8 +213,9 @@ void DevicePlan::replan() {
   for (ResidentSet::Item* item : changed) cache_.drop(static_cast<Piece&>(*item));
   // A model that is smaller than its budget leaves the rest of the device alone.
   const std::uint64_t cost = residents_.cost_of_all();
-  const std::uint64_t wanted =
+  const std::uint64_t needed =
       std::min(split_.budget_bytes, cost + cost / 16 + 2 * residents_.working_bytes(true) + kLeastBudget);
+  const std::uint64_t wanted = needed + plan_widening(split_.budget_bytes - needed);
   if (wanted > cache_.arena().size_bytes()) start_afresh(wanted);
 }
 
@@ -149,37 +239,35 @@ void DevicePlan::check_fit(const WeightLayout& layout, std::uint64_t leased_byte
 void DevicePlan::load_resident(const Execution& execution) {
   for (const auto& [host, weight] : weights_) check_fit(weight.layout, whole_bytes(weight.layout));
   replan();
-  for (auto& [store, model] : models_) {
-    std::deque<Piece*> missing;
-    for (WeightId id = 0; id < model.catalog.size(); ++id) {
-      auto* const weight = static_cast<DeviceWeight*>(model.catalog.find(id));
-      for (Piece& piece : weight != nullptr ? std::span(weight->pieces) : std::span<Piece>()) {
-        if (piece.is_resident() && !piece.is_copied()) missing.push_back(&piece);
-      }
+  std::deque<Piece*> missing;
+  for (DeviceWeight* weight : weights_in_order()) {
+    for (Piece& piece : weight->pieces) {
+      if (piece.stays() && !piece.is_copied()) missing.push_back(&piece);
     }
-    cache_.expect(std::move(missing), 0);
-    cache_.load_expected(execution);
-    model.uplink->finish();
   }
+  cache_.expect(std::move(missing), 0);
+  cache_.load_expected(execution);
+}
+
+void DevicePlan::finish_copies() {
+  for (const auto& [store, model] : models_) model.uplink->finish();
 }
 
 void DevicePlan::foresee(DeviceWeight& weight, std::int64_t first_row, std::int64_t end_row, UseKind kind) {
   const RowRange use{&weight, first_row, end_row};
   std::deque<Piece*> upcoming;
-  const auto expect = [&](const RowRange& rows) {
-    for (Piece& piece : static_cast<DeviceWeight&>(*rows.weight).pieces_of(rows.first_row, rows.end_row)) {
-      if (!piece.is_settled()) upcoming.push_back(&piece);
-    }
-    return upcoming.size() < kMostPiecesAhead;
-  };
-  expect(use);
-  const std::size_t in_use = upcoming.size();
-  Lookahead& lookahead = weight.model.lookahead;
-  lookahead.observe(use, kind, in_use > 0);
-  if (in_use == 0) return;
-  for (const RowRange& rows : lookahead.chosen()) expect(rows);
-  lookahead.foresee(is_settled, [&](const RowRange& rows) { return rows != use && expect(rows); });
-  cache_.expect(std::move(upcoming), in_use);
+  add_unsettled(use, upcoming);
+  weight.model.lookahead.observe(use, kind, !upcoming.empty());
+  expect_after(weight.model, use, std::move(upcoming));
+}
+
+void DevicePlan::expect_after(DeviceModel& model, const RowRange& use, std::deque<Piece*> upcoming) {
+  for (const RowRange& rows : model.lookahead.chosen()) add_unsettled(rows, upcoming);
+  const std::size_t sure_to_be_used = upcoming.size();
+  if (sure_to_be_used == 0) return;
+  model.lookahead.foresee(is_settled,
+                          [&](const RowRange& rows) { return rows != use && add_unsettled(rows, upcoming); });
+  cache_.expect(std::move(upcoming), sure_to_be_used);
 }
 
 }  // namespace headrace::detail

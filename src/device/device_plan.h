@@ -12,19 +12,35 @@ namespace headrace::detail {
 // Throws BudgetError if that is too little.
 BudgetSplit split_for_device(std::uint64_t budget_bytes);
 
+// The most rows, up to `most_rows` and at least one, that make a fast product. Tensor cores need a matrix's sizes to be
+// multiples of 8, and work in tiles of up to 256 rows.
+std::int64_t aligned_rows(std::uint64_t most_rows);
+
 class DevicePlan {
  public:
-  DevicePlan(const BudgetSplit& split, DeviceCache& cache) : split_(split), cache_(cache), residents_(split, false) {}
+  DevicePlan(const BudgetSplit& split, DeviceCache& cache) : split_(split), cache_(cache), residents_(split, true) {}
   DevicePlan(const DevicePlan&) = delete;
   ~DevicePlan();
 
   // The device's side of a weight, which is made the first time. It does not keep the weight alive.
   DeviceWeight& adopt(const std::shared_ptr<WeightState>& host);
+  // Null unless it has been adopted.
+  DeviceWeight* find(const std::shared_ptr<WeightState>& host);
+  bool is_current(const DeviceWeight& in_use) const;
   void keep_current(const DeviceWeight& in_use);
+  // Copies the pieces that stay.
   void load_resident(const Execution& execution);
+  // Each model's, in the order in which they were declared.
+  std::vector<DeviceWeight*> weights_in_order();
+  // A widened copy is of no use for another dtype, so such a weight stays as it is stored from then on.
+  void note_dtype(DeviceWeight& weight, DType dtype);
+  // Waits until no copy reads the host's memory.
+  void finish_copies();
 
   // These rows are about to be used. Tells the cache of them, and of what is expected after them.
   void foresee(DeviceWeight& weight, std::int64_t first_row, std::int64_t end_row, UseKind kind);
+  // Tells the cache of the experts that have been chosen, and of what is expected after them.
+  void foresee_chosen(DeviceModel& model) { expect_after(model, {}, {}); }
   void note_use(Piece& piece) { residents_.note_use(piece); }
 
   // Throws BudgetError unless `leased_bytes` fit beside a piece of the weight.
@@ -36,6 +52,10 @@ class DevicePlan {
   std::uint64_t working_bytes(const WeightLayout& layout) const;
   void forget_the_dead();
   void replan();
+  // Chooses the weights that stay widened, and returns how much of `spare_bytes` that takes.
+  std::uint64_t plan_widening(std::uint64_t spare_bytes);
+  void set_stays_widened(DeviceWeight& weight, bool stays_widened);
+  void expect_after(DeviceModel& model, const RowRange& use, std::deque<Piece*> upcoming);
 
   const BudgetSplit split_;
   DeviceCache& cache_;

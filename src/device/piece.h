@@ -17,7 +17,10 @@ struct DeviceWeight;
 
 struct Piece : ResidentSet::Item {
   bool is_copied() const { return block && progress.row == end_row; }
-  bool is_settled() const { return is_resident() && is_copied(); }
+  // Whether it keeps its block after a use.
+  bool stays() const;
+  // Whether a use of its rows needs no copy now, and will need none later.
+  bool is_settled() const;
 
   DeviceWeight* weight = nullptr;
   std::int64_t first_row = 0;
@@ -51,6 +54,16 @@ struct DeviceWeight : CatalogEntry {
   const std::weak_ptr<WeightState> host;
   DeviceModel& model;
   std::vector<Piece> pieces;
+
+  // Where there is room, a weight that is stored in another format stays on the device in its compute dtype, so that it
+  // is widened once. Its pieces then only pass through. `widened` is in no ResidentSet.
+  bool stays_widened = false;
+  bool is_used_in_other_dtypes = false;
+  Piece widened;
 };
+
+inline bool Piece::stays() const { return this == &weight->widened || (is_resident() && !weight->stays_widened); }
+
+inline bool Piece::is_settled() const { return weight->widened.is_copied() || (stays() && is_copied()); }
 
 }  // namespace headrace::detail

@@ -14,8 +14,10 @@ std::span<std::byte> segment_of(std::span<std::byte> arena, std::uint64_t number
 
 }  // namespace
 
-std::shared_ptr<Uplink> Uplink::of(const std::shared_ptr<BudgetState>& budget, const std::shared_ptr<Device>& device) {
+std::shared_ptr<Uplink> Uplink::of(StoreState& store, const std::shared_ptr<Device>& device) {
+  const std::shared_ptr<BudgetState>& budget = store.shared_budget();
   const Lock lock = budget->monitor.lock();
+  store.owner.feeds_device = true;
   auto uplink = budget->uplink.lock();
   if (!uplink) budget->uplink = uplink = std::make_shared<Uplink>(budget, device);
   return uplink;
@@ -31,6 +33,19 @@ Uplink::~Uplink() {
       for (Hold& hold : batch.holds) release_hold(*batch.weight, hold);
     }
   }
+  const Lock lock = budget_->monitor.lock();
+  for (const std::uint64_t number : pinned_segments_) {
+    budget_->pinned_pages.remove(segment_of(budget_->memory.arena().bytes(), number));
+  }
+}
+
+void Uplink::pin(std::uint64_t segment) {
+  const std::span<std::byte> pages = segment_of(budget_->memory.arena().bytes(), segment);
+  can_pin_ = pinner_->pin(pages);
+  if (!can_pin_) return;
+  pinned_segments_.insert(segment);
+  const Lock lock = budget_->monitor.lock();
+  budget_->pinned_pages.add(pages);
 }
 
 void Uplink::finish() {
@@ -49,6 +64,7 @@ void Uplink::release_copied(bool waits) {
       return;
     }
     for (Hold& hold : batch.holds) {
+      bytes_held_ -= hold.bytes.size();
       ring_bytes_held_ -= hold.ring_bytes;
       release_hold(*batch.weight, hold);
     }
@@ -61,9 +77,7 @@ void Uplink::start_copy(Device& device, std::span<const std::byte> bytes, std::u
   while (!bytes.empty()) {
     const auto position = static_cast<std::uint64_t>(bytes.data() - arena.data());
     const std::uint64_t number = position / kSegmentBytes;
-    if (can_pin_ && !pinned_segments_.contains(number) && (can_pin_ = pinner_->pin(segment_of(arena, number)))) {
-      pinned_segments_.insert(number);
-    }
+    if (can_pin_ && !pinned_segments_.contains(number)) pin(number);
     const std::uint64_t count = std::min<std::uint64_t>(bytes.size(), (number + 1) * kSegmentBytes - position);
     device.start_copy(bytes.first(count), offset);
     bytes = bytes.subspan(count);
@@ -80,8 +94,10 @@ void Uplink::copy(const std::shared_ptr<Device>& device, const std::shared_ptr<W
   };
   release_copied(false);
   while (progress.row < end_row) {
-    // The other half of the ring is for the reads that follow, and for whoever else uses the store.
-    if (ring_bytes_held_ >= budget_->memory.split().ring_bytes / 2) {
+    // The other half of the ring is for the reads that follow, and for whoever else uses the store. Residents that
+    // are held cannot make room for those either, so they are limited too.
+    const BudgetSplit& split = budget_->memory.split();
+    if (ring_bytes_held_ >= split.ring_bytes / 2 || bytes_held_ >= split.budget_bytes / 4) {
       if (!may_wait) break;
       close();
       release_copied(true);
@@ -97,6 +113,7 @@ void Uplink::copy(const std::shared_ptr<Device>& device, const std::shared_ptr<W
     if (!hold) break;
     if (!is_open()) batches_.push_back({device, weight});
     batches_.back().holds.push_back(*hold);
+    bytes_held_ += hold->bytes.size();
     ring_bytes_held_ += hold->ring_bytes;
     start_copy(*device, hold->bytes, offset);
     offset += hold->bytes.size();

@@ -14,7 +14,7 @@ namespace headrace::detail {
 // Thread-safe. All the devices above a budget share one, so that an idle device cannot keep the ring from the rest.
 class Uplink {
  public:
-  static std::shared_ptr<Uplink> of(const std::shared_ptr<BudgetState>& budget, const std::shared_ptr<Device>& device);
+  static std::shared_ptr<Uplink> of(StoreState& store, const std::shared_ptr<Device>& device);
 
   Uplink(std::shared_ptr<BudgetState> budget, std::shared_ptr<Device> pinner)
       : budget_(std::move(budget)), pinner_(std::move(pinner)) {}
@@ -41,6 +41,7 @@ class Uplink {
     Device::Event done;
   };
 
+  void pin(std::uint64_t segment);
   void start_copy(Device& device, std::span<const std::byte> bytes, std::uint64_t offset);
   // Releases the rows of the batches that are done. With `waits`, it first waits for the oldest.
   void release_copied(bool waits);
@@ -49,7 +50,8 @@ class Uplink {
   const std::shared_ptr<Device> pinner_;
   std::mutex mutex_;
   std::deque<Batch> batches_;
-  std::uint64_t ring_bytes_held_ = 0;
+  std::uint64_t bytes_held_ = 0;
+  std::uint64_t ring_bytes_held_ = 0;  // Those of them that are not resident.
   std::set<std::uint64_t> pinned_segments_;
   bool can_pin_ = true;
 };

@@ -10,6 +10,7 @@
 #include "base/ascii.h"
 #include "headrace/error.h"
 #include "headrace/internal/joining.h"
+#include "headrace/internal/local_rank.h"
 #include "headrace/internal/messages.h"
 #include "headrace/text.h"
 
@@ -103,6 +104,13 @@ Rendezvous rendezvous_under(const Launcher& launcher, int usual_port) {
 }  // namespace
 
 Rendezvous find_rendezvous(int usual_port) { return rendezvous_under(find_launcher(), usual_port); }
+
+std::optional<int> internal::local_rank() {
+  const char* const name = variable("LOCAL_RANK").empty() ? find_launcher().local_rank : "LOCAL_RANK";
+  // Some launchers and training scripts write -1 for a process that is no rank.
+  const int rank = number(name, -1, -1, 1 << 30);
+  return rank < 0 ? std::nullopt : std::optional(rank);
+}
 
 Rendezvous find_rendezvous_without_mpi(int usual_port) { return rendezvous_under(kTorchrun, usual_port); }
 

@@ -21,6 +21,6 @@ def called_from(method: Callable[..., Any], depth: int) -> bool:
     return False
 
 
-def calling_module() -> str:
-    """That of the code which called the function that asks."""
-    return str(sys._getframe(2).f_globals.get("__name__"))
+def calling_module(depth: int = 1) -> str:
+    """That of the code which is `depth` frames above the function that asks."""
+    return str(sys._getframe(1 + depth).f_globals.get("__name__"))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from headrace._native import buffer, engine, engine_dtype, torch_dtype
+from headrace._native import buffer, engine, engine_dtype
 from headrace.origins import Origin
 from headrace.streaming.pipeline import CPU, Pipeline, open_pipeline
 from headrace.streaming.sources import Source, TensorSource
@@ -45,6 +45,7 @@ class BaseCell(abc.ABC):
     device: torch.device
     is_traced: bool  # It then has no values, and records what is asked of it.
     on_host: engine.Cell | None = None  # The engine's cell, if that can run operations with no help from Python.
+    on_device: Pipeline | None = None  # Its pipeline, if the engine's cell has the weight that it computes with.
 
     @abc.abstractmethod
     def read(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
@@ -104,6 +105,7 @@ class Cell(BaseCell):
         self.source, self.pipeline = source, pipeline
         self.device = source.device if source else pipeline.device if pipeline else CPU
         self.on_host = None if source or pipeline else self.native
+        self.on_device = None if source else pipeline
         self._tensors = source if isinstance(source, TensorSource) else None
 
     def _describe(self, version: int, weight: engine.Weight, extents: list[engine.Extent] | None) -> _Described:
@@ -158,16 +160,15 @@ class Cell(BaseCell):
         return flat.to(self.device) if self.pipeline else flat
 
     def gather(self, indices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """On the host in any case, so that only these rows cross to a device."""
         if self._tensors and (found := self._tensors.rows(indices, dtype)) is not None:
             return found
-        format = self.layout.format
-        narrow = torch_dtype(format.dtype) if self.pipeline and format.is_plain else dtype
-        rows = torch.empty((*indices.shape, *self.shape[1:]), dtype=narrow, device=CPU)
+        if self.pipeline:
+            return self.pipeline.gather(self.current_weight(), self.layout, indices, dtype)
+        rows = torch.empty((*indices.shape, *self.shape[1:]), dtype=dtype, device=CPU)
         if rows.numel():
             numbers = buffer(indices.cpu().long().contiguous())
-            self.current_weight().gather(numbers, buffer(rows), engine_dtype(narrow), torch.get_num_threads())
-        return rows.to(self.device).to(dtype) if self.pipeline else rows
+            self.current_weight().gather(numbers, buffer(rows), engine_dtype(dtype), torch.get_num_threads())
+        return rows
 
     def multiply(
         self, sizes: Sequence[int], strides: Sequence[int], offset: int, x: torch.Tensor, bias: Any

@@ -52,6 +52,15 @@ def _transposed(handle: CellView) -> CellView | None:
     return handle._viewed(handle._sizes[::-1], handle._strides[::-1], handle._offset) if handle.dim() <= 2 else None
 
 
+def _swapped(handle: CellView, first: int, second: int) -> Any:
+    sizes, strides = list(handle._sizes), list(handle._strides)
+    if not all(-len(sizes) <= dim < len(sizes) for dim in (first, second)):
+        return _view(aten.transpose.int, handle, first, second)
+    for each in (sizes, strides):
+        each[first], each[second] = each[second], each[first]
+    return handle._viewed(sizes, strides, handle._offset)
+
+
 def _view(func: Any, handle: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(handle, CellView):
         return None
@@ -175,6 +184,7 @@ _SPECIAL: dict[Any, Route] = {
     aten.detach.default: _same_view,
     aten.alias.default: _same_view,
     aten.t.default: _transposed,
+    aten.transpose.int: _swapped,
     aten.clone.default: _clone,
     aten._to_copy.default: _to_copy,
     aten.copy_.default: _copy_,

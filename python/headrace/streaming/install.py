@@ -171,7 +171,7 @@ def _open_stores(
         layouts = [
             engine.WeightLayout(x.name, x.shape, x.format, engine.WeightUse.product, x.compute_dtype) for x in layouts
         ]
-        size = settings.host_budget
+        size = pipeline.default_host_budget if settings.host_budget is None else settings.host_budget
     budget = open_on_host(size, stored_bytes)
     engine.check_budget(layouts, budget if isinstance(budget, int) else budget.bytes)
     return engine.WeightStore(budget, settings.io, settings.offload_dir), pipeline

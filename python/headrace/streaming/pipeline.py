@@ -1,82 +1,50 @@
-"""Weights' operations on an accelerator, and choosing one."""
+"""Weights' operations on an accelerator."""
 
-import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from headrace._native import Size, engine, engine_dtype, size_argument, torch_dtype
+from headrace._native import Size, buffer, engine, engine_dtype, size_argument, torch_dtype
 from headrace.budget import Budget
-from headrace.errors import ArgumentError
-from headrace.streaming.torch_device import TorchDevice
+from headrace.streaming.device_product import DeviceProduct
+from headrace.streaming.devices import CPU, default_device_bytes, default_host_bytes, device_argument
+from headrace.streaming.first_use import check_first_use
+from headrace.streaming.torch_device import is_nvidia, open_device_store
 
-CPU = torch.device("cpu")
+__all__ = ["CPU", "Pipeline", "device_argument", "open_pipeline"]
 
 # A weight, a dtype, the first value and their number, and whether they will be written to.
 Request = tuple[engine.Weight, engine.DType, int, int, bool]
 
-
-def device_argument(device: Any, usual_index: int | None = None) -> torch.device:
-    """A device as users give it, with its index. By default it is the accelerator, if there is one."""
-    accelerator = None if device == "cpu" else torch.accelerator.current_accelerator(check_available=True)
-    if device is None:
-        device = accelerator or CPU
-    try:
-        device = torch.device(f"{getattr(accelerator, 'type', 'cuda')}:{device}" if str(device).isdecimal() else device)
-    except (RuntimeError, TypeError):
-        raise ArgumentError(f"{device!r} is not a device. Use a name such as 'cpu' or 'cuda:0'.") from None
-    if device.type == "cpu":
-        return CPU
-    if accelerator is None or device.type != accelerator.type:
-        remedy = f"'{accelerator.type}' or 'cpu'" if accelerator else "'cpu', or a PyTorch that was built for it"
-        raise ArgumentError(f"PyTorch finds no device '{device}' to compute on. Use {remedy}.")
-    module = torch.get_device_module(device.type)
-    index = next(each for each in (device.index, usual_index, module.current_device()) if each is not None)
-    if index >= module.device_count():
-        raise ArgumentError(
-            f"There is no device '{device.type}:{index}' among {module.device_count()}. Use a lower number."
-        )
-    return torch.device(device.type, index)
-
-
-def _default_bytes(device: torch.device) -> int:
-    """What is free, less a fifth for activations."""
-    with contextlib.suppress(RuntimeError, AttributeError):  # Not every back end says.
-        cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
-        return (torch.accelerator.get_memory_info(device)[0] + cached) * 4 // 5
-    return engine.default_budget().bytes
+# Fewer bytes cross as fast from pageable memory.
+_LEAST_PINNED_BYTES = 1 << 18
 
 
 class Pipeline:
     """A budget on one device. It launches what the engine has made ready."""
 
     def __init__(self, device: torch.device, budget_bytes: int) -> None:
-        self.device, self._memory, self.budget_bytes = device, TorchDevice(device), budget_bytes
-        self.store = engine.DeviceStore(self._memory, budget_bytes)
+        check_first_use(device)
+        self.device, self.budget_bytes = device, budget_bytes
+        self._memory, self.store = open_device_store(device, budget_bytes)
+        host_bytes = default_host_bytes(device, budget_bytes)
+        # What its models share on the host if they are given nothing. None stands for the process's default budget.
+        self.default_host_budget = None if host_bytes is None else Budget(host_bytes)
 
     def multiply(
-        self, weight: engine.Weight, view: engine.View, x: torch.Tensor, outputs: int, bias: Any
+        self,
+        weight: engine.Weight,
+        view: engine.View,
+        x: torch.Tensor,
+        outputs: int,
+        bias: torch.Tensor | None,
+        out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        inputs = x.reshape(-1, x.shape[-1])
-        parts: list[torch.Tensor] = []
-
-        def launch(offset: int, rows: int, columns: int, stride: int, first: int, out_in: bool) -> None:
-            flat = self._memory.flat(offset, (rows - 1) * stride + columns, x.dtype)
-            part = flat.as_strided((rows, columns), (stride, 1))
-            if out_in:
-                parts.append(
-                    torch.nn.functional.linear(inputs, part, None if bias is None else bias[first : first + rows])
-                )
-            elif parts:
-                parts[0] = parts[0].float().add_(inputs[:, first : first + rows] @ part)
-            else:
-                parts.append(inputs[:, :rows] @ part if bias is None else torch.addmm(bias, inputs[:, :rows], part))
-
-        self.store.multiply(weight, view, engine_dtype(x.dtype), torch.get_num_threads(), launch)
-        product = parts[0].to(x.dtype) if len(parts) == 1 else torch.cat(parts, 1)
-        return torch.ops.aten._unsafe_view(product, (*x.shape[:-1], outputs))  # type: ignore[no-any-return]
+        product = DeviceProduct(self._memory, x, outputs, bias, out)
+        self.store.multiply(weight, view, engine_dtype(x.dtype), torch.get_num_threads(), product.add_part)
+        return product.result()
 
     def with_leases(self, requests: list[Request], use: Callable[[list[torch.Tensor]], Any]) -> Any:
         def launch(offsets: list[int]) -> Any:
@@ -86,6 +54,63 @@ class Pipeline:
             )
 
         return self.store.with_leases(requests, torch.get_num_threads(), launch)
+
+    def gather_resident(
+        self, weight: engine.Weight, shape: torch.Size, indices: torch.Tensor, dtype: torch.dtype
+    ) -> torch.Tensor | None:
+        """Entries of the first dimension, if all of the weight rests here. Nothing checks the indices."""
+        size = shape[1:].numel()
+
+        def launch(offset: int) -> torch.Tensor:
+            table = self._memory.view(offset, (shape[0], size), (size, 1), dtype)
+            rows = table.index_select(0, indices.reshape(-1).to(self.device))
+            return torch.ops.aten._unsafe_view.default(rows, (*indices.shape, *shape[1:]))  # type: ignore[no-any-return]
+
+        return self.store.with_resident(weight, engine_dtype(dtype), launch)  # type: ignore[return-value]
+
+    def gather(
+        self, weight: engine.Weight, layout: engine.WeightLayout, indices: torch.Tensor, dtype: torch.dtype
+    ) -> torch.Tensor:
+        """Entries of the first dimension. Of a table that does not rest here, only those rows cross."""
+        shape, numbers = torch.Size(layout.shape), indices.cpu().long().contiguous()
+        if not numbers.numel() or not shape[1:].numel():
+            return torch.empty((*indices.shape, *shape[1:]), dtype=dtype, device=self.device)
+        least, most = numbers.aminmax()
+        # The host's gather refuses a bad index by name. On the device it would end all use of the device.
+        if int(least) >= 0 and int(most) < shape[0]:
+            self.store.settle(weight, engine_dtype(dtype), torch.get_num_threads())
+            if (rows := self.gather_resident(weight, shape, indices, dtype)) is not None:
+                return rows
+            is_stack = layout.use is engine.WeightUse.routed and len(shape) > 2
+            if is_stack and 4 * shape[1:].numel() * dtype.itemsize <= self.budget_bytes:
+                return self._gather_experts(weight, shape, numbers, dtype)
+        narrow = torch_dtype(layout.format.dtype) if layout.format.is_plain else dtype
+        size = numbers.numel() * shape[1:].numel() * narrow.itemsize
+        is_pinned = size >= _LEAST_PINNED_BYTES and is_nvidia(self.device)
+        rows = torch.empty((*indices.shape, *shape[1:]), dtype=narrow, device=CPU, pin_memory=is_pinned)
+        weight.gather(buffer(numbers), buffer(rows), engine_dtype(narrow), torch.get_num_threads())
+        return rows.to(self.device, non_blocking=is_pinned).to(dtype)
+
+    def _gather_experts(
+        self, weight: engine.Weight, shape: torch.Size, numbers: torch.Tensor, dtype: torch.dtype
+    ) -> torch.Tensor:
+        """Each expert comes from the device's residents or through its ring, once."""
+        size, places = shape[1:].numel(), dict[int, list[int]]()
+        for place, expert in enumerate(numbers.view(-1).tolist()):
+            places.setdefault(expert, []).append(place)
+        gathered = torch.empty((*numbers.shape, *shape[1:]), dtype=dtype, device=self.device)
+        rows = gathered.view(-1, size)
+        self.store.choose_experts(
+            weight, [(each * size, (each + 1) * size) for each in places], torch.get_num_threads()
+        )
+        for expert, own in places.items():
+
+            def spread(leased: list[torch.Tensor], own: list[int] = own) -> None:
+                for place in own:
+                    rows[place].copy_(leased[0])
+
+            self.with_leases([(weight, engine_dtype(dtype), expert * size, size, False)], spread)
+        return gathered
 
 
 _by_default: weakref.WeakValueDictionary[torch.device, Pipeline] = weakref.WeakValueDictionary()
@@ -97,5 +122,5 @@ def open_pipeline(device: torch.device, budget: Size | Budget | None, whole_byte
         shared: weakref.WeakValueDictionary[torch.device, Pipeline] = budget._on_devices
         return shared.get(device) or shared.setdefault(device, Pipeline(device, budget.bytes))
     if budget is None:
-        return _by_default.get(device) or _by_default.setdefault(device, Pipeline(device, _default_bytes(device)))
+        return _by_default.get(device) or _by_default.setdefault(device, Pipeline(device, default_device_bytes(device)))
     return Pipeline(device, size_argument(budget, whole_bytes))

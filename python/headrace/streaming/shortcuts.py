@@ -1,8 +1,9 @@
 """The functions that a model calls for every token, without the dispatcher's several trips into Python.
 
 A shortcut gives what the dispatcher would have given, or None. It applies only when no gradient is needed and nothing
-else in PyTorch wants to see the operators. `native_shortcut` has those that need no Python at all: products, and
-arithmetic with small vectors. Those in `SHORTCUTS` run with `__torch_function__` turned off.
+else in PyTorch wants to see the operators. `native_shortcut` has those that need no Python at all: products,
+arithmetic with small vectors, and calls whose weights all rest on a device. Those in `SHORTCUTS` run with
+`__torch_function__` turned off.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,9 @@ from torch.nn import functional
 
 from headrace._native import engine
 from headrace.streaming import fused
+from headrace.streaming.callers import calling_module
 from headrace.streaming.cells import ACTIVATION_DTYPES
+from headrace.streaming.device_experts import ChosenExperts
 from headrace.streaming.leases import Arguments, Keywords
 from headrace.streaming.views import CellView
 
@@ -25,6 +28,8 @@ _READ_ONLY = {
     *(getattr(owner, name) for owner in (torch, Tensor) for name in ("add", "sub", "mul", "div")),
     *(Tensor.__add__, Tensor.__radd__, Tensor.__sub__, Tensor.__mul__, Tensor.__rmul__, Tensor.__truediv__),
     *(getattr(owner, name) for owner in (torch, functional) for name in ("layer_norm", "rms_norm", "group_norm")),
+    *(getattr(functional, f"{kind}{n}d") for kind in ("conv", "conv_transpose") for n in (1, 2, 3)),
+    *(functional.linear, torch.addmm, torch._grouped_mm),
 }
 # Each asks whether some part of PyTorch wants to see operators, and has beside it the answer when none does.
 _PROBES: list[tuple[Callable[[], Any], Any]] = [
@@ -38,6 +43,11 @@ _PROBES: list[tuple[Callable[[], Any], Any]] = [
 
 _shortcuts = engine.Shortcuts(fused.kernels, torch, _READ_ONLY, _PROBES)
 native_shortcut, _is_watched = _shortcuts.call, _shortcuts.is_watched
+
+
+def _has_own_weight(handle: CellView) -> bool:
+    """It is neither sharded nor traced."""
+    return handle._cell.on_host is not None or handle._cell.on_device is not None
 
 
 def _linear(func: Any, args: Arguments, kwargs: Keywords | None) -> Any:
@@ -54,10 +64,28 @@ def _embedding(func: Any, args: Arguments, kwargs: Keywords | None) -> Any:
     indices, table = args
     if not kwargs or kwargs.get("max_norm") is not None or type(indices) is not Tensor or _is_watched(args):
         return None
-    if table._cell.on_host is None or len(table._sizes) != 2 or not fused.is_ordinary(indices, table):
+    if not _has_own_weight(table) or len(table._sizes) != 2 or not fused.is_ordinary(indices, table):
         return None
     padding, count = kwargs.get("padding_idx"), table._sizes[0]
     return fused.rows(table, indices) if padding is None or -count <= padding < count else None
+
+
+def _chosen_experts(func: Any, args: Arguments, kwargs: Keywords | None) -> Any:
+    """On an accelerator, transformers decodes with `torch.bmm(stack[ids], x)`."""
+    stack, ids = args
+    if not isinstance(stack, CellView) or not isinstance(ids, Tensor) or isinstance(ids, CellView):
+        return None
+    cell, pipeline = stack._cell, stack._cell.on_device
+    if pipeline is None or calling_module(2) != "transformers.integrations.moe" or _is_watched(args):
+        return None
+    if ids.dim() != 1 or ids.dtype is not torch.int64 or stack._dtype not in ACTIVATION_DTYPES or not stack._is_whole():
+        return None
+    # With room to spare, the copies cost less than waiting for the router's choice does.
+    if len(stack._sizes) < 3 or 16 * len(ids) * stack._strides[0] * stack._dtype.itemsize <= pipeline.budget_bytes:
+        gathered = pipeline.gather_resident(cell.current_weight(), cell.shape, ids, stack._dtype)
+        if gathered is not None:
+            return gathered
+    return ChosenExperts(stack, ids, _is_watched) if len(stack._sizes) == 3 else None
 
 
 def _cast(func: Any, args: Arguments, kwargs: Keywords | None) -> Any:
@@ -65,7 +93,7 @@ def _cast(func: Any, args: Arguments, kwargs: Keywords | None) -> Any:
     if kwargs or len(args) != (2 if func is Tensor.to else 1):
         return None
     handle, dtype = args[0], args[1] if func is Tensor.to else torch.float32
-    if type(dtype) is not torch.dtype or handle._cell.on_host is None or _is_watched(args):
+    if type(dtype) is not torch.dtype or not _has_own_weight(handle) or _is_watched(args):
         return None
     if dtype is handle._dtype:
         return handle
@@ -82,6 +110,7 @@ _ATTRIBUTES = (getattr(Tensor, name).__get__ for name in ("dtype", "shape", "dev
 SHORTCUTS: dict[Any, Callable[[Any, Arguments, Keywords | None], Any]] = {
     functional.linear: _linear,
     functional.embedding: _embedding,
+    Tensor.__getitem__: _chosen_experts,
     Tensor.to: _cast,
     Tensor.float: _cast,
     **dict.fromkeys(_ATTRIBUTES, _attribute),

@@ -1,0 +1,47 @@
+// What a front end can ask of a DeviceStore beyond its own methods. They are thread-safe, as those are.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+
+#include "headrace/device.h"
+
+namespace headrace::internal {
+
+// Rows that must be widened to `offset`, as by Device::start_widening, before a part has its values.
+struct Widening {
+  DeviceRows source;
+  std::uint64_t offset = 0;
+};
+
+// As DeviceStore::multiply, but `launch` does any widening itself, so that it can fold some of it into the product.
+void multiply_as_stored(DeviceStore& store, const Weight& weight, const View& view, DType dtype,
+                        const Execution& execution,
+                        const std::function<void(const DevicePart&, const std::optional<Widening>&)>& launch);
+
+// Values [first, end) of a weight.
+struct ValueRange {
+  std::int64_t first = 0;
+  std::int64_t end = 0;
+};
+
+// Says that a router has chosen these experts, in the order of their use, and starts to fetch them.
+void choose_experts(DeviceStore& store, const Weight& weight, std::span<const ValueRange> experts,
+                    const Execution& execution);
+
+struct WholeWeight {
+  Weight weight;
+  DType dtype = DType::kF32;
+};
+
+// If each weight rests on the device in one block and in that dtype, passes their offsets to `launch`. Otherwise, or if
+// another thread is using the store, it returns false. It never waits, and calls nothing that takes a host's lock.
+bool with_residents(DeviceStore& store, std::span<const WholeWeight> weights,
+                    const std::function<void(std::span<const std::uint64_t>)>& launch);
+
+// Copies a weight to the device if all of it is meant to stay there and is not there yet.
+void settle(DeviceStore& store, const Weight& weight, DType dtype, const Execution& execution);
+
+}  // namespace headrace::internal

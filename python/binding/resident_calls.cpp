@@ -1,0 +1,42 @@
+#include "resident_calls.h"
+
+#include <vector>
+
+#include "headrace/internal/device_operations.h"
+
+namespace headrace::binding {
+
+nb::object ResidentCalls::run(const Call& call) const {
+  nb::object pipeline;
+  std::vector<internal::WholeWeight> weights;
+  for (const nb::handle each : call.arguments) {
+    if (kernels_.tensors().is_ordinary(each) || is_plain_value(each)) continue;
+    if (!kernels_.is_handle(each)) return nb::none();
+    const nb::object cell = each.attr(cell_);
+    nb::object own = cell.attr(on_device_);
+    const std::optional<DType> dtype = kernels_.tensors().dtype_of(each.attr(dtype_));
+    if (own.is_none() || !dtype || (pipeline && !own.is(pipeline))) return nb::none();
+    pipeline = std::move(own);
+    weights.push_back({nb::cast<const internal::Cell&>(cell.attr(native_)).weight(), *dtype});
+  }
+  if (!pipeline) return nb::none();
+
+  nb::object result = nb::none();
+  const auto launch = [&](std::span<const std::uint64_t> offsets) {
+    const nb::object view = pipeline.attr(memory_).attr(view_);
+    const nb::object plain = owned(PyTuple_New(static_cast<Py_ssize_t>(call.arguments.size())));
+    for (std::size_t i = 0, next = 0; i < call.arguments.size(); ++i) {
+      nb::object each = call.arguments[i];
+      if (kernels_.is_handle(each)) {
+        const std::uint64_t skipped = nb::cast<std::uint64_t>(each.attr(offset_)) * element_bytes(weights[next].dtype);
+        each = view(offsets[next++] + skipped, each.attr(sizes_), each.attr(strides_), each.attr(dtype_));
+      }
+      PyTuple_SET_ITEM(plain.ptr(), i, each.release().ptr());
+    }
+    result = call.with(plain);
+  };
+  internal::with_residents(nb::cast<DeviceStore&>(pipeline.attr(store_)), weights, launch);
+  return result;
+}
+
+}  // namespace headrace::binding

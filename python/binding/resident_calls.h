@@ -1,0 +1,33 @@
+// Calls whose weights all rest on an accelerator. They run on tensors that view the device's block, so a model that
+// fits costs the host little more than plain PyTorch does.
+#pragma once
+
+#include "call.h"
+#include "handle_kernels.h"
+
+namespace headrace::binding {
+
+class ResidentCalls {
+ public:
+  explicit ResidentCalls(HandleKernels kernels) : kernels_(std::move(kernels)) {}
+
+  // The result, or None unless each handle's weight rests whole on one device and the other arguments are ordinary. The
+  // function must neither write to its arguments nor return views of them. It needs the GIL.
+  nb::object run(const Call& call) const;
+
+ private:
+  HandleKernels kernels_;
+  // The attributes of a handle, of its cell, and of that one's pipeline.
+  nb::object cell_ = interned("_cell");
+  nb::object sizes_ = interned("_sizes");
+  nb::object strides_ = interned("_strides");
+  nb::object offset_ = interned("_offset");
+  nb::object dtype_ = interned("_dtype");
+  nb::object on_device_ = interned("on_device");
+  nb::object native_ = interned("native");
+  nb::object store_ = interned("store");
+  nb::object memory_ = interned("_memory");
+  nb::object view_ = interned("view");
+};
+
+}  // namespace headrace::binding

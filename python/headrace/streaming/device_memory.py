@@ -1,0 +1,74 @@
+"""A pipeline's one block of memory on a device, and the tensors that view it."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from headrace._native import engine, torch_dtype
+from headrace.errors import BudgetError
+
+Sizes = tuple[int, ...]
+
+# Making a view costs the host half as much as a small product does. This many serve the largest models.
+_MOST_KEPT_VIEWS = 1 << 14
+
+
+def _view(block: torch.Tensor, offset: int, sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor:
+    return block.view(dtype).as_strided(sizes, strides, offset // dtype.itemsize)
+
+
+class DeviceMemory:
+    # Takes an offset in bytes, sizes, strides and a dtype. Callers share the tensor, so none may reshape it in place.
+    view: Callable[[int, Sizes, Sizes, torch.dtype], torch.Tensor]
+
+    _has_warned = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._memory: Any = None
+
+    def allocate(self, size: int) -> None:
+        self._memory = None
+        self.__dict__.pop("view", None)
+        try:
+            with torch.inference_mode(False):
+                block = self._memory = torch.empty(size, dtype=torch.uint8, device=self.device)
+        except torch.OutOfMemoryError:
+            raise BudgetError(
+                f"{self.device} does not have {engine.format_size(size)} free. Use a smaller budget."
+            ) from None
+        # Only a whole number of values can be viewed as a wider dtype. The engine places nothing in the rest.
+        self.view = functools.lru_cache(_MOST_KEPT_VIEWS)(functools.partial(_view, block[: size // 16 * 16]))
+
+    def flat(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+        """A view that is the caller's alone."""
+        return self._memory[offset : offset + count * dtype.itemsize].view(dtype)  # type: ignore[no-any-return]
+
+    def start_widening(
+        self, source: int, format: engine.StorageFormat, rows: int, columns: int, offset: int, dtype: engine.DType
+    ) -> None:
+        wide, scales = self.widen_unscaled(source, format, rows, columns, offset, dtype)
+        if scales is not None:
+            wide.mul_(scales[:, None])
+
+    def widen_unscaled(
+        self, source: int, format: engine.StorageFormat, rows: int, columns: int, offset: int, dtype: engine.DType
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The widened rows, and the scales that each of them has yet to be multiplied by."""
+        stride = columns + 4 * format.scaled
+        wide = self.view(offset, (rows, columns), (columns, 1), torch_dtype(dtype))
+        wide.copy_(self.view(source, (rows, columns), (stride, 1), torch_dtype(format.dtype)))
+        if not format.scaled:
+            return wide, None
+        if columns % 4 == 0:
+            return wide, self.view(source + columns, (rows,), (stride // 4,), torch.float32)
+        unaligned = self.view(source + columns, (rows, 4), (stride, 1), torch.uint8)
+        return wide, unaligned.reshape(-1).clone().view(torch.float32)
+
+    def warn_of_no_pinning(self) -> None:
+        if not DeviceMemory._has_warned:
+            DeviceMemory._has_warned = True
+            warnings.warn(f"Host memory cannot be pinned for {self.device}, so copies to it are slower.", stacklevel=1)

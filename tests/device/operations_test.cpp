@@ -1,0 +1,130 @@
+// How weights are cut and kept on a device, and the operations that front ends have beside DeviceStore's own.
+#include <thread>
+
+#include "headrace/internal/device_operations.h"
+#include "support/device_rig.h"
+
+namespace headrace::testing {
+namespace {
+
+// The rows of each part of a product, and how many of the parts had to be widened.
+std::pair<std::vector<std::int64_t>, int> parts_of(Rig& rig, const TestWeight& weight, DType dtype = DType::kF32) {
+  std::pair<std::vector<std::int64_t>, int> parts;
+  internal::multiply_as_stored(rig.store, weight.weight, weight.as_linear(), dtype, {},
+                               [&](const DevicePart& part, const std::optional<internal::Widening>& widening) {
+                                 parts.first.push_back(part.rows);
+                                 parts.second += widening ? 1 : 0;
+                               });
+  return parts;
+}
+
+std::optional<std::uint64_t> resident_offset(Rig& rig, const TestWeight& weight, DType dtype = DType::kF32) {
+  std::optional<std::uint64_t> offset;
+  const internal::WholeWeight whole{weight.weight, dtype};
+  internal::with_residents(rig.store, {&whole, 1}, [&](auto offsets) { offset = offsets[0]; });
+  return offset;
+}
+
+bool holds(Rig& rig, std::uint64_t offset, const TestWeight& weight) {
+  rig.device->synchronize();
+  const auto* const values = reinterpret_cast<const float*>(&rig.device->memory[offset]);
+  return std::equal(weight.stored.values.begin(), weight.stored.values.end(), values,
+                    [](double a, double b) { return std::abs(a - b) < 1e-6; });
+}
+
+TEST(DeviceOperations, StreamedPartsAreAlignedAndAboutEqual) {
+  // A piece has room for 341 rows.
+  Rig rig(1, 1 << 20, 8 << 20);
+  rig.add(60, {}, WeightUse::kProduct, {700, 16});
+  std::size_t most_parts = 0;
+  for (const TestWeight& weight : rig.weights) {
+    const std::vector<std::int64_t> rows = parts_of(rig, weight).first;
+    for (std::size_t i = 0; i + 1 < rows.size(); ++i) EXPECT_EQ(rows[i] % 64, 0);
+    EXPECT_TRUE(rows.size() != 3 || rows == (std::vector<std::int64_t>{256, 256, 188}));
+    most_parts = std::max(most_parts, rows.size());
+  }
+  EXPECT_EQ(most_parts, 3);
+}
+
+TEST(DeviceOperations, AResidentWeightOfSeveralPiecesIsOneBlock) {
+  Rig rig(1, 1 << 20, 8 << 20);
+  rig.add(3, {}, WeightUse::kProduct, {2000, 16});
+  EXPECT_FALSE(resident_offset(rig, rig.weights[1]));
+  rig.store.load_resident({});
+  EXPECT_EQ(parts_of(rig, rig.weights[1]).first, std::vector<std::int64_t>{2000});
+  EXPECT_TRUE(holds(rig, resident_offset(rig, rig.weights[1]).value(), rig.weights[1]));
+  EXPECT_FALSE(resident_offset(rig, rig.weights[1], DType::kBF16));
+}
+
+TEST(DeviceOperations, AskingForResidentsDoesNotWaitForAnotherThread) {
+  Rig rig(1, 1 << 20, 8 << 20);
+  rig.add(1);
+  rig.store.load_resident({});
+  const TestWeight& weight = rig.weights[0];
+  ASSERT_TRUE(resident_offset(rig, weight));
+  rig.store.multiply(weight.weight, weight.as_linear(), DType::kF32, {}, [&](const DevicePart&) {
+    std::thread([&] { EXPECT_FALSE(resident_offset(rig, weight)); }).join();
+  });
+}
+
+TEST(DeviceOperations, ATableStaysOnlyIfEverythingDoes) {
+  for (const int others : {2, 40}) {
+    Rig rig(1, 1 << 20, 8 << 20);
+    rig.add(1, {}, WeightUse::kLookup);
+    rig.add(others);
+    internal::settle(rig.store, rig.weights[0].weight, DType::kF32, {});
+    const std::optional<std::uint64_t> offset = resident_offset(rig, rig.weights[0]);
+    EXPECT_EQ(offset && holds(rig, *offset, rig.weights[0]), others == 2);
+    EXPECT_EQ(rig.store.stats().bytes_copied, others == 2 ? 96 * 128 * 4 : 0);
+  }
+}
+
+TEST(DeviceOperations, SpareRoomHoldsWidenedWeightsUntilAnotherModelNeedsIt) {
+  Rig rig(2, 1 << 20, 8 << 20);
+  rig.add(30, {DType::kF8E4M3, true});
+  rig.store.load_resident({});
+  const std::uint64_t copied = rig.store.stats().bytes_copied;
+  const auto widened_count = [&] {
+    return std::count_if(rig.weights.begin(), rig.weights.begin() + 30, [&](const TestWeight& weight) {
+      const std::optional<std::uint64_t> offset = resident_offset(rig, weight);
+      return offset && holds(rig, *offset, weight) && parts_of(rig, weight).second == 0;
+    });
+  };
+  // They take 380 KB as they are stored, and each takes 36 KB more once it is widened.
+  EXPECT_GE(widened_count(), 10);
+  EXPECT_LT(widened_count(), 30);
+  rig.passes(4);
+  EXPECT_EQ(rig.store.stats().bytes_copied, copied);
+  EXPECT_EQ(copied, 30 * 96 * 132);
+
+  rig.host = WeightStore({8 << 20});
+  rig.add(20);
+  rig.passes(2);
+  EXPECT_EQ(widened_count(), 0);
+  EXPECT_EQ(rig.wrong_results(), 0);
+}
+
+TEST(DeviceOperations, ChosenExpertsAreCopiedAtOnceAndNoOthers) {
+  Rig rig(3, 1 << 20, 8 << 20);
+  constexpr std::int64_t kExpert = 32 * 128;
+  rig.add(1, {}, WeightUse::kRouted, {256, 32, 128});
+  const Weight& stack = rig.weights[0].weight;
+  const std::vector<internal::ValueRange> chosen{{200 * kExpert, 201 * kExpert}, {7 * kExpert, 8 * kExpert}};
+  internal::choose_experts(rig.store, stack, chosen, {});
+  for (const auto& [first, end] : chosen) rig.lease(rig.weights[0], first, end - first);
+  EXPECT_EQ(rig.store.stats().prefetch_misses, 0);
+  EXPECT_EQ(rig.store.stats().bytes_copied, 2 * kExpert * 4);
+  EXPECT_EQ(rig.wrong_results(), 0);
+}
+
+TEST(DeviceOperations, CopiesThatFinishLateLeaveTheHostRoom) {
+  Rig rig(0, 64 << 20, 1 << 20);
+  rig.add(40);
+  rig.host.load_resident();
+  rig.store.load_resident({});
+  rig.passes(1);
+  EXPECT_EQ(rig.wrong_results(), 0);
+}
+
+}  // namespace
+}  // namespace headrace::testing
