@@ -79,8 +79,9 @@ build-offline:
 # DEVICE=toy rehearses both on the stand-in device.
 DEVICE ?= real
 test-gpu:
-	HEADRACE_TEST_DEVICE=$(DEVICE) $(GPU_BIN)/python -m pytest -q tests/python/on_device.py \
-		tests/python/test_devices.py::test_training_on_real_devices
+	HEADRACE_TEST_DEVICE=$(DEVICE) $(GPU_BIN)/python -m pytest -q tests/python/on_device*.py
+	HEADRACE_TEST_DEVICE=$(DEVICE) $(GPU_BIN)/python -m pytest -q tests/python/test_device*.py \
+		-k "$(if $(filter toy,$(DEVICE)),on_stand_in_devices,on_real_devices)"
 
 # OpenMP's runtime is not built for the thread sanitizer, and gives false reports.
 test-sanitizers: setup
@@ -123,7 +124,7 @@ bench: package
 	$(BIN)/python -m benchmarks $(SUITES)
 
 bench-gpu:
-	HEADRACE_TEST_DEVICE=$(DEVICE) $(GPU_BIN)/python -m benchmarks gpu
+	HEADRACE_TEST_DEVICE=$(DEVICE) $(GPU_BIN)/python -m benchmarks gpu gpu_training
 
 clean:
 	rm -rf build python/headrace/_engine.*

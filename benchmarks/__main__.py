@@ -7,7 +7,7 @@ import sys
 
 from benchmarks import suites
 
-ONLY_BY_NAME = ("large_tuning", "gpu")
+ONLY_BY_NAME = ("large_tuning", "gpu", "gpu_training")
 
 
 def main():
@@ -15,7 +15,7 @@ def main():
     chosen = sys.argv[1:] or [name for name in known if name not in ONLY_BY_NAME]
     if unknown := sorted(set(chosen) - set(known)):
         sys.exit(f"There is no suite called {', '.join(unknown)}. Choose from: {', '.join(known)}.")
-    if chosen != ["gpu"]:  # An accelerator would be the default device.
+    if not all(name.startswith("gpu") for name in chosen):  # An accelerator would be the default device.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     for name in chosen:
         print(f"\n== {name} ==", flush=True)

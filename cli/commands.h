@@ -11,5 +11,6 @@ void add_inspect(CLI::App& app);
 void add_plan(CLI::App& app);
 void add_launch(CLI::App& app);
 void add_convert(CLI::App& app);
+void add_doctor(CLI::App& app);
 
 }  // namespace headrace::cli

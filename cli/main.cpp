@@ -29,6 +29,7 @@ int dispatch(int argc, char** argv) {
   headrace::cli::add_plan(app);
   headrace::cli::add_convert(app);
   headrace::cli::add_launch(app);
+  headrace::cli::add_doctor(app);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {

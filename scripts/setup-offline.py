@@ -17,7 +17,9 @@ NEEDED = ("torch", "transformers", "accelerate", "peft", "pytest", "nanobind")
 
 def main(home: Path) -> None:
     if missing := [name for name in NEEDED if importlib.util.find_spec(name) is None]:
-        sys.exit(f"{sys.executable} has no {', '.join(missing)}. Name an interpreter that has, as in PYTHON=python3.12.")
+        sys.exit(
+            f"{sys.executable} has no {', '.join(missing)}. Name an interpreter that has, as in PYTHON=python3.12."
+        )
     venv.create(home, clear=True, symlinks=True)
     gathered = home / "gathered"
     for wheel in sorted((ROOT / "offline" / "wheels").glob("*.whl")):

@@ -1,83 +1,178 @@
-"""A 1.1B Llama in bf16 with half of it on an accelerator, against accelerate's CPU offload and a resident model."""
+"""Models in bf16 on an accelerator, against plain PyTorch with the whole model there and accelerate's CPU offload."""
 
-import statistics
-import time
+import functools
 
-from benchmarks.decoding import error_of, tokens
-from benchmarks.harness import figure, in_new_process, target
-from benchmarks.models import llama_folder
+from benchmarks.decoding import tokens
+from benchmarks.harness import figure, target
+from benchmarks.models import llama_config
+from benchmarks.on_accelerator import IS_REHEARSAL, accelerator, bus_bandwidth, check_agreement, in_turns, saved
 
-PROMPT = (4, 2048)
-
-
-def timed(action, repeats):
-    """The median after two untimed calls, and the last result."""
-    import torch
-
-    seconds = []
-    for _ in range(repeats + 2):
-        torch.accelerator.synchronize()
-        start = time.perf_counter()
-        result = action()
-        torch.accelerator.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[2:]), result
+PROMPTS, PROMPT_TOKENS = (2, 16) if IS_REHEARSAL else (4, 2048)
+IMAGES, IMAGE_TOKENS, TEXT_TOKENS = (1, 16, 8) if IS_REHEARSAL else (4, 4096, 512)
+TINY = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4}
+VOCABULARY = 300 if IS_REHEARSAL else 32000
 
 
-def bus_bandwidth():
-    import torch
+def llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
 
-    host = torch.ones(1 << 30, dtype=torch.uint8).pin_memory()
-    there = torch.empty_like(host, device=torch.accelerator.current_accelerator())
-    return host.nbytes / timed(lambda: there.copy_(host, non_blocking=True), 5)[0]
+    return LlamaForCausalLM(
+        LlamaConfig(num_hidden_layers=4, vocab_size=VOCABULARY, **TINY) if IS_REHEARSAL else llama_config()
+    )
 
 
-def measure(folder, way):
+def mixture():
+    """Qwen3-30B-A3B's layers, 4 of its 48: 2.6B weights, with 8 of 128 experts for each token."""
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    tiny = TINY | {"moe_intermediate_size": 64, "num_experts": 8, "num_experts_per_tok": 2} if IS_REHEARSAL else {}
+    return Qwen3MoeForCausalLM(Qwen3MoeConfig(num_hidden_layers=4, vocab_size=VOCABULARY, **tiny))
+
+
+def denoiser():
+    """FLUX.1's blocks, 4 of its 19 double ones and 8 of its 38 single ones: 2.6B weights."""
+    from diffusers import FluxTransformer2DModel
+
+    tiny = {"num_attention_heads": 2, "attention_head_dim": 32, "axes_dims_rope": (8, 12, 12)} if IS_REHEARSAL else {}
+    return FluxTransformer2DModel(num_layers=4, num_single_layers=8, **tiny)
+
+
+def plain(folder, **options):
     import torch
     from transformers import AutoModelForCausalLM
 
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **options)
+
+
+def weight_bytes(model):
+    return sum(parameter.nbytes for parameter in model.parameters())
+
+
+class NextToken:
+    """One step of decoding, always after the same eight tokens."""
+
+    def __init__(self, model, device):
+        self.model, self.token, self.calls = model, tokens(1, VOCABULARY).to(device), 0
+        self.cache = model(tokens(8, VOCABULARY).to(device)).past_key_values
+
+    def __call__(self):
+        logits = self.model(self.token, past_key_values=self.cache).logits
+        self.cache.crop(-1)
+        self.calls += 1
+        return logits
+
+
+def offloaded_by_accelerate(folder, budget):
+    """As `from_pretrained` sets it up, and with the offloaded weights pinned, which a user has to do by hand."""
+    import accelerate
+
+    shipped = plain(folder, device_map="auto", max_memory={0: budget, "cpu": "64GB"})
+    pinned = plain(folder)
+    for parameter in pinned.parameters():
+        parameter.data = parameter.data.pin_memory()
+    return shipped, accelerate.dispatch_model(pinned, shipped.hf_device_map, skip_keys="past_key_values")
+
+
+def next_token(folder, resident, device, bus):
+    import headrace
+    from headrace.compat import accelerate as compatible
+
+    budget = weight_bytes(resident) // 2
+    models = {"resident": resident, "half": headrace.load(folder, budget=budget), "fits": headrace.load(folder)}
+    models["fp8"] = headrace.load(folder, budget=3 * budget, storage_dtype="fp8")
+    if not IS_REHEARSAL:  # accelerate knows only real kinds of device.
+        models["accelerate"], models["pinned"] = offloaded_by_accelerate(folder, budget)
+        places = models["accelerate"].hf_device_map
+        models["hooks"] = compatible.dispatch_model(plain(folder), places, skip_keys="past_key_values")
+    steps = {name: NextToken(model, device) for name, model in models.items()}
+    for name, step in steps.items():
+        check_agreement(name, step(), steps["resident"](), 0.4 if name == "fp8" else 0.05)
+    slow = {name: steps.pop(name) for name in ("accelerate", "pinned", "hooks") if name in steps}
+    copied, calls = headrace.stats(models["half"]).bytes_copied, steps["half"].calls
+    ms = {name: 1e3 * each for name, each in (in_turns(steps, 5, 12) | in_turns(slow, 2, 4)).items()}
+    copied = (headrace.stats(models["half"]).bytes_copied - copied) / (steps["half"].calls - calls)
+
+    figure("1.1B Llama: next token at a 50% budget", f"{ms['half']:.1f} ms, with {copied / 1e6:.0f} MB copied")
+    target("  of the bus's limit", 100 * copied / (ms["half"] / 1e3) / bus, at_least=85, unit="%")
+    if slow:
+        figure("  accelerate", f"{ms['accelerate']:.1f} ms; with its weights pinned by hand {ms['pinned']:.1f} ms")
+        target("  speed against the faster", min(ms["accelerate"], ms["pinned"]) / ms["half"], at_least=2)
+        figure("  the compatible hooks, with accelerate's device map", f"{ms['hooks']:.1f} ms")
+    figure("Next token when it fits", f"{ms['fits']:.1f} ms; plain PyTorch {ms['resident']:.1f} ms")
+    target("  time against plain PyTorch", ms["fits"] / ms["resident"], at_most=1.1)
+    figure("  stored as fp8", f"{ms['fp8']:.1f} ms")
+
+
+def against_resident(label, call, model, resident):
+    check_agreement(label, call(model), call(resident), 0.05)
+    seconds = in_turns({"ours": lambda: call(model), "resident": lambda: call(resident)}, 2, 4)
+    figure(label, f"{seconds['ours'] * 1e3:.1f} ms; resident {seconds['resident'] * 1e3:.1f} ms")
+    target("  time against resident", seconds["ours"] / seconds["resident"], at_most=1.1)
+
+
+def long_prompt(folder, resident, device):
     import headrace
 
-    device = torch.accelerator.current_accelerator()
-    budget = headrace.stats(headrace.load(folder, budget="50%", device="cpu", io="direct")).budget_bytes
-    if way == "ours":
-        model = headrace.load(folder, budget=budget)
-    else:
-        limits = (
-            {"device_map": "auto", "max_memory": {0: budget, "cpu": "64GB"}}
-            if way == "accelerate"
-            else {"device_map": 0}
-        )
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **limits)
-    prompt, token = tokens(PROMPT[1]).repeat(PROMPT[0], 1).to(device), tokens(1).to(device)
-    with torch.no_grad():
-        long_seconds, _ = timed(lambda: model(prompt, use_cache=False, logits_to_keep=1), 5)
-        cache = model(tokens(8).to(device)).past_key_values
-        seconds, output = timed(lambda: model(token, past_key_values=cache), 15)
-        before = headrace.stats(model).bytes_copied if way == "ours" else 0
-        model(token)
-    copied = headrace.stats(model).bytes_copied - before if way == "ours" else 0
-    return {"token": seconds, "prompt": long_seconds, "copied": copied, "logits": output.logits[0, -1].float().tolist()}
+    prompt = tokens(PROMPTS * PROMPT_TOKENS, VOCABULARY).view(PROMPTS, -1).to(device)
+    against_resident(
+        f"{PROMPTS} prompts of {PROMPT_TOKENS} tokens at a 25% budget",
+        lambda model: model(prompt, use_cache=False, logits_to_keep=1).logits,
+        headrace.load(folder, budget="25%"),
+        resident,
+    )
+
+
+def diffusion_step(device):
+    import torch
+    from diffusers import FluxTransformer2DModel
+
+    import headrace
+
+    folder = saved("flux", denoiser, device)
+    resident = FluxTransformer2DModel.from_pretrained(folder, torch_dtype=torch.bfloat16).to(device)
+    model = headrace.load(folder, budget="25%")
+    shapes = {"hidden_states": (IMAGE_TOKENS, 64), "encoder_hidden_states": (TEXT_TOKENS, 4096)}
+    shapes |= {"pooled_projections": (768,), "timestep": ()}
+    ids = {"img_ids": torch.rand(IMAGE_TOKENS, 3).to(device), "txt_ids": torch.zeros(TEXT_TOKENS, 3).to(device)}
+    for images in sorted({IMAGES, 1}, reverse=True):
+        inputs = {name: torch.rand(images, *shape).to(device, torch.bfloat16) for name, shape in shapes.items()} | ids
+        label = f"2.6B FLUX: a step for {images} of 1024 x 1024 at a 25% budget"
+        against_resident(label, lambda each, inputs=inputs: each(**inputs).sample, model, resident)
+
+
+def experts(device):
+    import torch
+
+    import headrace
+
+    folder, count = saved("mixture", mixture, device), 2 if IS_REHEARSAL else 32
+    resident = plain(folder).to(device)
+    models = {"resident": resident, "fits": headrace.load(folder), "half": headrace.load(folder, budget="50%")}
+    prompt = tokens(8, VOCABULARY).to(device)
+    options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+    options |= {"attention_mask": torch.ones_like(prompt), "output_logits": True, "return_dict_in_generate": True}
+    actions = {name: functools.partial(model.generate, prompt, **options) for name, model in models.items()}
+    for name, action in actions.items():
+        check_agreement(name, action().logits[0], actions["resident"]().logits[0], 0.2)
+    ms = {name: 1e3 * each / count for name, each in in_turns(actions, 3, 1).items()}
+    figure("2.6B mixture of experts: a token of generate at a 50% budget", f"{ms['half']:.1f} ms")
+    figure("  when it fits", f"{ms['fits']:.1f} ms; plain PyTorch {ms['resident']:.1f} ms")
+    target("  time against plain PyTorch", ms["fits"] / ms["resident"], at_most=1.1)
 
 
 def run():
     import torch
+    import transformers
 
-    if not torch.accelerator.is_available():
-        print("SKIPPED: this machine has no accelerator.")
+    if (device := accelerator()) is None:
         return
-    ours, theirs, resident = (
-        in_new_process(measure, llama_folder(), way) for way in ("ours", "accelerate", "resident")
-    )
-    if not (error := error_of(torch.tensor(ours["logits"]), torch.tensor(resident["logits"]))) < 0.05:
-        raise RuntimeError(f"The timed logits are off by {error:.2g}.")
-    bus = in_new_process(bus_bandwidth)
+    transformers.logging.disable_progress_bar()
+    bus = bus_bandwidth(device)
     figure("Host-to-device bandwidth", f"{bus / 1e9:.1f} GB/s")
-    figure("Next token, 50% budget", f"{ours['token'] * 1e3:.1f} ms; accelerate {theirs['token'] * 1e3:.1f} ms")
-    target("  speed against accelerate", theirs["token"] / ours["token"], at_least=2)
-    target("  of the bus's limit", 100 * ours["copied"] / ours["token"] / bus, at_least=85, unit="%")
-    figure(
-        f"{PROMPT[0]} prompts of {PROMPT[1]} tokens",
-        f"{ours['prompt'] * 1e3:.0f} ms; resident {resident['prompt'] * 1e3:.0f} ms",
-    )
-    target("  time against resident", ours["prompt"] / resident["prompt"], at_most=1.1)
+    folder = saved("llama", llama, device)
+    resident = plain(folder).to(device)
+    with torch.no_grad():
+        next_token(folder, resident, device, bus)
+        long_prompt(folder, resident, device)
+        diffusion_step(device)
+        experts(device)

@@ -4,8 +4,9 @@ import statistics
 import time
 
 from benchmarks.harness import figure
+from benchmarks.on_accelerator import IS_REHEARSAL, accelerator
 
-WIDTH, BLOCKS, TOKENS = 2048, 8, 8192
+WIDTH, BLOCKS, TOKENS = (64, 2, 16) if IS_REHEARSAL else (2048, 8, 8192)
 UNTIMED_STEPS, TIMED_STEPS = 2, 4
 ADAM = {"lr": 1e-4, "weight_decay": 0.01}
 
@@ -70,10 +71,9 @@ def offloaded(device, pins):
 def run():
     import torch
 
-    if not torch.accelerator.is_available():
-        print("SKIPPED: this machine has no accelerator.")
+    if (kind := accelerator()) is None:
         return
-    device = torch.device(torch.accelerator.current_accelerator().type, 0)
+    device = torch.device(kind.type, 0)
     results = {"Plain PyTorch, all on the device": plain(device)}
     results |= {f"offload_optimizer, pin_memory {pins}": offloaded(device, pins) for pins in (False, True)}
     torch.distributed.destroy_process_group()

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import re
 import signal
 import sys
 import time
@@ -13,15 +12,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from headrace._terminal import shown
 from headrace.errors import ArgumentError, CheckpointError, HeadraceError, describe
 
 _DEFAULT_PROMPT = "Once upon a time"
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def _shown(text: str) -> str:
-    """Keeps lines and tabs, and nothing else that could drive a terminal."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class _TokenStream:
@@ -52,7 +46,7 @@ class _TokenStream:
 
     def _write(self, text: str) -> None:
         if self._output is not None:
-            print(_shown(text[self._written :]), end="", file=self._output, flush=True)
+            print(shown(text[self._written :]), end="", file=self._output, flush=True)
             self._written = max(self._written, len(text))
 
 
@@ -195,9 +189,7 @@ def main(words: list[str]) -> int:
     # There is nothing to clean up, so Ctrl-C may end the process at once, wherever it is.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    warnings.showwarning = lambda message, *_, **__: print(
-        f"headrace: warning: {_shown(str(message))}", file=sys.stderr
-    )
+    warnings.showwarning = lambda message, *_, **__: print(f"headrace: warning: {shown(str(message))}", file=sys.stderr)
     # Whatever other code prints goes to standard error, so that standard output is the result alone.
     output = os.fdopen(os.dup(1), "w", errors="backslashreplace")
     os.dup2(2, 1)
@@ -211,7 +203,7 @@ def main(words: list[str]) -> int:
         message = str(error)
         if not isinstance(error, HeadraceError):
             message = f"{type(error).__name__}: {error} (set HEADRACE_TRACEBACK=1 to see where)"
-        print(f"headrace: {_shown(message)}", file=sys.stderr)
+        print(f"headrace: {shown(message)}", file=sys.stderr)
         return 2 if isinstance(error, ArgumentError) else 1
     return 0
 

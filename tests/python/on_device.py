@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import os
 import warnings
 import weakref
 
@@ -14,16 +13,10 @@ from torch import nn
 import headrace
 from headrace.compat import accelerate
 from headrace.compat.accelerate import hooks
+from support.accelerator import DEVICE, needs_accelerator, stand_in
 from support.models import assert_agrees, mlp, streamed_twin, tokens, transformers_model
 
-if os.environ.get("HEADRACE_TEST_DEVICE") == "toy":
-    from support import devices
-else:
-    devices = None
-
-ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
-pytestmark = pytest.mark.skipif(ACCELERATOR is None, reason="this machine has no accelerator")
-DEVICE = torch.device(ACCELERATOR.type, 0) if ACCELERATOR else None
+pytestmark = needs_accelerator
 X = torch.randn(3, 128, generator=torch.Generator().manual_seed(0))
 
 
@@ -35,8 +28,8 @@ def assert_within_both_budgets(model, budget, host_budget):
 
 
 def test_pinning_that_fails_is_said_once(monkeypatch):
-    if devices:
-        monkeypatch.setattr(devices.pinning, "is_failing", True)
+    if stand_in:
+        monkeypatch.setattr(stand_in.pinning, "is_failing", True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
@@ -188,7 +181,7 @@ def test_what_cannot_work_is_refused_by_name():
 
 
 def test_compiled_regions(tmp_path):
-    if devices:
+    if stand_in:
         pytest.skip("the compiler cannot trace stand-in tensors")
     plain, model = streamed_twin(mlp, tmp_path)
     compiled = headrace.compile_regions(model)
@@ -203,7 +196,7 @@ def test_the_devices_allocator_agrees_with_the_budget(tmp_path):
     before = torch.accelerator.memory_allocated()
     plain, model = streamed_twin(lambda: mlp(2048, 16), tmp_path, budget="64MB")
     with torch.no_grad():
-        results = [model(x) for _ in range(3 if devices else 20)]
+        results = [model(x) for _ in range(3 if stand_in else 20)]
     assert torch.accelerator.max_memory_allocated() - before < 64e6 + 8e6
     for result in results:
         assert_agrees(result.cpu(), plain(x.cpu()), 2e-3)

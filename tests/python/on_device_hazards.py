@@ -3,7 +3,6 @@
 import copy
 import gc
 import json
-import os
 import warnings
 
 import pytest
@@ -15,16 +14,10 @@ from torch import nn
 import headrace
 from headrace.compat import accelerate
 from headrace.compat.accelerate import hooks
+from support.accelerator import DEVICE, needs_accelerator
 from support.models import assert_agrees, mlp, streamed_twin, tokens, transformers_model
 
-if os.environ.get("HEADRACE_TEST_DEVICE") == "toy":
-    from support import devices
-else:
-    devices = None
-
-ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
-pytestmark = pytest.mark.skipif(ACCELERATOR is None, reason="this machine has no accelerator")
-DEVICE = torch.device(ACCELERATOR.type, 0) if ACCELERATOR else None
+pytestmark = needs_accelerator
 MIB = 1 << 20
 
 
@@ -44,7 +37,6 @@ def peak_bytes_of(work):
     return torch.accelerator.max_memory_allocated(DEVICE) - before, result
 
 
-@pytest.mark.xfail(strict=False)
 def test_decoding_uses_the_experts_that_are_on_the_device(tmp_path):
     plain, _ = transformers_model("mixtral")
     plain.save_pretrained(tmp_path)
@@ -57,7 +49,6 @@ def test_decoding_uses_the_experts_that_are_on_the_device(tmp_path):
     assert headrace.stats(model).bytes_read - before < expert_bytes
 
 
-@pytest.mark.xfail(strict=False)
 def test_each_rank_loads_onto_its_own_device(monkeypatch):
     if torch.accelerator.device_count() < 2:
         pytest.skip("this machine has one device")
@@ -102,7 +93,6 @@ def large_layer():
     return nn.Linear(4000, 6000, bias=False)
 
 
-@pytest.mark.xfail(strict=False)
 def test_copies_that_finish_late_leave_room_in_the_host_budget():
     plain, x = large_layer(), random(1, 4000)
     model = headrace.stream(copy.deepcopy(plain), budget="32MiB", host_budget="72MiB")
@@ -134,7 +124,6 @@ def test_a_host_model_that_shares_a_pinned_budget_trades_values_with_the_device(
     assert torch.equal(weight[1:].clone(), plain.weight[:-1])
 
 
-@pytest.mark.xfail(strict=False)
 def test_fused_adam_resumes(tmp_path):
     def start():
         model = mlp(depth=2).to(DEVICE)

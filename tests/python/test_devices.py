@@ -1,5 +1,6 @@
 """Accelerators. Stand-in ones take over their process, so the cases are in on_device.py and on_ranks.py."""
 
+import json
 import os
 from pathlib import Path
 
@@ -14,6 +15,18 @@ HERE = Path(__file__).parent
 
 def test_streaming_to_stand_in_devices():
     assert "1 skipped" in run_tests("on_device.py", env=os.environ | {"HEADRACE_TEST_DEVICE": "toy"})
+
+
+def test_operations_on_stand_in_devices():
+    assert "2 skipped" in run_tests("on_device_operations.py", env=os.environ | {"HEADRACE_TEST_DEVICE": "toy"})
+
+
+def test_the_doctor_says_when_there_is_no_accelerator():
+    text, data = (run_program("doctor", *flags) for flags in ([], ["--json"]))
+    assert (text.returncode, data.returncode) == (0, 0)
+    assert f"torch {torch.__version__}" in text.stdout
+    assert "finds no accelerator" in text.stdout
+    assert json.loads(data.stdout)["accelerators"] == []
 
 
 def train_on(kind, ranks, folder):
