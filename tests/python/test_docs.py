@@ -98,8 +98,8 @@ def test_the_reference_has_every_argument_and_option():
         else:
             listed = re.search(rf"^\| `{name}\((.*?)\)`", text, re.MULTILINE)[1]
             assert re.findall(r"\w+", listed) == list(inspect.signature(public).parameters)
-    for command in ("run", "inspect", "plan", "convert", "launch"):
+    for command in ("run", "inspect", "plan", "convert", "launch", "doctor"):
         shown = set(re.findall(r"^  (?:-\w,)?(--[\w-]+)", run_program(command, "--help").stdout, re.MULTILINE))
-        assert set(re.findall(r"--[\w-]+", re.search(rf"^\| \[`{command} .*", text, re.MULTILINE)[0])) == shown - {
+        assert set(re.findall(r"--[\w-]+", re.search(rf"^\| \[`{command}\b.*", text, re.MULTILINE)[0])) == shown - {
             "--help"
         }

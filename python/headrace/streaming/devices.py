@@ -18,8 +18,9 @@ def _default_device(accelerator: torch.device | None) -> torch.device:
     if accelerator is None or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes", "on", "y", "t"):
         return CPU
     module, rank = torch.get_device_module(accelerator.type), engine.local_rank()
-    is_left_to_us = rank is not None and rank < module.device_count() and module.current_device() == 0
-    return torch.device(accelerator.type, rank) if is_left_to_us else accelerator
+    if rank is None or rank >= module.device_count() or module.current_device() != 0:
+        return accelerator
+    return torch.device(accelerator.type, rank)
 
 
 def device_argument(device: Any, usual_index: int | None = None) -> torch.device:

@@ -13,6 +13,7 @@ from headrace.streaming.torch_device import open_device_store
 
 # The weight is larger than the budget, so its pieces pass through the ring and reuse its slots.
 _ROWS, _COLUMNS, _BUDGET = 768, 24, 64 << 10
+_FLOAT = engine.DType.float32
 
 
 @functools.cache
@@ -25,23 +26,20 @@ def check_first_use(device: torch.device) -> None:
         values = torch.randint(-3, 4, (_ROWS, _COLUMNS), generator=torch.Generator().manual_seed(0), device="cpu")
         x = values[:2].float()
         layout = engine.WeightLayout(
-            "check", values.shape, engine.StorageFormat(engine.DType.float32), engine.WeightUse.product, _FLOAT
+            "check", values.shape, engine.StorageFormat(_FLOAT), engine.WeightUse.product, _FLOAT
         )
         weight, _ = engine.WeightStore(1 << 20).add_converted(layout, Origin.of_tensor(values.float()).open(), 1)
         memory, store = open_device_store(device, _BUDGET)
 
-        def read_back(offsets: list[int]) -> torch.Tensor:
-            return memory.flat(offsets[0], x.numel(), torch.float32).cpu()
+        def has_arrived(offsets: list[int]) -> bool:
+            return torch.equal(memory.flat(offsets[0], x.numel(), torch.float32).cpu(), x.view(-1))
 
-        if not torch.equal(store.with_leases([(weight, _FLOAT, 0, x.numel(), False)], 1, read_back), x.view(-1)):
+        if not store.with_leases([(weight, _FLOAT, 0, x.numel(), False)], 1, has_arrived):
             raise _refusal(device, "Values that were copied to it came back changed")
         product = DeviceProduct(memory, x.to(device), _ROWS, None, None)
         store.multiply(weight, engine.View((_COLUMNS, _ROWS), (1, _COLUMNS), 0), _FLOAT, 1, product.add_part)
         if not torch.equal(product.result().cpu(), (values[:2] @ values.T).float()):
             raise _refusal(device, "A product with streamed weights differs from the host's")
-
-
-_FLOAT = engine.DType.float32
 
 
 def _refusal(device: torch.device, fault: str) -> HeadraceError:
