@@ -93,6 +93,7 @@ def test_nothing_else_looks_at_the_stack():
         "streaming/assignment.py": 1,
         "streaming/callers.py": 4,
         "streaming/handle.py": 4,
+        "streaming/shortcuts.py": 1,  # Its test needs a device, and is with the experts' in on_device_operations.py.
         "streaming/views.py": 1,
         "training/signals.py": 2,
     }, "Each new use needs a test in this file."
