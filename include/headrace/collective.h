@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <optional>
 #include <span>
 
@@ -31,6 +32,14 @@ class Collective {
   // Makes all the transfers at once, none of which is empty. Between two ranks they pair up in order. It waits for each
   // no longer than rank_timeout_seconds().
   virtual std::optional<Silence> exchange(std::span<const Send> sends, std::span<const Receive> receives) = 0;
+  // Optional. It begins transfers that go on while the caller computes, and returns a function that waits for them as
+  // `exchange` does. There may be no transfers. They pair up in order with those of the other ranks' `start_exchange`,
+  // and must not hold up an `exchange`. The functions are called at most once each, in order, and the memory lasts
+  // until they are destroyed. A connection that cannot do this returns no function, and then every round blocks.
+  virtual std::function<std::optional<Silence>()> start_exchange(std::span<const Send> /*sends*/,
+                                                                 std::span<const Receive> /*receives*/) {
+    return {};
+  }
 };
 
 // How long a rank waits for another: HEADRACE_TIMEOUT, or half an hour. Throws ArgumentError.

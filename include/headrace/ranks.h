@@ -18,13 +18,22 @@
 
 namespace headrace {
 
+namespace detail {
+class ExchangeQueue;
+class UnitTable;
+}  // namespace detail
+
 // All of a process's sharded models share one Ranks, so that they cannot block each other. Not thread-safe. A
 // *collective* call must be made by every rank. Any call may throw HeadraceError, naming a rank that has diverged or is
 // silent.
+//
+// If the Collective can `start_exchange`, a round only begins its transfers. They end when their result is needed, and
+// at the latest in the next wait.
 class Ranks {
  public:
   // Collective. Null stands for a job of one. Ranks on one machine share memory, unless HEADRACE_SHARED_MEMORY is 0.
   explicit Ranks(std::shared_ptr<Collective> collective = nullptr);
+  ~Ranks();
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -50,7 +59,7 @@ class Ranks {
   // Collective. As `meet`, but if another rank is in an urgent call, `give_way` is run so that this rank can make that
   // call too. It returns false if it has nothing to run.
   void meet_or_give_way(const std::string& call, const std::function<bool()>& give_way);
-  // Serves the others until they have come as far.
+  // Releases what was gathered, serves the others until they have come as far, and ends every transfer.
   void wait(Waiting waiting, const std::string& call = "");
   // Collective. Runs `action`, and throws on every rank if it does on one: on the others, a CheckpointError. With a
   // `call` to meet in afterwards, the action may gather weights.
@@ -61,8 +70,14 @@ class Ranks {
   // Collective. Registers a unit of so many values, and returns its number.
   std::size_t add(const std::shared_ptr<Unit>& unit, std::int64_t values, const std::string& description);
   void note_use(std::size_t unit) { protocol_.note_use(unit); }
-  // Fetches the unit and those expected after it, and releases the units that were fetched before.
+  void note_backward() { protocol_.note_backward(); }
+  // Whether the unit that was last used is here, and enough of those expected after it are here or on their way.
+  bool is_ready(std::size_t unit) const;
+  // Fetches the unit and those expected after it, and releases the units that were fetched before. Where transfers
+  // overlap, it waits for this unit alone. It then holds two buckets ahead, and the unit that is needed again soonest.
   void gather(std::size_t unit);
+  // As a wait for kForward, but it keeps what is here or on its way for the backward pass.
+  void wait_before_backward();
   // Marks a unit to be released by the next gather or wait.
   void note_gathered(std::size_t unit);
   void release();
@@ -70,25 +85,28 @@ class Ranks {
   // Queues the unit's gradient. The queue is sent when it fills `reduce_bucket`, or in the next round.
   void reduce(std::size_t unit);
   std::uint64_t reduced_count() const { return reduced_count_; }
-  // Takes the unit's gradient out of the queue.
-  void cancel_reduction(std::size_t unit) { std::erase(reductions_, unit); }
-  // Sends the gradients that are in the queue.
-  void flush() { round(Waiting::kNothing, "", {}); }
+  // Takes the unit's gradient out of the queue, and ends the transfers of those that have left it.
+  void cancel_reduction(std::size_t unit);
+  // Sends the gradients that are in the queue, and ends every transfer.
+  void flush();
 
   // How many values one round should gather, and how many it should reduce.
   std::int64_t gather_bucket = 0;
   std::int64_t reduce_bucket = 0;
 
  private:
-  struct RegisteredUnit {
-    std::weak_ptr<Unit> unit;
-    std::int64_t values;
-  };
-
   bool can_share_memory();
   std::vector<std::byte> all_gather(std::span<const std::byte> own);
   Round round(Waiting waiting, const std::string& call, std::span<const std::size_t> gathers,
               Urgency urgency = Urgency::kFirm);
+  void pause();
+  bool lacks_upcoming() const;
+  void fetch_ahead(std::size_t unit);
+  void begin_exchange(std::span<const Round::Exchange> gathers, std::span<const Round::Exchange> reductions);
+  void end_oldest_exchange();
+  void end_exchanges();
+  void breaking_on_failure(const std::function<void()>& action);
+  [[noreturn]] void refuse_silence(const Collective::Silence& silence);
 
   std::shared_ptr<Collective> collective_;
   int rank_;
@@ -97,8 +115,10 @@ class Ranks {
   WeightStore store_;
   bool is_broken_ = false;
   bool shares_memory_ = false;
-  std::vector<RegisteredUnit> units_;
-  std::vector<std::size_t> gathered_;
+  bool overlaps_ = false;
+  std::unique_ptr<detail::UnitTable> units_;
+  std::unique_ptr<detail::ExchangeQueue> open_;
+  std::string failure_;  // Why it is broken.
   std::uint64_t gathered_count_ = 0;
   std::vector<std::size_t> reductions_;
   std::int64_t reduced_values_ = 0;

@@ -58,8 +58,8 @@ class Shard final : public Unit {
   const Slice& whole() const { return whole_; }
   WeightStore& store() { return store_; }
 
-  // All its values, as a weight of `store()` that is valid until the next step or edit. Over a network it takes a
-  // round.
+  // All its values, as a weight of `store()` that is valid until the next step or edit. Over a network it may take
+  // a round.
   Weight gathered();
   bool is_gathered() const { return is_gathered_; }
 
@@ -77,6 +77,8 @@ class Shard final : public Unit {
   void serve_gather(std::span<const int> ranks, Transfers& transfers) override;
   void serve_reduction(std::span<const int> ranks, Transfers& transfers) override;
   void release() override;
+  // On one machine a transfer is a copy, which needs the cores that compute does.
+  bool overlaps() const override { return !ranks_->shares_memory(); }
 
   // Set by ShardedAdam while the values are partly old and partly new, and so must not be saved.
   bool is_torn = false;

@@ -54,16 +54,13 @@ void await_everyone(c10d::Store& store, const Rendezvous& place) {
   }
 }
 
-class GlooCollective final : public Collective {
+// One Gloo group, whose own thread moves the bytes.
+class Connection {
  public:
-  GlooCollective(const Rendezvous& place, std::chrono::milliseconds timeout) : timeout_(timeout) {
-    c10d::TCPStoreOptions serving{static_cast<std::uint16_t>(place.port), place.serves, place.world_size, false,
-                                  timeout};
-    if (place.serves && place.is_loopback) serving.masterListenFd = listen_on_loopback(place);
-    const auto shared = c10::make_intrusive<c10d::TCPStore>(place.address, serving);
-    const auto store = c10::make_intrusive<c10d::PrefixStore>(
-        agree_on_prefix(place, as_rendezvous_store(*shared), std::chrono::duration<double>(timeout).count()), shared);
-    await_everyone(*store, place);
+  using Wait = std::function<std::optional<Collective::Silence>()>;
+
+  Connection(const c10::intrusive_ptr<c10d::Store>& store, const Rendezvous& place, std::chrono::milliseconds timeout)
+      : timeout_(timeout), received_(place.world_size), sent_(place.world_size) {
     const auto options = c10d::ProcessGroupGloo::Options::create(timeout);
     std::istringstream interfaces(place.interface);
     for (std::string name; std::getline(interfaces, name, ',');) {
@@ -73,37 +70,82 @@ class GlooCollective final : public Collective {
     group_ = c10::make_intrusive<c10d::ProcessGroupGloo>(store, place.rank, place.world_size, options);
   }
 
-  int rank() const override { return group_->getRank(); }
-  int size() const override { return group_->getSize(); }
-
   // Each transfer is waited for by itself, so that a failure names its rank.
-  std::optional<Silence> exchange(std::span<const Send> sends, std::span<const Receive> receives) override {
+  Wait start(std::span<const Collective::Send> sends, std::span<const Collective::Receive> receives) {
     int peer = 0;
     std::vector<std::pair<int, c10::intrusive_ptr<c10d::Work>>> works;
-    const auto begin = [&](auto transfers, auto method) {
-      std::vector<int> tags(size());
+    const auto begin = [&](auto transfers, auto method, std::vector<int>& tags) {
       for (const auto& each : transfers) {
         peer = each.rank;
         std::vector memory{tensor_on({const_cast<std::byte*>(each.bytes.data()), each.bytes.size()}, at::kByte, {})};
-        works.emplace_back(peer, (*group_.*method)(memory, peer, tags[peer]++));
+        tags[peer] = (tags[peer] + 1) % kTags;
+        works.emplace_back(peer, (*group_.*method)(memory, peer, tags[peer]));
       }
     };
     try {
-      begin(receives, &c10d::Backend::recv);
-      begin(sends, &c10d::Backend::send);
-      for (const auto& [rank, work] : works) {
-        peer = rank;
-        work->wait(timeout_);
-      }
+      begin(receives, &c10d::Backend::recv, received_);
+      begin(sends, &c10d::Backend::send, sent_);
     } catch (const std::exception& error) {
-      return Silence{peer, std::strstr(error.what(), "Timed out") != nullptr};
+      return [silence = silence_of(peer, error)] { return std::optional(silence); };
     }
-    return std::nullopt;
+    return [works = std::move(works), timeout = timeout_]() -> std::optional<Collective::Silence> {
+      for (const auto& [rank, work] : works) {
+        try {
+          work->wait(timeout);
+        } catch (const std::exception& error) {
+          return silence_of(rank, error);
+        }
+      }
+      return std::nullopt;
+    };
   }
 
  private:
+  static constexpr int kTags = 1 << 30;
+
+  static Collective::Silence silence_of(int rank, const std::exception& error) {
+    return {rank, std::strstr(error.what(), "Timed out") != nullptr};
+  }
+
   std::chrono::milliseconds timeout_;
+  // The tag of the last transfer from each rank, and to it.
+  std::vector<int> received_;
+  std::vector<int> sent_;
   c10::intrusive_ptr<c10d::Backend> group_;
+};
+
+class GlooCollective final : public Collective {
+ public:
+  GlooCollective(const Rendezvous& place, std::chrono::milliseconds timeout)
+      : rank_(place.rank), size_(place.world_size) {
+    c10d::TCPStoreOptions serving{static_cast<std::uint16_t>(place.port), place.serves, place.world_size, false,
+                                  timeout};
+    if (place.serves && place.is_loopback) serving.masterListenFd = listen_on_loopback(place);
+    const auto shared = c10::make_intrusive<c10d::TCPStore>(place.address, serving);
+    const auto store = c10::make_intrusive<c10d::PrefixStore>(
+        agree_on_prefix(place, as_rendezvous_store(*shared), std::chrono::duration<double>(timeout).count()), shared);
+    await_everyone(*store, place);
+    foreground_ =
+        std::make_unique<Connection>(c10::make_intrusive<c10d::PrefixStore>("foreground", store), place, timeout);
+    background_ =
+        std::make_unique<Connection>(c10::make_intrusive<c10d::PrefixStore>("background", store), place, timeout);
+  }
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+  std::optional<Silence> exchange(std::span<const Send> sends, std::span<const Receive> receives) override {
+    return foreground_->start(sends, receives)();
+  }
+  Connection::Wait start_exchange(std::span<const Send> sends, std::span<const Receive> receives) override {
+    return background_->start(sends, receives);
+  }
+
+ private:
+  int rank_;
+  int size_;
+  // They are two, so that a round's short messages do not wait behind parameters and gradients.
+  std::unique_ptr<Connection> foreground_;
+  std::unique_ptr<Connection> background_;
 };
 
 std::shared_ptr<Collective> join() {

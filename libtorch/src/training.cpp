@@ -165,7 +165,7 @@ at::Tensor Trainer::backward(const at::Tensor& loss) {
     throw ArgumentError("backward takes one value that depends on the parameters. Compute the loss with gradients on.");
   }
   state_->reduce_plain_gradients();
-  state_->ranks->release();
+  state_->ranks->note_backward();
   // The hooks last only for this pass, because a plain `loss.backward()` has not scaled its gradients.
   const auto unhook = c10::make_scope_exit([&] {
     state_->for_each_trained([](const at::Tensor& parameter, Shard&) {

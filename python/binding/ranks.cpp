@@ -18,21 +18,38 @@ namespace {
 
 using namespace nb::literals;
 
-// Calls `exchange(sends, receives)` with lists of (rank, memory). It returns None, or (rank, timed_out).
+// Each of its two connections is a function of the sends and the receives, as lists of (rank, memory). That begins
+// them, and returns a function that waits for them and returns None, or (rank, timed_out).
 class PythonCollective final : public Collective {
  public:
-  PythonCollective(int rank, int size, nb::callable exchange)
-      : rank_(rank), size_(size), exchange_(shared_object(std::move(exchange))) {}
+  using Wait = std::function<std::optional<Silence>()>;
+
+  PythonCollective(int rank, int size, nb::callable foreground, nb::callable background)
+      : rank_(rank),
+        size_(size),
+        foreground_(shared_object(std::move(foreground))),
+        background_(shared_object(std::move(background))) {}
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
   std::optional<Silence> exchange(std::span<const Send> sends, std::span<const Receive> receives) override {
     const nb::gil_scoped_acquire gil;
-    const auto silence = nb::cast<std::optional<std::pair<int, bool>>>((*exchange_)(listed(sends), listed(receives)));
-    return silence ? std::optional(Silence{silence->first, silence->second}) : std::nullopt;
+    return start(*foreground_, sends, receives)();
+  }
+  Wait start_exchange(std::span<const Send> sends, std::span<const Receive> receives) override {
+    return start(*background_, sends, receives);
   }
 
  private:
+  static Wait start(const nb::object& connection, std::span<const Send> sends, std::span<const Receive> receives) {
+    const nb::gil_scoped_acquire gil;
+    return [wait = shared_object(connection(listed(sends), listed(receives)))] {
+      const nb::gil_scoped_acquire again;
+      const auto silence = nb::cast<std::optional<std::pair<int, bool>>>((*wait)());
+      return silence ? std::optional(Silence{silence->first, silence->second}) : std::nullopt;
+    };
+  }
+
   template <typename Transfer>
   static nb::list listed(std::span<const Transfer> transfers) {
     nb::list list;
@@ -43,29 +60,34 @@ class PythonCollective final : public Collective {
 
   int rank_;
   int size_;
-  std::shared_ptr<nb::object> exchange_;
+  std::shared_ptr<nb::object> foreground_;
+  std::shared_ptr<nb::object> background_;
 };
 
-// A unit whose memory the engine cannot reach, and which makes its own exchanges.
+// A unit whose memory the engine cannot reach, and which makes its own exchanges. The callbacks for a gather and for a
+// reduction begin one, and return a function that ends it.
 class ForeignUnit final : public Unit {
  public:
   explicit ForeignUnit(nb::tuple callbacks) : callbacks_(shared_object(std::move(callbacks))) {}
 
-  void serve_gather(std::span<const int> ranks, Transfers& /*transfers*/) override {
-    call(0, std::vector(ranks.begin(), ranks.end()));
+  void serve_gather(std::span<const int> ranks, Transfers& transfers) override { begin(0, ranks, transfers); }
+  void serve_reduction(std::span<const int> ranks, Transfers& transfers) override { begin(1, ranks, transfers); }
+  void release() override {
+    const nb::gil_scoped_acquire gil;
+    (*callbacks_)[2]();
   }
-  void serve_reduction(std::span<const int> ranks, Transfers& /*transfers*/) override {
-    call(1, std::vector(ranks.begin(), ranks.end()));
-  }
-  void release() override { call(2); }
+  bool overlaps() const override { return true; }
 
   std::size_t number = 0;
 
  private:
-  template <typename... Arguments>
-  void call(int index, const Arguments&... arguments) const {
+  void begin(int index, std::span<const int> ranks, Transfers& transfers) const {
     const nb::gil_scoped_acquire gil;
-    (*callbacks_)[index](arguments...);
+    transfers.afterwards.emplace_back(
+        [end = shared_object((*callbacks_)[index](std::vector(ranks.begin(), ranks.end())))] {
+          const nb::gil_scoped_acquire again;
+          (*end)();
+        });
   }
 
   std::shared_ptr<nb::object> callbacks_;
@@ -81,10 +103,11 @@ void bind_rounds(nb::module_& module) {
   nb::class_<Ranks>(module, "Ranks")
       .def(
           "__init__",
-          [](Ranks* self, int rank, int size, nb::callable exchange) {
-            new (self) Ranks(std::make_shared<PythonCollective>(rank, size, std::move(exchange)));
+          [](Ranks* self, int rank, int size, nb::callable foreground, nb::callable background) {
+            new (self)
+                Ranks(std::make_shared<PythonCollective>(rank, size, std::move(foreground), std::move(background)));
           },
-          "rank"_a, "size"_a, "exchange"_a)
+          "rank"_a, "size"_a, "foreground"_a, "background"_a)
       .def_prop_ro("rank", &Ranks::rank)
       .def_prop_ro("size", &Ranks::size)
       .def_prop_ro("shares_memory", &Ranks::shares_memory)
@@ -99,7 +122,12 @@ void bind_rounds(nb::module_& module) {
       .def("meet_urgently", &Ranks::meet_urgently, "call"_a, WithoutGil())
       .def("meet_or_give_way", &Ranks::meet_or_give_way, "call"_a, "give_way"_a, WithoutGil())
       .def("wait", &Ranks::wait, "waiting"_a, "call"_a = "", WithoutGil())
+      .def("wait_before_backward", &Ranks::wait_before_backward, WithoutGil())
+      .def_rw("gather_bucket", &Ranks::gather_bucket)
+      .def_rw("reduce_bucket", &Ranks::reduce_bucket)
       .def("release", &Ranks::release)
+      .def("note_backward", &Ranks::note_backward)
+      .def("is_ready", &Ranks::is_ready, "unit"_a)
       .def("note_use", &Ranks::note_use, "unit"_a)
       .def("note_gathered", &Ranks::note_gathered, "unit"_a)
       .def("gather", &Ranks::gather, "unit"_a)

@@ -64,6 +64,8 @@ void bind_script(nb::module_& module) {
       .def_ro("last_iteration", &ScriptConfig::last_iteration)
       .def_ro("torch_scheduler", &ScriptConfig::torch_scheduler)
       .def_ro("torch_scheduler_params", &ScriptConfig::torch_scheduler_params)
+      .def_ro("device_gather_bucket", &ScriptConfig::device_gather_bucket)
+      .def_ro("device_reduce_bucket", &ScriptConfig::device_reduce_bucket)
       .def_ro("pins_memory", &ScriptConfig::pins_memory);
   module.def("live_parameter_bytes", &live_parameter_bytes, "config"_a, "largest_parameter_bytes"_a);
   module.def("auto_argument_names", &auto_argument_names);

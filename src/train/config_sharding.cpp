@@ -11,6 +11,7 @@ using Json = ConfigSection::Json;
 
 // Larger buckets are no faster between CPUs, and each is memory that sharding does not divide.
 constexpr std::int64_t kLargestBucket = 1 << 23;
+constexpr double kUsualDeviceBucket = 5e7;
 constexpr double kUsualLiveValues = 1e9;
 // Scripts write numbers such as 1e20 for no limit.
 constexpr double kMostValues = 1e15;
@@ -56,6 +57,17 @@ void read_offload(ConfigSection& zero, const OffloadArguments& arguments, Script
     zero.refuse("stage", "must be 3 for parameters to stream. Set it, or offload the optimizer alone");
 }
 
+void read_buckets(ConfigSection& zero, ScriptConfig& config) {
+  const auto whole = [](double values) { return static_cast<std::int64_t>(std::min(values, kMostValues)); };
+  const std::int64_t prefetch = whole(zero.number("stage3_prefetch_bucket_size").value_or(kUsualDeviceBucket));
+  config.live_values = whole(zero.number("stage3_max_live_parameters").value_or(kUsualLiveValues));
+  config.device_reduce_bucket = zero.count("reduce_bucket_size").value_or(whole(kUsualDeviceBucket));
+  // A rank holds two buckets ahead.
+  config.device_gather_bucket = std::min(prefetch, config.live_values / 2);
+  config.reduce_bucket = std::min(config.device_reduce_bucket, kLargestBucket);
+  config.gather_bucket = std::min({prefetch, config.live_values, kLargestBucket});
+}
+
 ConfigSection take_section(ConfigSection& root) {
   const std::string key = "zero_optimization";
   const Json value = root.rest().value(key, Json());
@@ -76,11 +88,7 @@ void read_sharding(ConfigSection& root, const OffloadArguments& arguments, Scrip
     zero.alias(name, "stage3_" + name);
   }
   read_offload(zero, arguments, config);
-  config.reduce_bucket = std::min(zero.count("reduce_bucket_size").value_or(kLargestBucket), kLargestBucket);
-  const auto prefetch = zero.number("stage3_prefetch_bucket_size").value_or(kLargestBucket);
-  const auto live = zero.number("stage3_max_live_parameters").value_or(kUsualLiveValues);
-  config.live_values = static_cast<std::int64_t>(std::min(live, kMostValues));
-  config.gather_bucket = static_cast<std::int64_t>(std::min({prefetch, live, double{kLargestBucket}}));
+  read_buckets(zero, config);
   // What stays whole is outside the budget, and a store keeps small weights first anyway.
   const bool streams = config.offload_parameters.place == OffloadTarget::kDisk;
   config.persistence_threshold = zero.count("stage3_param_persistence_threshold").value_or(streams ? 0 : 100'000);

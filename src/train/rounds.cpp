@@ -17,6 +17,9 @@ constexpr std::byte kGather{1};
 constexpr std::byte kReduce{2};
 constexpr std::byte kDeleted{4};
 
+// A use of no rows, which is also where a UseOrder starts.
+constexpr Use kPause;
+
 // A message is this header, followed by one byte for each unit.
 struct Head {
   std::uint64_t call_hash;
@@ -75,22 +78,39 @@ std::size_t RoundProtocol::add_unit(std::int64_t values) {
 std::size_t RoundProtocol::message_bytes() const { return sizeof(Head) + values_.size(); }
 
 void RoundProtocol::note_use(std::size_t unit) {
-  if (const Use use{unit, 0, 1}; use != order_->recent().last) order_->observe(use);
+  // The rows tell the two passes apart.
+  const std::int64_t row = is_in_backward_ ? 1 : 0;
+  if (const Use use{unit, row, row + 1}; use != order_->recent().last) order_->observe(use);
+}
+
+void RoundProtocol::note_pause() {
+  is_in_backward_ = false;
+  if (order_->recent().last != kPause) order_->observe(kPause);
 }
 
 std::vector<std::size_t> RoundProtocol::expected_units(std::int64_t most_values) const {
   std::vector<std::size_t> units;
+  for (const std::size_t unit : upcoming_units(most_values)) {
+    most_values -= values_[unit];
+    if (most_values < 0 && !units.empty()) break;
+    units.push_back(unit);
+  }
+  return units;
+}
+
+std::vector<std::size_t> RoundProtocol::upcoming_units(std::int64_t enough_values) const {
+  std::vector<std::size_t> units;
+  std::vector<bool> is_listed(values_.size());
   RecentUses recent = order_->recent();
-  for (std::size_t steps = 0; steps < values_.size(); ++steps) {
-    const std::size_t unit = recent.last.weight;
-    if (std::find(units.begin(), units.end(), unit) == units.end()) {
-      most_values -= values_.at(unit);
-      if (most_values < 0 && !units.empty()) break;
+  // The guesses may go round in a circle. A step that recomputes its activations uses each unit three times.
+  for (std::size_t steps = 0; steps < 3 * values_.size() && recent.last != kPause; ++steps) {
+    if (const std::size_t unit = recent.last.weight; !is_listed.at(unit)) {
+      is_listed[unit] = true;
+      if (!units.empty()) enough_values -= values_[unit];
       units.push_back(unit);
+      if (enough_values <= 0) break;
     }
-    const std::optional<Use> next = order_->predict(recent);
-    if (!next) break;
-    recent = recent.then(*next);
+    recent = recent.then(order_->predict(recent).value_or(kPause));
   }
   return units;
 }

@@ -7,13 +7,16 @@
 
 #include "headrace/error.h"
 #include "headrace/text.h"
+#include "io/huge_pages.h"
 #include "train/disk.h"
 
 namespace headrace {
 namespace {
 
-// Allocates memory that, unlike that of Slice::in_memory, is not zeroed and is reused by the allocator.
+// Allocates memory whose contents are unspecified. The allocator reuses small blocks. It would map large ones anew, and
+// they would then be faulted in a small page at a time.
 Slice scratch(DType dtype, std::int64_t size) {
+  if (static_cast<std::uint64_t>(size) * element_bytes(dtype) >= kHugePageBytes) return Slice::in_memory(dtype, size);
   const std::shared_ptr<std::byte[]> bytes(new std::byte[size * element_bytes(dtype) + 1]);
   return {dtype, size, {bytes, bytes.get()}};
 }
@@ -145,7 +148,7 @@ Weight Shard::gathered() {
     if (!std::exchange(is_gathered_, true)) ranks_->note_gathered(unit_);
   } else {
     ranks_->note_use(unit_);
-    if (!weight_) ranks_->gather(unit_);
+    if (!ranks_->is_ready(unit_)) ranks_->gather(unit_);
   }
   return weight_.value();
 }
@@ -159,24 +162,20 @@ void Shard::serve_gather(std::span<const int> ranks, Transfers& transfers) {
   const int self = ranks_->rank();
   const Slice& values = state_->values();
   const bool wants = std::find(ranks.begin(), ranks.end(), self) != ranks.end();
-  const Slice copy = wants           ? scratch(values.dtype, element_count(layout_.shape))
-                     : values.memory ? values
-                                     : scratch(values.dtype, values.size);
-  const std::span<std::byte> own = wants ? part_of(copy, self) : bytes_of(copy);
-  if (values.file) {
-    values.file->read(values.offset, own);
-  } else if (wants) {
-    std::memcpy(own.data(), values.memory.get(), own.size());
-  }
+  const Slice own = values.memory ? values : scratch(values.dtype, values.size);
+  if (values.file) values.file->read(values.offset, bytes_of(own));
   for (const int rank : ranks) {
-    if (rank != self) transfers.sends.push_back({rank, own});
+    if (rank != self) transfers.sends.push_back({rank, bytes_of(own)});
   }
+  std::vector<Extent> extents;
   for (int rank = 0; wants && rank < ranks_->size(); ++rank) {
-    if (rank != self) transfers.receives.push_back({rank, part_of(copy, rank)});
+    const Slice part = rank == self ? own : scratch(values.dtype, range(rank).second - range(rank).first);
+    if (rank != self) transfers.receives.push_back({rank, bytes_of(part)});
+    extents.push_back(part.extent());
   }
-  transfers.afterwards.emplace_back([this, copy, wants] {
-    if (!wants) return;
-    weight_ = store_.add(weight_layout(layout_), {copy.extent()});
+  transfers.afterwards.emplace_back([this, own, extents] {
+    if (extents.empty()) return;
+    weight_ = store_.add(weight_layout(layout_), extents);
     is_gathered_ = true;
     ranks_->note_gathered(unit_);
   });

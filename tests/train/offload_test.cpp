@@ -1,19 +1,13 @@
 // Training state on the disk, and ranks that are threads.
 #include <gtest/gtest.h>
 
-#include <condition_variable>
-#include <cstring>
-#include <deque>
-#include <future>
-#include <map>
-#include <mutex>
-
 #include "headrace/error.h"
 #include "headrace/shard.h"
 #include "support/errors.h"
 #include "support/reference.h"
 #include "support/scratch_folder.h"
 #include "support/watched_file_system.h"
+#include "train/thread_ranks.h"
 
 namespace headrace::testing {
 namespace {
@@ -149,49 +143,6 @@ TEST(Offload, FindsADiskTooSmallAtOnce) {
   Offload offload({400'000, "", ""});
   EXPECT_TRUE(
       throws<CheckpointError>([&] { offload.reserve({{{DType::kF32, 1LL << 48, true}}}); }, {"free", "another disk"}));
-}
-
-struct Mail {
-  std::mutex mutex;
-  std::condition_variable arrived;
-  std::map<std::pair<int, int>, std::deque<std::vector<std::byte>>> boxes;
-};
-
-class ThreadCollective final : public Collective {
- public:
-  ThreadCollective(Mail& mail, int rank, int size) : mail_(mail), rank_(rank), size_(size) {}
-  int rank() const override { return rank_; }
-  int size() const override { return size_; }
-  std::optional<Silence> exchange(std::span<const Send> sends, std::span<const Receive> receives) override {
-    std::unique_lock lock(mail_.mutex);
-    for (const Send& send : sends) mail_.boxes[{rank_, send.rank}].emplace_back(send.bytes.begin(), send.bytes.end());
-    mail_.arrived.notify_all();
-    for (const Receive& receive : receives) {
-      auto& box = mail_.boxes[{receive.rank, rank_}];
-      if (!mail_.arrived.wait_for(lock, std::chrono::seconds(30), [&] { return !box.empty(); }))
-        return {{receive.rank, true}};
-      EXPECT_EQ(box.front().size(), receive.bytes.size());
-      std::memcpy(receive.bytes.data(), box.front().data(), std::min(box.front().size(), receive.bytes.size()));
-      box.pop_front();
-    }
-    return std::nullopt;
-  }
-
- private:
-  Mail& mail_;
-  int rank_;
-  int size_;
-};
-
-void on_ranks(int size, const std::function<void(const std::shared_ptr<Ranks>&)>& work) {
-  Mail mail;
-  std::vector<std::future<void>> ranks(size);
-  for (int rank = 0; rank < size; ++rank) {
-    ranks[rank] = std::async(std::launch::async, [&, rank] {
-      work(std::make_shared<Ranks>(std::make_shared<ThreadCollective>(mail, rank, size)));
-    });
-  }
-  for (auto& rank : ranks) rank.get();
 }
 
 TEST(Shards, TrainAsOneProcessWouldOverEachTransport) {

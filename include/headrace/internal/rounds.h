@@ -53,8 +53,14 @@ class RoundProtocol {
 
   // Learns the order in which this rank uses units.
   void note_use(std::size_t unit);
+  // The uses until the next pause are a backward pass's, whose order is learned apart from a forward pass's.
+  void note_backward() { is_in_backward_ = true; }
+  // Nothing is expected beyond a pause, because the weights may change in it.
+  void note_pause();
   // The unit last used, and those expected after it, up to about `most_values` in all.
   std::vector<std::size_t> expected_units(std::int64_t most_values) const;
+  // The same, but up to the unit with which those after the first have `enough_values`, however large it is.
+  std::vector<std::size_t> upcoming_units(std::int64_t enough_values) const;
 
   // `call` describes a collective wait. Only its first 96 bytes are shown in errors, but all are compared. A unit
   // that any rank has `deleted` is not gathered: ranks collect their garbage at different times.
@@ -72,6 +78,7 @@ class RoundProtocol {
   int world_size_;
   std::vector<std::int64_t> values_;
   std::unique_ptr<Order> order_;
+  bool is_in_backward_ = false;
 };
 
 }  // namespace headrace

@@ -30,6 +30,9 @@ struct ScriptConfig : TrainingConfig {
 
   bool pins_memory = true;       // Offloaded gradients and parameters pass through pinned memory.
   std::int64_t live_values = 0;  // How many values of offloaded parameters may be on the device.
+  // These replace the two buckets for slices that rest on an accelerator, and have no cap.
+  std::int64_t device_gather_bucket = 0;
+  std::int64_t device_reduce_bucket = 0;
 };
 
 // The attributes of `args` from which a value of "auto" may be filled.

@@ -26,6 +26,8 @@ class Unit {
   virtual void serve_reduction(std::span<const int> ranks, Transfers& transfers) = 0;
   // Drops what was gathered.
   virtual void release() = 0;
+  // Whether a round may return before its transfers have ended. What it adds to `afterwards` then runs in a later call.
+  virtual bool overlaps() const { return false; }
 };
 
 }  // namespace headrace

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from headrace.origins import Origin
 from headrace.streaming.sources import TensorSource
 from headrace.streaming.views import CellView, origin_of
 from headrace.training import signals
-from headrace.training.process_group import DeviceLinks
+from headrace.training.links import DeviceLinks
 from headrace.training.ranks import keep_serving
 from headrace.training.shards import Shard, ShardedSource
 from headrace.training.slices import HostState
@@ -112,6 +113,7 @@ class DeviceShard(Shard):
             lambda: this._release(),
         )
         self.unit, self._links = self._unit.number, _links(ranks, device)
+        self._sizes = [end - first for first, end in (layout.range(rank, ranks.size) for rank in range(ranks.size))]
         size = self.shape.numel() if layout.stays_whole else self.end - self.first
         memory = torch.empty(size, dtype=self.dtype, device=device)
         self.whole, self.own = (memory, self._part(memory, ranks.rank)) if layout.stays_whole else (None, memory)
@@ -131,7 +133,7 @@ class DeviceShard(Shard):
         if self.private is not None or self.ranks.size == 1:
             return self.own if self.private is None else self.private
         self.ranks.note_use(self.unit)
-        if self._gathered is None:
+        if not self.ranks.is_ready(self.unit):
             with signals.deferred():
                 self.ranks.gather(self.unit)
         assert self._gathered is not None
@@ -140,14 +142,29 @@ class DeviceShard(Shard):
     def _release(self) -> None:
         self._gathered = None
 
-    def _serve_gather(self, ranks: list[int]) -> None:
-        receives = []
-        if self.ranks.rank in ranks:
-            whole = self._gathered = self.own.new_empty(self.shape.numel())
+    def _is_everyone(self, ranks: list[int]) -> bool:
+        return len(ranks) == self.ranks.size > 1 and self.shape.numel() > 0
+
+    def _start_gather(self, whole: torch.Tensor | None, ranks: list[int]) -> Callable[[], None]:
+        """These ranks, which pass their `whole`, get every rank's slice."""
+        if whole is not None and self._is_everyone(ranks) and len(set(self._sizes)) == 1:
+            return self._links.all_gather(whole, self.own)
+        receives = [] if whole is None else [(rank, self._part(whole, rank)) for rank in self._others()]
+        if whole is not None and whole is not self.whole:
             self._part(whole, self.ranks.rank).copy_(self.own)
-            receives = [(rank, self._part(whole, rank)) for rank in self._others()]
-            self.ranks.note_gathered(self.unit)
-        self._links.exchange([(rank, self.own) for rank in ranks if rank != self.ranks.rank], receives)
+        return self._links.exchange([(rank, self.own) for rank in ranks if rank != self.ranks.rank], receives)
+
+    def _serve_gather(self, ranks: list[int]) -> Callable[[], None]:
+        whole = self.own.new_empty(self.shape.numel()) if self.ranks.rank in ranks else None
+        wait = self._start_gather(whole, ranks)
+
+        def end() -> None:
+            wait()
+            if whole is not None:
+                self._gathered = whole
+                self.ranks.note_gathered(self.unit)
+
+        return end
 
     def reduce(self, gradient: torch.Tensor) -> None:
         if self._gradient is not None:
@@ -160,23 +177,40 @@ class DeviceShard(Shard):
         self._gradient = None
         self.state.discard_gradient()
 
-    def _serve_reduction(self, ranks: list[int]) -> None:
-        mine, self._gradient = self._gradient, None
-        parts = {rank: torch.empty_like(self.own) for rank in ranks if rank != self.ranks.rank}
+    def _start_reduction(
+        self, mine: torch.Tensor | None, ranks: list[int]
+    ) -> tuple[list[torch.Tensor], Callable[[], None]]:
+        """Returns the places for this rank's slice of each of their gradients."""
+        if mine is not None and self._is_everyone(ranks):
+            # A reduce-scatter would move as many bytes, but add in the parameter's dtype and in an order of its own.
+            parts = self.own.new_empty((len(ranks), len(self.own)))
+            if self.layout.stage == 0:
+                return list(parts), self._links.all_gather(parts.view(-1), mine)
+            return list(parts), self._links.all_to_all(parts.view(-1), mine, self._sizes)
+        places = {rank: torch.empty_like(self.own) for rank in ranks if rank != self.ranks.rank}
         sends = [] if mine is None else [(rank, self._part(mine, rank)) for rank in self._others()]
-        self._links.exchange(sends, list(parts.items()))
-        parts |= {} if mine is None else {self.ranks.rank: self._part(mine, self.ranks.rank)}
-        total = functools.reduce(torch.add, (parts[rank].float() for rank in ranks))
-        self.state.add_gradient(total)
+        wait = self._links.exchange(sends, list(places.items()))
+        places |= {} if mine is None else {self.ranks.rank: self._part(mine, self.ranks.rank)}
+        return [places[rank] for rank in ranks], wait
+
+    def _serve_reduction(self, ranks: list[int]) -> Callable[[], None]:
+        mine, self._gradient = self._gradient, None
+        parts, wait = self._start_reduction(mine, ranks)
+
+        def end() -> None:
+            wait()
+            self.state.add_gradient(functools.reduce(torch.add, (part.float() for part in parts)))
+
+        return end
 
     def scatter(self, values: torch.Tensor, source: int, is_edit: bool) -> None:
         if self.ranks.rank == source:
             flat = (values._values() if isinstance(values, CellView) else values.detach()).reshape(-1).to(self.device)
-            self._links.exchange([(rank, self._part(flat, rank)) for rank in self._others()], [])
+            self._links.exchange([(rank, self._part(flat, rank)) for rank in self._others()], [])()
             own = self._part(flat, source)
         else:
             own = torch.empty_like(self.own, dtype=values.dtype)
-            self._links.exchange([], [(source, own)])
+            self._links.exchange([], [(source, own)])()
         if is_edit and isinstance(self.state, DeviceState):
             self.own.copy_(own)
             self.state.follow_edits()
@@ -188,8 +222,7 @@ class DeviceShard(Shard):
         if isinstance(self.state, StagedState):
             self.state.staging.upload(self.own, self.state.values)
         if self.whole is not None and self.layout.stage > 0:
-            others = self._others()
-            self._links.exchange([(r, self.own) for r in others], [(r, self._part(self.whole, r)) for r in others])
+            self._start_gather(self.whole, list(range(self.ranks.size)))()
 
     def source(self) -> ShardedSource:
         return _GatheredSource(self, self.ranks.store, None)

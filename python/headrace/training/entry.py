@@ -159,6 +159,8 @@ def initialize(
 
     ranks = the_ranks(distributed_port)
     offload = engine.begin_training(ranks, settings, layouts, shared)
+    if not (on_cpu or streams):
+        ranks.gather_bucket, ranks.reduce_bucket = settings.device_gather_bucket, settings.device_reduce_bucket
     _copy_buffers(model, torch_dtype(settings.buffer_dtype), device, ranks)
     by_old_id: dict[int, Shard] = {}
     parameters: dict[Shard, torch.Tensor] = {}

@@ -1,10 +1,8 @@
-"""Starting torch.distributed, and sending tensors between ranks."""
+"""Starting torch.distributed."""
 
 import datetime
 import os
 import socket
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,8 +10,6 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from headrace._native import engine
 from headrace.errors import HeadraceError, describe
-
-Transfers = Sequence[tuple[int, memoryview]]
 
 
 def timeout() -> datetime.timedelta:
@@ -81,53 +77,3 @@ def _await_everyone(store: Store, rank: int, size: int) -> None:
     except RuntimeError as error:
         absent = [other for other in range(size) if not store.check([f"rank {other}"])]
         raise RuntimeError(f"rank {', '.join(map(str, absent))} did not come in time") from error
-
-
-class Links:
-    """A private group, so that the user's own collectives cannot pair up with the engine's."""
-
-    def __init__(self) -> None:
-        self._size, self._timeout = dist.get_world_size(), timeout()
-        self._group: Any = dist.new_group(backend="gloo", timeout=self._timeout) if self._size > 1 else None
-
-    def exchange_memory(self, sends: Transfers, receives: Transfers) -> tuple[int, bool] | None:
-        """The engine's `Collective`. Each transfer is waited for by itself, so that a failure names its rank."""
-        peer, works = 0, []
-        try:
-            for transfers, begin in ((receives, self._group.recv), (sends, self._group.send)):
-                tags = [0] * self._size
-                for peer, memory in transfers:
-                    works.append((peer, begin([torch.frombuffer(memory, dtype=torch.uint8)], peer, tags[peer])))
-                    tags[peer] += 1
-            while works:
-                peer, work = works.pop(0)
-                work.wait(self._timeout)
-        except RuntimeError as error:
-            return peer, "Timed out" in str(error)
-        return None
-
-
-class DeviceLinks:
-    """A private group for tensors on a device: NCCL on CUDA. Without such a library they go through the host."""
-
-    def __init__(self, device: torch.device) -> None:
-        backend = dist.Backend.default_device_backend_map.get(device.type)
-        self._is_direct = backend is not None and dist.is_backend_available(backend)
-        if dist.get_world_size() > 1:
-            self._group: Any = dist.new_group(backend=backend if self._is_direct else "gloo", timeout=timeout())
-            # NCCL needs every rank in a group's first call.
-            dist.all_reduce(torch.zeros(1, device=device if self._is_direct else "cpu"), group=self._group)
-
-    def exchange(self, sends: list[tuple[int, torch.Tensor]], receives: list[tuple[int, torch.Tensor]]) -> None:
-        """With NCCL this only queues: the current stream waits for it."""
-        batch, arrivals = [], []
-        for transfers, begin in ((receives, dist.irecv), (sends, dist.isend)):
-            for peer, tensor in transfers:
-                if tensor.numel():
-                    carried = tensor if self._is_direct else tensor.cpu()
-                    batch.append(dist.P2POp(begin, carried, peer, self._group))
-                    arrivals += [(tensor, carried)] if begin is dist.irecv and carried is not tensor else []
-        for work in dist.batch_isend_irecv(batch) if batch else ():
-            work.wait()
-        for tensor, carried in arrivals:
-            tensor.copy_(carried)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from headrace._native import engine
 from headrace.errors import HeadraceError
 from headrace.training import process_group
+from headrace.training.links import HostLinks
 
 _serving: list[engine.Ranks] = []
 
@@ -26,7 +27,8 @@ def _serve_until_all_have_ended(ranks: engine.Ranks, pid: int) -> None:
 
 @functools.lru_cache(1)
 def _ranks_of(world: object) -> engine.Ranks:
-    ranks = engine.Ranks(dist.get_rank(), dist.get_world_size(), process_group.Links().exchange_memory)
+    # With a group of their own, a round's short messages do not wait behind parameters and gradients.
+    ranks = engine.Ranks(dist.get_rank(), dist.get_world_size(), HostLinks().start, HostLinks().start)
     if not ranks.shares_memory:
         keep_serving(ranks)
     return ranks

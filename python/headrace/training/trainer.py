@@ -50,7 +50,10 @@ class _EndOfForward:
     def _wait(self) -> None:
         if self._ranks is not None:
             with signals.deferred():
-                self._ranks.wait(engine.Waiting.forward)
+                if torch.is_grad_enabled():
+                    self._ranks.wait_before_backward()
+                else:
+                    self._ranks.wait(engine.Waiting.forward)
 
 
 keep_from_dynamo(_EndOfForward.__call__)
@@ -99,7 +102,8 @@ class Engine(torch.nn.Module):
             if not parameter.requires_grad and not shard.layout.is_trained
         ]
         self._deepcompile_z3_eager_fallback = _GatherCounts(ranks)
-        if any(shard.whole is None and needs_rounds(shard) for shard in parameters):
+        self._gathers_in_rounds = any(shard.whole is None and needs_rounds(shard) for shard in parameters)
+        if self._gathers_in_rounds:
             module.register_forward_hook(_EndOfForward(ranks))
 
     def __getattr__(self, name: str) -> Any:
@@ -135,7 +139,8 @@ class Engine(torch.nn.Module):
             trains = torch.is_grad_enabled() and self.module.training
             with self._bookmarks.watching(trains), signals.deferred(except_ctrl_c=self.world_size == 1):
                 output = self.module(*args, **kwargs)
-        self._ranks.release()
+        if not self._gathers_in_rounds:
+            self._ranks.release()
         return output
 
     def compile(
@@ -208,6 +213,7 @@ class Engine(torch.nn.Module):
                         if (parameter := self._parameter_of[shard]).requires_grad:
                             reduce = functools.partial(self._reduce_gradient, shard)
                             hooks.enter_context(parameter.register_post_accumulate_grad_hook(reduce))
+                    self._ranks.note_backward()
                     (loss.float() * self._steps.loss_scale).backward(retain_graph=retain_graph)
             self._bookmarks.after_backward(loss)
             self._ranks.wait(engine.Waiting.backward)
