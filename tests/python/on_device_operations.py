@@ -1,9 +1,11 @@
 """Each way that an operation takes on an accelerator. It runs wherever on_device.py does."""
 
 import copy
+import gc
 import json
 import os
 import traceback
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -198,16 +200,14 @@ def test_a_forked_child_leaves_pinned_memory_behind_and_reads_its_own_weights_ag
 
 @pytest.mark.skipif(stand_in is None, reason="it needs a device that says what the test wants")
 def test_memory_that_a_device_shares_with_the_host_is_counted_once(monkeypatch):
-    class Properties:
-        is_integrated = True
-
-    free = headrace.stats(headrace.stream(mlp(), device="cpu")).budget_bytes
+    gc.collect()  # No earlier model may keep the device's default budget alive.
+    monkeypatch.setattr("headrace._engine.default_budget", lambda: SimpleNamespace(bytes=800_000_000))
+    properties = SimpleNamespace(is_integrated=True)
     module = torch.get_device_module(DEVICE.type)
-    monkeypatch.setattr(module, "get_device_properties", lambda device: Properties, raising=False)
+    monkeypatch.setattr(module, "get_device_properties", lambda device: properties, raising=False)
     monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda device=None: (1 << 20, 1 << 40))
     stats = headrace.stats(headrace.stream(mlp(), device=1))
-    assert stats.budget_bytes + stats.host_budget_bytes == pytest.approx(free, rel=0.1)
-    assert stats.budget_bytes > 4 * stats.host_budget_bytes
+    assert (stats.budget_bytes, stats.host_budget_bytes) == (700_000_000, 100_000_000)
 
 
 def test_launchers_that_ask_for_the_cpu_get_it(monkeypatch):
