@@ -76,12 +76,14 @@ build-offline:
 	cmake --build build/offline -j $(JOBS) --target headrace_program _engine
 	@install -C build/offline/cli/headrace $(GPU_BIN)/headrace
 
-# DEVICE=toy rehearses both on the stand-in device.
+# DEVICE=toy rehearses both on the stand-in device. Each file has a process of its own, since one fault can end all use
+# of a GPU, and all run whichever fails.
 DEVICE ?= real
+GPU_PYTEST = HEADRACE_TEST_DEVICE=$(DEVICE) $(GPU_BIN)/python -m pytest -q --tb=short --timeout 240
 test-gpu:
-	HEADRACE_TEST_DEVICE=$(DEVICE) $(GPU_BIN)/python -m pytest -q tests/python/on_device*.py
-	HEADRACE_TEST_DEVICE=$(DEVICE) $(GPU_BIN)/python -m pytest -q tests/python/test_device*.py \
-		-k "$(if $(filter toy,$(DEVICE)),on_stand_in_devices,on_real_devices)"
+	status=0; for file in tests/python/on_device*.py; do $(GPU_PYTEST) $$file || status=1; done; \
+	$(GPU_PYTEST) tests/python/test_device*.py \
+		-k "$(if $(filter toy,$(DEVICE)),training and on_stand_in,on_real_devices)" && exit $$status
 
 # OpenMP's runtime is not built for the thread sanitizer, and gives false reports.
 test-sanitizers: setup

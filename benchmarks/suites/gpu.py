@@ -1,6 +1,7 @@
 """Models in bf16 on an accelerator, against plain PyTorch with the whole model there and accelerate's CPU offload."""
 
 import functools
+import traceback
 
 from benchmarks.decoding import tokens
 from benchmarks.harness import figure, target
@@ -171,8 +172,14 @@ def run():
     figure("Host-to-device bandwidth", f"{bus / 1e9:.1f} GB/s")
     folder = saved("llama", llama, device)
     resident = plain(folder).to(device)
-    with torch.no_grad():
-        next_token(folder, resident, device, bus)
-        long_prompt(folder, resident, device)
-        diffusion_step(device)
-        experts(device)
+    parts = [(next_token, folder, resident, device, bus), (long_prompt, folder, resident, device)]
+    failed = []
+    for part, *arguments in (*parts, (diffusion_step, device), (experts, device)):
+        try:
+            with torch.no_grad():
+                part(*arguments)
+        except Exception:  # Time on such a machine is often short, so the other parts still run.
+            traceback.print_exc()
+            failed.append(part.__name__)
+    if failed:
+        raise RuntimeError(f"These parts failed, as shown above: {', '.join(failed)}.")

@@ -36,15 +36,15 @@ def _products(device: torch.device, dtype: str, storage: str | None, budget: str
             _compare("The products", result, plain(x), tolerance)
 
 
-def _gradients(device: torch.device) -> None:
+def _gradients(device: torch.device, dtype: torch.dtype, tolerance: float) -> None:
     plain, x, weights = _layers(), torch.randn(8, _WIDTH), torch.randn(8, _WIDTH)
-    model = headrace.stream(copy.deepcopy(plain), budget="50%", device=device)
+    model = headrace.stream(copy.deepcopy(plain), budget="50%", dtype=dtype, device=device)
     (plain(x) * weights).sum().backward()
-    (model(x.to(device)) * weights.to(device)).sum().backward()
+    (model(x.to(device, dtype)) * weights.to(device)).sum().backward()
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         assert ours.grad is not None
         assert theirs.grad is not None
-        _compare("The gradients", ours.grad, theirs.grad, 0.01)
+        _compare("The gradients", ours.grad, theirs.grad, tolerance)
 
 
 def _lookups(device: torch.device) -> None:
@@ -74,7 +74,8 @@ CHECKS: dict[str, Callable[[torch.device], None]] = {
     "bfloat16, resident": lambda device: _products(device, "bf16", "bf16", "200%", 0.05),
     "fp8, streamed": lambda device: _products(device, "bf16", "fp8", "50%", 0.15),
     "fp8, resident": lambda device: _products(device, "bf16", "fp8", "400%", 0.15),
-    "gradients": _gradients,
+    "float32 gradients": lambda device: _gradients(device, torch.float32, 0.01),
+    "bfloat16 gradients": lambda device: _gradients(device, torch.bfloat16, 0.05),
     "look-ups": _lookups,
     "the budget": _allocator,
 }

@@ -50,7 +50,7 @@ bool can_stay_widened(const DeviceWeight& weight) {
          can_cast(layout.format.dtype, layout.compute_dtype);
 }
 
-// False once there are enough.
+// Adds the pieces of these rows that need a copy. It returns false once `upcoming` reaches far enough ahead.
 bool add_unsettled(const RowRange& rows, std::deque<Piece*>& upcoming) {
   for (Piece& piece : static_cast<DeviceWeight&>(*rows.weight).pieces_of(rows.first_row, rows.end_row)) {
     if (!piece.is_settled()) upcoming.push_back(&piece);
@@ -230,7 +230,7 @@ void DevicePlan::start_afresh(std::uint64_t bytes) {
 
 void DevicePlan::check_fit(const WeightLayout& layout, std::uint64_t leased_bytes) const {
   const std::uint64_t row_bytes = stored_row_bytes(layout.format, row_length(layout.shape));
-  // The second is for pieces that are larger than any panel.
+  // A device's piece may be larger than any panel, and then needs more room than the host's rule leaves.
   const std::uint64_t needed =
       std::max(budget_needed(leased_bytes, row_bytes), leased_bytes + leased_bytes / (kPiecesPerBudget - 2));
   if (needed > split_.budget_bytes) throw_budget_error(split_.budget_bytes, layout.name, needed);

@@ -27,14 +27,14 @@ def assert_within_both_budgets(model, budget, host_budget):
     assert min(stats.peak_bytes, stats.host_peak_bytes) > 0
 
 
+@pytest.mark.skipif(stand_in is None, reason="pinning cannot be made to fail on a real device")
 def test_pinning_that_fails_is_said_once(monkeypatch):
-    if stand_in:
-        monkeypatch.setattr(stand_in.pinning, "is_failing", True)
+    monkeypatch.setattr(stand_in.pinning, "is_failing", True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
             headrace.stream(mlp(), budget="128KB")(X.to(DEVICE))
-    assert sum("cannot be pinned" in str(each.message) for each in caught) == (DEVICE.type != "cuda")
+    assert sum("cannot be pinned" in str(each.message) for each in caught) == 1
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "mixtral", "t5", "resnet"])

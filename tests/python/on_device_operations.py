@@ -23,6 +23,7 @@ pytestmark = needs_accelerator
 
 def peak_above(work):
     """The result, and the most that the device's allocator held beyond what it did before."""
+    torch.accelerator.empty_cache()  # A cached block may be handed out, and counted, though it is too large.
     torch.accelerator.reset_peak_memory_stats()
     before = torch.accelerator.memory_allocated()
     return work(), torch.accelerator.max_memory_allocated() - before
@@ -106,6 +107,14 @@ def test_scaled_weights_agree_with_the_hosts(dtype, width, rows):
         assert_agrees(ours.cpu().float(), theirs, {"fp32": 2e-3, "bf16": 3e-2, "fp16": 4e-3}[dtype])
 
 
+def test_widening_works_in_any_order_of_modes():
+    reference, x = headrace.stream(mlp(), storage_dtype="fp8", device="cpu"), torch.randn(3, 128)
+    model = headrace.stream(mlp(), budget="100KB", dtype="fp32", storage_dtype="fp8")
+    for mode in (torch.inference_mode, torch.no_grad, torch.enable_grad, torch.inference_mode):
+        with mode():
+            assert_agrees(model(x.to(DEVICE)).cpu(), reference(x), 2e-3)
+
+
 def test_narrow_weights_are_widened_once_where_there_is_room():
     reference, x = headrace.stream(mlp(), storage_dtype="fp8", device="cpu"), torch.randn(3, 128)
     for budget, is_widened_again in (("1MB", False), ("140KB", True)):
@@ -148,6 +157,20 @@ def test_only_chosen_experts_cross_and_none_is_copied_on_the_device(implementati
             assert_agrees(logits.cpu(), plain(ids).logits, 2e-3)
             assert budget == "64MB" or taken < EXPERT_BYTES
     assert headrace.stats(model).bytes_copied - copied <= (0 if budget == "64MB" else 2 * 2 * EXPERT_BYTES)
+
+
+@pytest.mark.parametrize("context", ["default device", "autocast"])
+def test_experts_are_not_copied_under_a_default_device_or_autocast(context):
+    plain, model = mixture("eager"), headrace.stream(mixture("batched_mm"), budget="1500KB")
+    # The experts alone, since a router that rounds differently may choose others.
+    inputs = torch.randn(16, 64), torch.randint(8, (16, 2)), torch.rand(16, 2)
+    ours, theirs = (each.model.layers[0].mlp.experts for each in (model, plain))
+    there = [each.to(DEVICE) for each in inputs]
+    with torch.no_grad(), torch.autocast(DEVICE.type, torch.bfloat16) if context == "autocast" else DEVICE:
+        ours(*there)
+        y, taken = peak_above(lambda: ours(*there))
+    assert_agrees(y.cpu(), theirs(*inputs), 2e-2 if context == "autocast" else 2e-3)
+    assert taken < 2 * EXPERT_BYTES
 
 
 def test_chosen_experts_are_on_their_way_before_they_are_needed():
@@ -261,7 +284,7 @@ def test_the_doctor_passes_a_sound_device(one_device, capsys):
     assert _doctor.main(["json"]) == 0
     (report,) = json.loads(capsys.readouterr().out)["accelerators"]
     assert (report["device"], report["warnings"]) == (str(DEVICE), [])
-    assert list(report["faults"].values()) == [None] * 10
+    assert list(report["faults"].values()) == [None] * 11
     assert report["streamed_bytes_per_second"] > 0
 
 

@@ -22,5 +22,11 @@ def called_from(method: Callable[..., Any], depth: int) -> bool:
 
 
 def calling_module(depth: int = 1) -> str:
-    """That of the code which is `depth` frames above the function that asks."""
-    return str(sys._getframe(1 + depth).f_globals.get("__name__"))
+    """That of the code which is `depth` frames above the function that asks.
+
+    A default device puts a frame of PyTorch's between a call and its caller, which does not count.
+    """
+    frame: Any = sys._getframe(1 + depth)
+    while frame.f_back is not None and frame.f_globals.get("__name__") == "torch.utils._device":
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__"))

@@ -83,12 +83,15 @@ class ChosenExperts:
         return None if product is None else product.unsqueeze(unit)
 
     def _multiply(self, x: torch.Tensor, transposed: bool) -> torch.Tensor | None:
-        ids = self._ids.cpu().tolist()
+        stack, ids = self._stack, self._ids.cpu().tolist()
         counts = collections.Counter(ids)
-        if not all(0 <= expert < self._stack._sizes[0] for expert in counts):
+        if not all(0 <= expert < stack._sizes[0] for expert in counts):
             return None
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+            stack = stack if stack._dtype is x.dtype else stack._forked(x.dtype)
         if len(counts) == len(ids):
-            return multiply_experts(x, self._stack, counts.items(), transposed)
+            return multiply_experts(x, stack, counts.items(), transposed)
         order = self._ids.argsort()
-        y = multiply_experts(x[order], self._stack, sorted(counts.items()), transposed)
+        y = multiply_experts(x[order], stack, sorted(counts.items()), transposed)
         return None if y is None else torch.empty_like(y).index_copy_(0, order, y)

@@ -17,7 +17,8 @@ _MOST_KEPT_VIEWS = 1 << 14
 
 
 def _view(block: torch.Tensor, offset: int, sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor:
-    return block.view(dtype).as_strided(sizes, strides, offset // dtype.itemsize)
+    with torch.inference_mode(False):  # The view is kept, and must take writes outside that mode too.
+        return block.view(dtype).as_strided(sizes, strides, offset // dtype.itemsize)
 
 
 class DeviceMemory:
@@ -31,8 +32,10 @@ class DeviceMemory:
         self._memory: Any = None
 
     def allocate(self, size: int) -> None:
-        self._memory = None
-        self.__dict__.pop("view", None)
+        if self._memory is not None:
+            self._memory = None
+            del self.view
+            torch.accelerator.empty_cache()  # Or PyTorch would keep the smaller block beside the new one.
         try:
             with torch.inference_mode(False):
                 block = self._memory = torch.empty(size, dtype=torch.uint8, device=self.device)

@@ -43,6 +43,7 @@ _PROBES: list[tuple[Callable[[], Any], Any]] = [
 
 _shortcuts = engine.Shortcuts(fused.kernels, torch, _READ_ONLY, _PROBES)
 native_shortcut, _is_watched = _shortcuts.call, _shortcuts.is_watched
+_is_watched_but_for_autocast = engine.Shortcuts(fused.kernels, torch, set(), _PROBES[1:]).is_watched
 
 
 def _has_own_weight(handle: CellView) -> bool:
@@ -76,7 +77,7 @@ def _chosen_experts(func: Any, args: Arguments, kwargs: Keywords | None) -> Any:
     if not isinstance(stack, CellView) or not isinstance(ids, Tensor) or isinstance(ids, CellView):
         return None
     cell, pipeline = stack._cell, stack._cell.on_device
-    if pipeline is None or calling_module(2) != "transformers.integrations.moe" or _is_watched(args):
+    if pipeline is None or calling_module(2) != "transformers.integrations.moe" or _is_watched_but_for_autocast(args):
         return None
     if ids.dim() != 1 or ids.dtype is not torch.int64 or stack._dtype not in ACTIVATION_DTYPES or not stack._is_whole():
         return None
@@ -85,7 +86,7 @@ def _chosen_experts(func: Any, args: Arguments, kwargs: Keywords | None) -> Any:
         gathered = pipeline.gather_resident(cell.current_weight(), cell.shape, ids, stack._dtype)
         if gathered is not None:
             return gathered
-    return ChosenExperts(stack, ids, _is_watched) if len(stack._sizes) == 3 else None
+    return ChosenExperts(stack, ids, _is_watched_but_for_autocast) if len(stack._sizes) == 3 else None
 
 
 def _cast(func: Any, args: Arguments, kwargs: Keywords | None) -> Any:
