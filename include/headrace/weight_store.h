@@ -94,6 +94,7 @@ struct StoreOptions {
   std::filesystem::path offload_dir{};  // For weights that have no file. Empty means a temporary folder on a disk.
   FileSystem* file_system = nullptr;    // For offload_dir; null for the local one. It must outlive the store.
   std::optional<Budget> budget{};       // In place of budget_bytes. With neither, it is Budget::by_default().
+  bool exact = false;  // No product with its weights rounds its activations, whatever Execution::may_round says.
 };
 
 // How one operation runs.
@@ -102,6 +103,9 @@ struct Execution {
   Gemm* gemm = nullptr;  // For products with many rows. Without it they run in registers too.
   // Called about every 50 ms during a long operation, on its thread, with no lock held. It may throw to stop it.
   std::function<void()> check_interrupt{};
+  // Lets a product with whole rows of an [out, in] weight in one of GGUF's block types round its activations to 8 bits,
+  // which is several times faster. Products with weights in any other format are always exact.
+  bool may_round = false;
 };
 
 // A strided view of a weight's values, counted in elements. Empty `sizes` with no `strides` is a scalar.

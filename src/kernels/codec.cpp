@@ -51,6 +51,14 @@ class TileDecoder {
   std::unique_ptr<float[]> values_;
 };
 
+// Whether the block is a tile that `decode` takes, and the destination can be written as floats.
+bool can_decode_into(const EncodedRows& block, const void* destination) {
+  const std::int64_t step = block.codec->encoding().column_step();
+  const std::int64_t end = block.first_column + block.columns;
+  return block.first_column % step == 0 && (end % step == 0 || end == block.row_length) &&
+         reinterpret_cast<std::uintptr_t>(destination) % alignof(float) == 0;
+}
+
 }  // namespace
 
 const std::byte* EncodedRows::grid_row(std::size_t plane, std::int64_t row) const {
@@ -93,6 +101,14 @@ std::uint64_t Codec::convert(const EncodedRows& source, void* destination, Stora
   const std::uint64_t row_bytes = stored_row_bytes(format, source.columns);
   if (&target == this && encoding_.is_row_by_row() && source.columns == source.row_length) {
     std::memcpy(destination, source.planes[0], source.rows * row_bytes);
+    return 0;
+  }
+  if (format == StorageFormat{DType::kF32} && can_decode_into(source, destination)) {
+    split_over_threads(
+        source.rows, 1, source.rows * source.columns, threads, [&](std::int64_t begin, std::int64_t end) {
+          float* const values = static_cast<float*>(destination) + begin * source.columns;
+          decode(source.with_rows(begin, end - begin), {values, end - begin, source.columns, source.columns});
+        });
     return 0;
   }
   std::atomic<std::uint64_t> clamped = 0;

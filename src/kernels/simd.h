@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "headrace/internal/block_types.h"
 #include "headrace/kernels.h"
 #include "headrace/optimizer.h"
 
@@ -14,6 +15,9 @@ void widen(const void* source, DType from, float scale, void* destination, std::
 // Reads `count` floats, each divided by `scale`. `to` is not float32. Returns how many were clamped.
 std::uint64_t narrow(const void* source, float scale, void* destination, DType to, std::int64_t count,
                      Overflow overflow);
+
+// Writes the exact values of `count` blocks.
+void decode_blocks(BlockType type, const std::byte* blocks, std::int64_t count, float* values);
 
 // These two read floats.
 float largest_finite_magnitude(const void* source, std::int64_t count);

@@ -1,0 +1,46 @@
+// The codecs of GGUF's block types.
+#include <map>
+
+#include "headrace/internal/codec.h"
+#include "headrace/internal/formats.h"
+#include "kernels/block_tables.h"
+#include "kernels/simd.h"
+
+namespace headrace {
+namespace {
+
+class BlockCodec final : public Codec {
+ public:
+  explicit BlockCodec(const BlockLayout& layout)
+      : Codec({std::string(layout.name),
+               {{.block_columns = layout.values, .block_bytes = static_cast<std::uint64_t>(layout.bytes)}}}),
+        layout_(layout) {}
+
+  void decode(const EncodedRows& tile, const Matrix& values) const override {
+    const std::byte* const first = tile.planes[0] + bytes_of(tile.first_column);
+    const std::int64_t stride = bytes_of(tile.row_length);
+    const std::int64_t blocks = tile.columns / layout_.values;
+    for (std::int64_t row = 0; row < tile.rows; ++row) {
+      simd::decode_blocks(layout_.type, first + row * stride, blocks, values.data + row * values.row_stride);
+    }
+  }
+
+ private:
+  std::int64_t bytes_of(std::int64_t columns) const { return columns / layout_.values * layout_.bytes; }
+
+  BlockLayout layout_;
+};
+
+}  // namespace
+
+StorageFormat block_format(BlockType type) {
+  // Never destroyed, since weights may outlive static objects.
+  static const auto* const codecs = [] {
+    auto* const all = new std::map<BlockType, BlockCodec>;
+    for (const BlockLayout& layout : kBlockLayouts) all->emplace(layout.type, layout);
+    return all;
+  }();
+  return codecs->at(type).format();
+}
+
+}  // namespace headrace
