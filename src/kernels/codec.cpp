@@ -11,6 +11,7 @@
 #include "base/arithmetic.h"
 #include "headrace/error.h"
 #include "kernels/codecs/floats.h"
+#include "kernels/rounded_matrix.h"
 #include "kernels/split.h"
 
 namespace headrace {
@@ -93,6 +94,10 @@ void Codec::multiply_add(const ConstMatrix& x, const EncodedRows& weight, Orient
                            {y.data + (out_in ? row : column), y.rows, out_in ? tile.rows : tile.columns, y.row_stride},
                            1);
   });
+}
+
+void Codec::add_integer_product(const RoundedMatrix& x, const EncodedRows& weight, const Matrix& y) const {
+  multiply_add(x.exact(), weight, Orientation::kOutIn, y);
 }
 
 std::uint64_t Codec::convert(const EncodedRows& source, void* destination, StorageFormat format, int threads,

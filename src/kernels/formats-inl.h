@@ -102,7 +102,10 @@ struct SmallFloat {
   }
 
   static HWY_INLINE Floats widen_with_integers(const std::byte* source) {
-    const Ints code = hn::PromoteTo(kInts, load_bytes(hn::Rebind<Code, FloatTag>(), source));
+    return from_codes(hn::PromoteTo(kInts, load_bytes(hn::Rebind<Code, FloatTag>(), source)));
+  }
+
+  static HWY_INLINE Floats from_codes(Ints code) {
     if constexpr (kIsFloat32Prefix) {
       return hn::BitCast(kFloats, hn::ShiftLeft<kDroppedBits>(code));
     } else {

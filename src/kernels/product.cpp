@@ -8,6 +8,7 @@
 #include "headrace/internal/codec.h"
 #include "kernels/codecs/floats.h"
 #include "kernels/relay.h"
+#include "kernels/rounded_matrix.h"
 #include "kernels/simd.h"
 #include "kernels/split.h"
 #include "kernels/stored_matrix.h"
@@ -19,6 +20,7 @@ namespace {
 // Threads' shares of the outputs are whole register tiles on every target.
 constexpr std::int64_t kOutInStep = 12;
 constexpr std::int64_t kInOutStep = 64;
+constexpr std::int64_t kIntegerStep = 32;
 
 void check_product(const ConstMatrix& x, const StoredMatrix& weight, Orientation orientation, const Matrix& y) {
   check_layout(weight);
@@ -37,16 +39,25 @@ void check_product(const ConstMatrix& x, const StoredMatrix& weight, Orientation
                   inputs, outputs, x.rows, x.columns, y.rows, y.columns));
 }
 
+void add_part(const ConstMatrix& x, const EncodedRows& part, const Matrix& y) {
+  part.codec->multiply_add(x, part, Orientation::kOutIn, y);
+}
+
+void add_part(const RoundedMatrix& x, const EncodedRows& part, const Matrix& y) {
+  if (!takes_rounded(*part.codec)) return add_part(x.exact(), part, y);
+  part.codec->add_integer_product(x, part, y);
+}
+
 // These two compute the outputs [begin, end), for a weight whose outputs are its rows and for one whose are its
 // columns.
-void add_outputs_of_rows(const ConstMatrix& x, std::span<const EncodedRows> parts, std::int64_t begin, std::int64_t end,
+template <typename Inputs>
+void add_outputs_of_rows(const Inputs& x, std::span<const EncodedRows> parts, std::int64_t begin, std::int64_t end,
                          const Matrix& y) {
   std::int64_t row = 0;
   for (const EncodedRows& part : parts) {
     const std::int64_t first = std::max(begin, row);
     if (const std::int64_t count = std::min(end, row + part.rows) - first; count > 0) {
-      part.codec->multiply_add(x, part.with_rows(first - row, count), Orientation::kOutIn,
-                               {y.data + first, y.rows, count, y.row_stride});
+      add_part(x, part.with_rows(first - row, count), {y.data + first, y.rows, count, y.row_stride});
     }
     row += part.rows;
   }
@@ -132,8 +143,16 @@ void multiply_add(const ConstMatrix& x, std::span<const EncodedRows> parts, Orie
   if (!out_in && std::ranges::any_of(parts, takes_relay)) return add_part_by_part(x, parts, y, threads);
   split_over_threads(y.columns, out_in ? kOutInStep : kInOutStep, cost, threads,
                      [&](std::int64_t begin, std::int64_t end) {
-                       (out_in ? add_outputs_of_rows : add_outputs_of_columns)(x, parts, begin, end, y);
+                       (out_in ? add_outputs_of_rows<ConstMatrix> : add_outputs_of_columns)(x, parts, begin, end, y);
                      });
+}
+
+void multiply_add(const RoundedMatrix& x, std::span<const EncodedRows> parts, const Matrix& y, int threads) {
+  // A product of two bytes takes about a quarter of the time of one of floats.
+  const std::int64_t cost = x.rows() * x.columns() * y.columns / 4;
+  if (cost == 0) return;
+  split_over_threads(y.columns, kIntegerStep, cost, threads,
+                     [&](std::int64_t begin, std::int64_t end) { add_outputs_of_rows(x, parts, begin, end, y); });
 }
 
 bool prefers_gemm(std::int64_t x_rows, const StoredMatrix& weight) {

@@ -8,6 +8,11 @@
 #include "headrace/kernels.h"
 #include "headrace/optimizer.h"
 
+namespace headrace {
+class RoundedMatrix;
+struct RoundedGroup;
+}  // namespace headrace
+
 namespace headrace::simd {
 
 // Writes `count` floats, each multiplied by `scale`.
@@ -33,6 +38,20 @@ void add_cached_rows(const ConstMatrix& x, const StoredMatrix& weight, const Mat
 inline constexpr int kBytesPerPrefetchedByte = 4;
 // Whether add_cached_rows takes this dtype at least twice as fast as memory delivers it to one core.
 bool outruns_memory(DType dtype);
+
+// Whole rows of a weight in a block type.
+struct BlockMatrix {
+  BlockType type;
+  const std::byte* data;
+  std::int64_t rows;
+  std::int64_t stride;          // In bytes.
+  const std::int64_t* outputs;  // Each row's column of y. Null if that is the row's own number.
+};
+// Reads `count` groups of floats.
+void round_groups(const float* values, std::int64_t count, RoundedGroup* groups);
+// Whether add_rounded_products may be called. It is add_dot_products in integers.
+bool has_integer_kernels();
+void add_rounded_products(const RoundedMatrix& x, const BlockMatrix& weight, const Matrix& y);
 
 struct AdamFactors {
   float gradient, coupled_decay, kept, first_rate, second_rate, beta2, root_correction, epsilon, step_size;

@@ -7,6 +7,7 @@
 
 #include "headrace/error.h"
 #include "headrace/text.h"
+#include "kernels/rounded_matrix.h"
 #include "kernels/stored_matrix.h"
 #include "stream/region.h"
 #include "stream/walk.h"
@@ -81,12 +82,21 @@ bool add_by_gemm(const ConstMatrix& x, const EncodedRows& part, const Rows& rows
   return true;
 }
 
+bool should_round(WeightState& weight, const Region& region, const Execution& execution) {
+  if (!execution.may_round || weight.store->options().exact) return false;
+  if (region.orientation != Orientation::kOutIn || region.columns < weight.columns) return false;
+  return std::ranges::any_of(weight.panels_of(region.first_row, region.first_row + region.rows), [](const auto& panel) {
+    return panel->format.codec != nullptr && takes_rounded(*panel->format.codec);
+  });
+}
+
 void add_product(WeightState& weight, const ConstMatrix& x, const Region& region, const Matrix& y,
                  const Execution& execution) {
   const std::int64_t end_row = region.first_row + region.rows;
   const std::int64_t panel_rows =
       std::min(region.rows, weight.store->budget().memory.split().panel_rows(weight.row_bytes));
-  const bool by_gemm = execution.gemm != nullptr &&
+  const bool rounds = should_round(weight, region, execution);
+  const bool by_gemm = !rounds && execution.gemm != nullptr &&
                        prefers_gemm(x.rows, {nullptr, weight.layout.format.dtype, panel_rows, region.columns});
   const auto needs_widening = [](const auto& panel) { return panel->format != StorageFormat{DType::kF32}; };
   const detail::WalkOptions options{
@@ -95,6 +105,7 @@ void add_product(WeightState& weight, const ConstMatrix& x, const Region& region
       .wants_scratch = by_gemm && std::ranges::any_of(weight.panels_of(region.first_row, end_row), needs_widening),
       .is_light = x.rows <= kMostLightRows,
       .most_run_bytes = by_gemm ? 0 : kMostRunBytes / x.rows};
+  const auto rounded = rounds ? std::optional<RoundedMatrix>(std::in_place, x, execution.threads) : std::nullopt;
   const auto visit = [&](const Rows& rows) {
     std::span<const EncodedRows> parts = rows.parts;
     std::vector<EncodedRows> narrowed;
@@ -106,6 +117,7 @@ void add_product(WeightState& weight, const ConstMatrix& x, const Region& region
     for (const EncodedRows& part : parts) count += part.rows;
     add_share(x, rows.first_row - region.first_row, count, region.orientation, y,
               [&](const ConstMatrix& inputs, const Matrix& outputs) {
+                if (rounded) return multiply_add(*rounded, parts, outputs, rows.threads);
                 if (by_gemm && add_by_gemm(inputs, parts.front(), rows, region.orientation, outputs, *execution.gemm)) {
                   return;
                 }

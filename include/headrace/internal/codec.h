@@ -11,6 +11,8 @@
 
 namespace headrace {
 
+class RoundedMatrix;
+
 // A block of a weight's rows and columns, in memory and in its stored format.
 struct EncodedRows {
   const Codec* codec = nullptr;
@@ -46,6 +48,11 @@ class Codec {
   // depend on how the weight's rows are divided among calls.
   virtual void multiply_add(const ConstMatrix& x, const EncodedRows& weight, Orientation orientation,
                             const Matrix& y) const;
+
+  // A codec may have a faster product for activations that are rounded to 8 bits. It takes whole [out, in] rows, and is
+  // otherwise as `multiply_add`, which it is by default. An output's bits must not depend on the other rows of `x`.
+  virtual bool has_integer_product() const { return false; }
+  virtual void add_integer_product(const RoundedMatrix& x, const EncodedRows& weight, const Matrix& y) const;
 
   // Writes any block's values as rows that lie one after another in `format`. Returns how many were clamped.
   virtual std::uint64_t convert(const EncodedRows& source, void* destination, StorageFormat format, int threads,

@@ -1,4 +1,6 @@
 // The codecs of GGUF's block types.
+#include "kernels/codecs/blocks.h"
+
 #include <map>
 
 #include "headrace/internal/codec.h"
@@ -25,6 +27,16 @@ class BlockCodec final : public Codec {
     }
   }
 
+  bool has_integer_product() const override { return true; }
+
+  void add_integer_product(const RoundedMatrix& x, const EncodedRows& weight, const Matrix& y) const override {
+    add_block_product(x, weight, nullptr, y);
+  }
+
+  simd::BlockMatrix matrix_of(const EncodedRows& block, const std::int64_t* outputs) const {
+    return {layout_.type, block.planes[0], block.rows, bytes_of(block.row_length), outputs};
+  }
+
  private:
   std::int64_t bytes_of(std::int64_t columns) const { return columns / layout_.values * layout_.bytes; }
 
@@ -32,6 +44,11 @@ class BlockCodec final : public Codec {
 };
 
 }  // namespace
+
+void add_block_product(const RoundedMatrix& x, const EncodedRows& weight, const std::int64_t* outputs,
+                       const Matrix& y) {
+  simd::add_rounded_products(x, dynamic_cast<const BlockCodec&>(*weight.codec).matrix_of(weight, outputs), y);
+}
 
 StorageFormat block_format(BlockType type) {
   // Never destroyed, since weights may outlive static objects.

@@ -11,6 +11,7 @@
 #include "headrace/internal/codec.h"
 #include "headrace/internal/formats.h"
 #include "headrace/text.h"
+#include "kernels/codecs/blocks.h"
 #include "kernels/split.h"
 #include "kernels/stored_matrix.h"
 
@@ -55,6 +56,29 @@ class PairedCodec final : public Codec {
         inner_.multiply_add({x.data + row, x.rows, half.rows, x.row_stride}, half, orientation, y);
       }
     });
+  }
+
+  bool has_integer_product() const override { return inner_.has_integer_product(); }
+
+  // Whole heads are read in the order in which they lie, which memory delivers fastest.
+  void add_integer_product(const RoundedMatrix& x, const EncodedRows& weight, const Matrix& y) const override {
+    const std::int64_t head_rows = 2 * half_;
+    const std::int64_t begin = std::min(weight.rows, (head_rows - weight.first_row % head_rows) % head_rows);
+    const std::int64_t end = weight.rows - (weight.rows - begin) % head_rows;
+    const auto add_halves = [&](std::int64_t first, std::int64_t count) {
+      for_each_half(weight.with_rows(first, count), [&](std::int64_t row, const EncodedRows& half) {
+        add_block_product(x, half, nullptr, {y.data + first + row, y.rows, half.rows, y.row_stride});
+      });
+    };
+    add_halves(0, begin);
+    add_halves(end, weight.rows - end);
+    if (begin == end) return;
+    std::vector<std::int64_t> outputs(end - begin);
+    for (std::int64_t head = 0; head < end - begin; head += head_rows) {
+      for (std::int64_t row = 0; row < head_rows; ++row) outputs[head + row] = begin + head + row % 2 * half_ + row / 2;
+    }
+    add_block_product(x, encoded_rows(weight.grid_row(0, begin), inner_.format(), end - begin, weight.columns),
+                      outputs.data(), y);
   }
 
   std::uint64_t convert(const EncodedRows& source, void* destination, StorageFormat format, int threads,
@@ -102,6 +126,19 @@ class AlternatingCodec final : public Codec {
     for (std::int64_t row = 0; row < std::min<std::int64_t>(2, tile.rows); ++row) {
       const EncodedRows rows = every_second_row(tile, row);
       rows.codec->decode(rows, {values.data + row * values.row_stride, rows.rows, rows.columns, 2 * values.row_stride});
+    }
+  }
+
+  bool has_integer_product() const override {
+    return inner_[0]->has_integer_product() && inner_[1]->has_integer_product();
+  }
+
+  void add_integer_product(const RoundedMatrix& x, const EncodedRows& weight, const Matrix& y) const override {
+    for (std::int64_t first = 0; first < std::min<std::int64_t>(2, weight.rows); ++first) {
+      const EncodedRows rows = every_second_row(weight, first);
+      std::vector<std::int64_t> outputs(rows.rows);
+      for (std::int64_t row = 0; row < rows.rows; ++row) outputs[row] = first + 2 * row;
+      add_block_product(x, rows, outputs.data(), y);
     }
   }
 
