@@ -6,8 +6,10 @@
 #include <vector>
 
 #include "base/parallel.h"
+#include "headrace/internal/formats.h"
 #include "headrace/kernels.h"
 #include "io/huge_pages.h"
+#include "kernels/rounded_matrix.h"
 
 namespace {
 
@@ -74,6 +76,26 @@ BENCHMARK_CAPTURE(product, fp32, DType::kF32, Orientation::kOutIn)->Arg(1)->UseR
 BENCHMARK_CAPTURE(product, fp16, DType::kF16, Orientation::kOutIn)->Arg(1)->UseRealTime();
 BENCHMARK_CAPTURE(product, e4m3, DType::kF8E4M3, Orientation::kOutIn)->Arg(1)->UseRealTime();
 BENCHMARK_CAPTURE(product, e5m2, DType::kF8E5M2, Orientation::kOutIn)->Arg(1)->UseRealTime();
+
+// One row, rounded anew for each panel.
+void integer(benchmark::State& state, BlockType type) {
+  const std::byte* const data = weights();
+  const std::size_t row_bytes = stored_row_bytes(block_format(type), kColumns);
+  const auto rows = static_cast<std::int64_t>(kPanelBytes / row_bytes / 64 * 64);
+  const std::size_t panels = kBytes / (rows * row_bytes);
+  const std::vector<float> x(kColumns, 1.0F);
+  std::vector<float> y(rows);
+  while (state.KeepRunning()) {
+    for (std::size_t panel = 0; panel < panels; ++panel) {
+      const EncodedRows part = encoded_rows(data + panel * rows * row_bytes, block_format(type), rows, kColumns);
+      multiply_add(RoundedMatrix({x.data(), 1, kColumns, kColumns}, 1), {&part, 1}, {y.data(), 1, rows, rows},
+                   usable_cores());
+    }
+  }
+  state.SetBytesProcessed(state.iterations() * panels * rows * row_bytes);
+}
+BENCHMARK_CAPTURE(integer, Q4_K, BlockType::kQ4K)->UseRealTime();
+BENCHMARK_CAPTURE(integer, Q6_K, BlockType::kQ6K)->UseRealTime();
 
 }  // namespace
 

@@ -113,6 +113,8 @@ HWY_FLATTEN HWY_NOINLINE void multiply_one_row(const RoundedMatrix& x, const Blo
       Unpacker<kType>::unpack({rows, offset}, [&](int index, const WeightGroup& group) {
         prefetch_share<kType, kLanes>(weight.data, ahead);
         add_group<typename Unpacker<kType>::Codes, Dot>(groups + index, &group, sums);
+        // Otherwise GCC puts a whole block's prefetches first, and memory idles during the arithmetic.
+        asm volatile("" : "+r"(ahead), "+" HEADRACE_VECTOR(sums[0][0].raw));
       });
       groups += kLayout.values / kGroupValues;
     }
@@ -140,6 +142,7 @@ HWY_FLATTEN HWY_NOINLINE void unpack_strip(const std::byte* const* rows, std::in
           kept.scales[run] = group.scales[run];
           if constexpr (Codes::kHasOffsets) kept.offsets[run] = group.offsets[run];
         }
+        asm volatile("" : "+r"(next), "+m"(kept));  // As in multiply_one_row.
       });
     }
   }

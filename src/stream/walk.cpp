@@ -1,6 +1,7 @@
 #include "stream/walk.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/parallel.h"
 #include "io/timeline_span.h"
@@ -11,19 +12,25 @@ namespace {
 // Fits in a core's second-level cache, and makes the system call's cost negligible.
 constexpr std::uint64_t kChunkBytes = 256 * kKiB;
 
+// Chunks are whole register tiles, which are taller for block types, and share no bytes.
+std::int64_t chunk_step(StorageFormat format) {
+  const Codec& codec = codec_of(format);
+  return std::lcm(codec.has_integer_product() ? 16 : 4, codec.encoding().row_step());
+}
+
 // Each thread copies its share of the rows from the page cache, a chunk at a time into the same place, and visits each.
 void visit_in_chunks(const RowSource& source, std::int64_t first_row, Block block, int threads,
                      const RowVisitor& visit) {
   const std::int64_t rows = source.rows();
-  // Whole register tiles.
-  const auto chunk_rows =
-      static_cast<std::int64_t>(std::max<std::uint64_t>(4, kChunkBytes * rows / source.stored_bytes() / 4 * 4));
+  const std::int64_t step = chunk_step(source.format());
+  const std::int64_t chunk_rows =
+      std::max<std::int64_t>(step, round_down(kChunkBytes * rows / source.stored_bytes(), step));
   const std::uint64_t share_bytes = source.most_buffered_bytes(chunk_rows);
   const auto parts = static_cast<int>(
       std::clamp<std::int64_t>(std::min<std::int64_t>(rows / chunk_rows, block.size() / share_bytes), 1, threads));
   run_in_parallel(parts, [&](int part) {
-    const std::int64_t end = rows * (part + 1) / parts;
-    for (std::int64_t row = rows * part / parts; row < end; row += chunk_rows) {
+    const std::int64_t end = part + 1 == parts ? rows : round_down(rows * (part + 1) / parts, step);
+    for (std::int64_t row = round_down(rows * part / parts, step); row < end; row += chunk_rows) {
       const EncodedRows chunk = source.part(row, std::min(chunk_rows, end - row))
                                     .read(block.subspan(part * share_bytes), Transfer::kBuffered);
       visit({{&chunk, 1}, first_row + row});

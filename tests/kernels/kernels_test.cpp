@@ -1,15 +1,13 @@
 #include "headrace/kernels.h"
 
 #include <gtest/gtest.h>
-#include <hwy/targets.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <set>
 
 #include "base/parallel.h"
 #include "headrace/error.h"
 #include "headrace/internal/codec.h"
+#include "kernels/every_target.h"
 #include "kernels/relay.h"
 #include "kernels/stored_matrix.h"
 #include "support/errors.h"
@@ -18,42 +16,10 @@
 namespace headrace::testing {
 namespace {
 
-// Runs each test once for each instruction set that this build and this processor have.
-class Kernels : public ::testing::TestWithParam<std::int64_t> {
-  void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
-  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
-};
-
-std::vector<std::int64_t> distinct_targets() {
-  std::vector<std::int64_t> targets;
-  for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    hwy::SetSupportedTargetsForTest(target);
-    if (simd_target() == hwy::TargetName(target)) targets.push_back(target);
-  }
-  hwy::SetSupportedTargetsForTest(0);
-  return targets;
-}
+class Kernels : public OnEveryTarget {};
 
 INSTANTIATE_TEST_SUITE_P(Every, Kernels, ::testing::ValuesIn(distinct_targets()),
                          [](const auto& test) { return hwy::TargetName(test.param); });
-
-// A copy of some bytes that ends at an unreadable page, so that reading past it faults.
-class Guarded {
- public:
-  explicit Guarded(const std::vector<std::byte>& bytes) : size_((bytes.size() / page() + 2) * page()) {
-    start_ = static_cast<std::byte*>(mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-    mprotect(start_ + size_ - page(), page(), PROT_NONE);
-    data = std::memcpy(start_ + size_ - page() - bytes.size(), bytes.data(), bytes.size());
-  }
-  ~Guarded() { munmap(start_, size_); }
-
-  const void* data;
-
- private:
-  static std::size_t page() { return static_cast<std::size_t>(getpagesize()); }
-  std::size_t size_;
-  std::byte* start_;
-};
 
 std::vector<StorageFormat> all_formats() {
   std::vector<StorageFormat> formats{{DType::kF8E4M3, true}, {DType::kF8E5M2, true}};

@@ -1,0 +1,175 @@
+"""A real Q4_K_M of SmolLM2-1.7B-Instruct, against a natively compiled llama.cpp on the same file."""
+
+import itertools
+import math
+import statistics
+import time
+from pathlib import Path
+
+from benchmarks import decoding, ggml_products
+from benchmarks.decoding import TIMED_STEPS, UNTIMED_STEPS, Decoder, checked, error_of
+from benchmarks.harness import ROOT, disk_bandwidth, drop_from_page_cache, figure, in_new_process, memory_field, target
+from benchmarks.llama_cpp_files import q4_k_m_file
+from benchmarks.llama_cpp_model import CONTEXT, LlamaCpp, instruction_sets
+from benchmarks.suites.kernels import native_speeds
+
+BUDGET = 512 << 20
+PROMPT_TOKENS, ROUNDS, WINDOWS = 128, 5, 6
+# Of timed logits against the dequantized model's. Both sides round their activations, and a wrong weight gives about 1.
+TOLERANCE = 0.2
+
+
+def windows_of_text(path):
+    """The project's own prose, which no model has been trained on."""
+    import torch
+
+    import headrace
+
+    files = [ROOT / "benchmarks/perplexity.txt", ROOT / "README.md", ROOT / "docs/architecture.md"]
+    ids = headrace.load_tokenizer(path)("\n".join(file.read_text() for file in files)).input_ids
+    return torch.tensor(ids[: WINDOWS * CONTEXT]).view(WINDOWS, 1, CONTEXT)
+
+
+def quality(path):
+    """Also saves the logits that the timed ones are checked against."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    import headrace
+
+    torch.set_grad_enabled(False)
+    folder, windows = Path(path).parent, windows_of_text(path)
+    # transformers dequantizes every weight with the gguf package.
+    plain = AutoModelForCausalLM.from_pretrained(folder, gguf_file=Path(path).name, dtype=torch.float32)
+    texts = {"next": decoding.text_for(plain), "prompt": decoding.tokens(PROMPT_TOKENS)}
+    last_logits = {name: plain(ids).logits[0, -1].clone() for name, ids in texts.items()}
+    torch.save(last_logits, decoding.reference_file(folder))
+    exact_error = error_of(headrace.load(path, exact=True)(windows[0]).logits, plain(windows[0]).logits)
+
+    models = {"plain": plain, "ours": headrace.load(path), "theirs": LlamaCpp(path, flash_attention=False)}
+    loss, divergence = dict.fromkeys(models, 0.0), dict.fromkeys(models, 0.0)
+    for ids in windows:
+        logs = {name: model(ids).logits[0].log_softmax(-1) for name, model in models.items()}
+        for name, each in logs.items():
+            loss[name] -= float(each[:-1].gather(1, ids[0, 1:, None]).mean()) / WINDOWS
+            divergence[name] += float((logs["plain"].exp() * (logs["plain"] - each)).sum(-1).mean()) / WINDOWS
+    perplexity = {name: math.exp(each) for name, each in loss.items()}
+    return {"exact_error": exact_error, "perplexity": perplexity, "divergence": divergence}
+
+
+def time_tokens(model, path, before=None, charge_before=False):
+    decoder = Decoder(model)
+    for _ in range(UNTIMED_STEPS + TIMED_STEPS):
+        decoder.step(before, charge_before)
+    return checked(decoder.result(Path(path).parent), TOLERANCE)
+
+
+def time_prompt(model, path, before=lambda: None):
+    """It fills the KV cache and gives the last token's logits, as generating needs."""
+    import torch
+
+    ids = decoding.tokens(PROMPT_TOKENS)
+    start = time.perf_counter()
+    before()
+    with torch.no_grad():
+        logits = model(ids, use_cache=True, logits_to_keep=1).logits[0, -1]
+    seconds = time.perf_counter() - start
+    reference = torch.load(decoding.reference_file(Path(path).parent))["prompt"]
+    return checked({"seconds": seconds, "error": error_of(logits, reference)}, TOLERANCE)
+
+
+def resident(path):
+    """The models take turns, so that a noisy moment falls on all of them. The first round is not counted."""
+    import headrace
+
+    models = {"eager": headrace.load(path), "compiled": headrace.load(path, compile=True)}
+    for repack, flash in itertools.product((True, False), repeat=2):
+        name = f"{'repacked' if repack else 'mapped'}, {'flash' if flash else 'plain'} attention"
+        models[name] = LlamaCpp(path, repack, flash)
+    results = {}
+    for kind, measure in (("token", time_tokens), ("prompt", time_prompt)):
+        rounds = [{name: measure(model, path) for name, model in models.items()} for _ in range(1 + ROUNDS)]
+        theirs = {name: statistics.median(each[name] for each in rounds[1:]) for name in models}
+        ours = {name: theirs.pop(name) for name in ("eager", "compiled")}
+        results[kind] = ours | {"theirs": min(theirs.values()), "setting": min(theirs, key=theirs.get)}
+    if fallbacks := [each.fallback for each in headrace.compile_report(models["compiled"]) if each.fallback]:
+        raise RuntimeError(f"The model did not compile: {fallbacks}")
+    return results
+
+
+def ours_in_budget(path):
+    """All of the file leaves the page cache before each step. We pay for that time, since we go on reading in it."""
+    import transformers
+
+    import headrace
+
+    def drop():
+        drop_from_page_cache(Path(path).parent)
+
+    # Looking a name up is what imports it.
+    assert all((transformers.LlamaForCausalLM, transformers.AutoConfig, headrace.load))
+    imports = memory_field("VmRSS")
+    drop()
+    model = headrace.load(path, budget=BUDGET)
+    token = time_tokens(model, path, drop, charge_before=True)
+    token_bytes = memory_field("VmHWM") - imports
+    prompt = statistics.median(time_prompt(model, path, drop) for _ in range(ROUNDS))
+    return {"token": token, "prompt": prompt, "token_bytes": token_bytes, "bytes": memory_field("VmHWM") - imports}
+
+
+def theirs_in_budget(path, flash_attention):
+    """llama.cpp has no budget. It runs from its map, and the file's end is dropped before each step, untimed."""
+    model = LlamaCpp(path, repack=False, flash_attention=flash_attention)
+    return time_tokens(model, path, lambda: model.keep_only(BUDGET))
+
+
+def report_quality(path):
+    result = in_new_process(quality, path)
+    names = {"ours": "headrace", "theirs": "llama.cpp", "plain": "dequantized"}
+    perplexity, divergence = result["perplexity"], result["divergence"]
+    listed = "; ".join(f"{label} {perplexity[name]:.3f}" for name, label in names.items())
+    figure(f"Perplexity on {WINDOWS} x {CONTEXT} tokens", listed)
+    target("  apart from llama.cpp's", 100 * abs(perplexity["ours"] / perplexity["theirs"] - 1), at_most=0.5, unit="%")
+    figure("KL divergence from the dequantized model", "{ours:.5f}; llama.cpp {theirs:.5f}".format(**divergence))
+    target("  against llama.cpp's", divergence["ours"] / divergence["theirs"], at_most=1.5)
+    target("Relative error of the logits with exact=True", result["exact_error"] * 1e6, at_most=100, unit="e-6")
+
+
+def report_speed(path):
+    result = in_new_process(resident, path)
+    token, prompt = result["token"], result["prompt"]
+    for label, times in (("Next token", token), (f"{PROMPT_TOKENS}-token prompt", prompt)):
+        ours = f"{times['eager'] * 1e3:.1f} ms; compiled {times['compiled'] * 1e3:.1f} ms"
+        figure(f"{label}, resident", f"{ours}; llama.cpp {times['theirs'] * 1e3:.1f} ms ({times['setting']})")
+        target("  time against llama.cpp", times["eager"] / times["theirs"], at_most=1.25 if times is token else 1)
+        target("  compiled", times["compiled"] / times["theirs"], at_most=1)
+
+    runs = [(in_new_process(ours_in_budget, path), in_new_process(theirs_in_budget, path, flash)) for flash in (1, 0)]
+    ours = {name: min(run[name] for run, _ in runs) for name in ("token", "prompt")}
+    theirs = min(seconds for _, seconds in runs)
+    figure("Disk bandwidth", f"{disk_bandwidth(path.parent) / 1e9:.2f} GB/s")
+    figure("Next token in 512 MiB, cold", f"{ours['token'] * 1e3:.0f} ms; llama.cpp {theirs * 1e3:.0f} ms")
+    target("  speed against llama.cpp", theirs / ours["token"], at_least=1.5)
+    figure(f"{PROMPT_TOKENS}-token prompt in 512 MiB, cold", f"{ours['prompt'] * 1e3:.0f} ms")
+    target("  time against resident llama.cpp", ours["prompt"] / prompt["theirs"], at_most=1)
+    for label, name in (("tokens", "token_bytes"), ("prompts too", "bytes")):
+        beyond = (max(run[name] for run, _ in runs) - BUDGET) / 1e6
+        target(f"Peak process memory over imports and budget, {label}", beyond, at_most=128, unit=" MB")
+
+
+def report_products():
+    limit, kernels = native_speeds("integer")
+    figure("Memory bandwidth, the best of six ways to read", f"{limit / 1e9:.1f} GB/s")
+    for name, speed in kernels.items():
+        theirs = in_new_process(ggml_products.best_speed, name)
+        figure(f"One-row product, {name}", f"{speed / 1e9:.1f} GB/s; ggml {theirs / 1e9:.1f} GB/s")
+        target("  of memory bandwidth", 100 * speed / limit, at_least=80, unit="%")
+        target("  or speed against ggml", speed / theirs, at_least=1)
+
+
+def run():
+    path = q4_k_m_file()
+    figure("llama.cpp is compiled for", " ".join(in_new_process(instruction_sets)))
+    report_quality(path)
+    report_speed(path)
+    report_products()
