@@ -63,6 +63,8 @@ class PairwiseDot {
  public:
   static constexpr int kSubtracted = 0;
 
+  HWY_INLINE PairwiseDot() {}
+
   HWY_INLINE void add(int word, Ints codes, Ints x) {
     if constexpr (Codes::kBits == 8) {
       accumulate(word == 0, pair_sums(byte_fields(codes, 0, 4), x), low_);
@@ -95,6 +97,8 @@ class InstructionDot {
  public:
   // NEON's takes two signed factors.
   static constexpr int kSubtracted = HWY_ARCH_ARM_A64 && Codes::kBits == 8 ? 128 : 0;
+
+  HWY_INLINE InstructionDot() {}
 
   HWY_INLINE void add(int word, Ints codes, Ints x) {
     auto sums = word == 0 ? hn::Zero(kInts).raw : total_.raw;

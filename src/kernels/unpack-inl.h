@@ -31,6 +31,9 @@ struct Coding {
 
 // 32 consecutive values of each row. A word is the codes of four.
 struct WeightGroup {
+  // GCC does not compile an implicit constructor for the SIMD target, and NEON's vectors need that.
+  HWY_INLINE WeightGroup() {}
+
   Ints words[kGroupWords];
   Floats scales[2];
   Floats offsets[2];
@@ -39,6 +42,7 @@ struct WeightGroup {
 // 16 or 32 consecutive bytes of each row.
 template <int kCount>
 struct Words {
+  HWY_INLINE Words() {}
   HWY_INLINE const Ints& operator[](int index) const { return at[index]; }
   Ints at[kCount];
 };

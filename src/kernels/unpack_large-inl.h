@@ -84,10 +84,12 @@ struct UnpackerWithMinimums {
     const Words<4> head = block.load(0);
     const Floats scale = float16_at(head[0], 0);
     const Floats offset = hn::Neg(float16_at(head[0], 16));
-    // A byte for each group.
-    const Words<4> factors{
-        {byte_fields(head[1], 0, 6), hn::Or(byte_fields(head[3], 0, 4), byte_fields(head[1], 6, 2, 4)),
-         byte_fields(head[2], 0, 6), hn::Or(byte_fields(head[3], 4, 4), byte_fields(head[2], 6, 2, 4))}};
+    // A byte for each group's scale, then one for each group's minimum.
+    Words<4> factors;
+    factors.at[0] = byte_fields(head[1], 0, 6);
+    factors.at[1] = hn::Or(byte_fields(head[3], 0, 4), byte_fields(head[1], 6, 2, 4));
+    factors.at[2] = byte_fields(head[2], 0, 6);
+    factors.at[3] = hn::Or(byte_fields(head[3], 4, 4), byte_fields(head[2], 6, 2, 4));
     Words<8> high;
     if constexpr (kBits == 5) high = block.load<8>(16);
     Words<8> low;
