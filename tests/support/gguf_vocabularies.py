@@ -1,0 +1,37 @@
+"""Tiny vocabularies, as GGUF metadata."""
+
+from gguf import TokenType
+
+PAD, BOS, EOS = 0, 1, 2
+CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ bos_token }}{{ message.role }}\n{{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ bos_token }}assistant\n{% endif %}"
+)
+
+
+def prefixed(**fields):
+    return {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+
+
+def special_ids():
+    return prefixed(padding_token_id=PAD, bos_token_id=BOS, eos_token_id=EOS)
+
+
+def byte_characters():
+    """The character that stands for each byte in a byte-level vocabulary."""
+    visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    others = iter(range(256, 512))
+    return [chr(byte if byte in visible else next(others)) for byte in range(256)]
+
+
+def byte_level(size, merges=("Ġ t", "h e", "Ġt he", "i l", "il l", "Ġ m", "Ġm ill"), pre="gpt-2"):
+    """Three control tokens, the bytes, what the merges make, and unused tokens up to `size`."""
+    normal = [*byte_characters(), *(merge.replace(" ", "") for merge in merges)]
+    unused = [f"[PAD{id}]" for id in range(3 + len(normal), size)]
+    return special_ids() | prefixed(
+        model="gpt2",
+        pre=pre,
+        tokens=["<|pad|>", "<|start|>", "<|end|>", *normal, *unused],
+        token_type=[TokenType.CONTROL] * 3 + [TokenType.NORMAL] * len(normal) + [TokenType.UNUSED] * len(unused),
+        merges=list(merges),
+    )
