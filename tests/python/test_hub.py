@@ -4,7 +4,6 @@ import json
 import os
 import resource
 import signal
-import time
 
 import peft
 import pytest
@@ -38,20 +37,7 @@ def versions(tmp_path_factory):
 def hub(versions, tmp_path, monkeypatch):
     hub = MockHub()
     hub.push(NAME, versions[0][0])
-    settings = {
-        "ENDPOINT": hub.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }
-    for key, value in settings.items():
-        monkeypatch.setattr(constants, key, value)
-    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.url)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    sleep = time.sleep
-    monkeypatch.setattr(time, "sleep", lambda seconds: sleep(seconds / 1000))
+    hub.replace_real_hub(monkeypatch, tmp_path / "cache")
     yield hub
     hub.close()
 

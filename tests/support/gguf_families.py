@@ -113,7 +113,7 @@ _FAMILIES = {
     "gpt-oss-old": Family("gpt-oss", "GptOssForCausalLM", _GPT_OSS, _YARN_KEYS),
     "gpt2": Family("gpt2", "GPT2LMHeadModel", _GPT2),
     "gpt2-untied": Family("gpt2", "GPT2LMHeadModel", _GPT2 | _UNTIED),
-    "t5": Family("t5", _T5_CLASS, _T5 | {"num_decoder_layers": 3}),
+    "t5": Family("t5", _T5_CLASS, _T5 | {"num_layers": 3, "num_decoder_layers": 2}),
     "t5-gated": Family("t5", _T5_CLASS, _T5 | _GATED | _UNTIED),
     "t5-gated-tied": Family("t5", _T5_CLASS, _T5 | _GATED, ("decoder_block_count",)),
     "t5-untied": Family("t5", _T5_CLASS, _T5 | _UNTIED),

@@ -6,7 +6,10 @@ import http.server
 import json
 import re
 import threading
+import time
 import urllib.parse
+
+from huggingface_hub import constants
 
 STALL, TRICKLE, DROP = "stall", "trickle", "drop"
 
@@ -27,6 +30,23 @@ class MockHub(http.server.ThreadingHTTPServer):
         commit = hashlib.sha1(f"{len(self.commits)}".encode()).hexdigest()
         self.commits[name, commit], self.branches[name, branch] = dict(files), commit
         return commit
+
+    def replace_real_hub(self, monkeypatch, cache):
+        """Also shortens the pauses between attempts."""
+        settings = {
+            "ENDPOINT": self.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": self.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(cache),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for key, value in settings.items():
+            monkeypatch.setattr(constants, key, value)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", self.url)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        sleep = time.sleep
+        monkeypatch.setattr(time, "sleep", lambda seconds: sleep(seconds / 1000))
 
     def downloaded(self):
         return {file for method, file in self.requests if method == "GET" and file}

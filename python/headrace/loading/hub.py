@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from headrace.loading.hub_requests import Repository
 
 
-def _names_in(folder: Path) -> list[str]:
+def names_in(folder: Path) -> list[str]:
     """The files of a snapshot, without links whose targets have been cleared from the cache."""
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
@@ -34,17 +34,23 @@ class Source:
     with_tokenizer: bool = False
 
     def folder(self) -> Path:
-        path, text = path_argument(self.name), os.fspath(self.name)
-        if not (text and os.path.lexists(path)):
-            if not isinstance(self.name, str) or text.startswith((".", "/", "~")) or text.count("/") > 1 or not text:
-                raise CheckpointError(f"'{engine.printable(text)}' does not exist. Check the path.")
-            return self._from_hub(text)
-        folder = path / (self.subfolder or "")
+        if self._is_hub_name():
+            return self._from_hub(os.fspath(self.name))
+        folder = path_argument(self.name) / (self.subfolder or "")
         if not folder.is_dir():
             raise CheckpointError(
                 f"'{engine.printable(str(folder))}' is not a folder. Give the folder that holds config.json."
             )
         return folder
+
+    def _is_hub_name(self) -> bool:
+        """Raises if the name can only be a path, and nothing is there."""
+        path, text = path_argument(self.name), os.fspath(self.name)
+        if text and os.path.lexists(path):
+            return False
+        if not isinstance(self.name, str) or text.startswith((".", "/", "~")) or text.count("/") > 1 or not text:
+            raise CheckpointError(f"'{engine.printable(text)}' does not exist. Check the path.")
+        return True
 
     @property
     def _inside(self) -> PurePosixPath:
@@ -120,11 +126,11 @@ class Source:
                 raise CheckpointError(f"'{engine.printable(name)}' has not been downloaded")
             return folder / name
 
-        return gather(Path(repository.name, self._inside), _names_in(folder), fetch, self.variant or "", self._kinds())
+        return gather(Path(repository.name, self._inside), names_in(folder), fetch, self.variant or "", self._kinds())
 
     def _may_lack_side_files(self, folder: Path) -> bool:
         """An earlier load need not have asked for the tokenizer or the code."""
-        kinds = {engine.classify_side_file(name) for name in _names_in(folder)}
+        kinds = {engine.classify_side_file(name) for name in names_in(folder)}
         if self.with_tokenizer and engine.SideFile.tokenizer not in kinds:
             return True
         needs_code = (folder / CONFIG).exists() and "auto_map" in read_json_object(folder / CONFIG)

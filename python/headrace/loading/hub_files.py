@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,6 +14,16 @@ CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _WEIGHTS = re.compile(r"(?!adapter_)[^/]*(\.safetensors|\.index[^/]*\.json|pytorch_model[^/]*\.bin)")
+GGUF_PART = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.gguf")
+_MOST_FILES_LISTED = 40
+
+
+def list_gguf_files(names: Iterable[str]) -> str:
+    """The GGUF files among `names`, for a message. A split file is named by its first part."""
+    files = sorted(name for name in names if name.lower().endswith(".gguf"))
+    files = [name for name in files if not (part := GGUF_PART.fullmatch(name)) or int(part["number"]) == 1]
+    rest = f" and {len(files) - _MOST_FILES_LISTED} more" if len(files) > _MOST_FILES_LISTED else ""
+    return engine.printable(", ".join(files[:_MOST_FILES_LISTED])) + rest
 
 
 def has_own_weights(folder: Path, names: Collection[str]) -> bool:
@@ -64,6 +74,16 @@ def _refuse_without_config(label: Path, names: list[str], variant: str) -> None:
     )
 
 
+def _refuse_only_gguf(label: Path, names: list[str]) -> None:
+    """Such a repository may have a copy of the original's config.json."""
+    has_other_weights = any(name.endswith((".safetensors", ".bin")) for name in names)
+    if not has_other_weights and (choices := list_gguf_files(names)):
+        raise CheckpointError(
+            f"{engine.printable(str(label))} has its weights in GGUF files. Choose one with gguf_file= or --gguf-file: "
+            f"{choices}."
+        )
+
+
 def gather(
     label: Path, names: list[str], fetch: Callable[[str], Path], variant: str, kinds: Collection[engine.SideFile]
 ) -> Path:
@@ -72,6 +92,7 @@ def gather(
     `names` are relative to that folder. The files that a model may lack come first, so that a download which was cut
     short lacks one that the others name, and cannot pass for complete.
     """
+    _refuse_only_gguf(label, names)
     has_adapter = ADAPTER_CONFIG in names
     if CONFIG not in names and not has_adapter:
         _refuse_without_config(label, names, variant)
