@@ -56,8 +56,9 @@ void convert(Arguments& arguments, const CLI::App& command) {
                in_quotes(name), format_count(count));
   }
   for (const std::string& warning : result.warnings) fmt::print(stderr, "headrace: warning: {}\n", warning);
+  const Checkpoint written = Checkpoint::open(result.path);
   print(fmt::format("Wrote {}: {} tensors, {} (from {}).\n", printable(result.path.string()),
-                    format_count(source.tensors().size()), format_size(Checkpoint::open(result.path).total_bytes()),
+                    format_count(written.tensors().size()), format_size(written.total_bytes()),
                     format_size(source.total_bytes())));
 }
 
@@ -69,7 +70,7 @@ void add_convert(CLI::App& app) {
   const auto option = [&](const std::string& name, auto& value, const std::string& type, const std::string& help) {
     return command.add_option(name, value, help)->type_name(type);
   };
-  option("SOURCE", arguments->source, "", "A safetensors file, an index or a folder")->required();
+  option("SOURCE", arguments->source, "", "A safetensors or GGUF file, an index or a folder")->required();
   option("DEST", arguments->destination, "", "The folder to write into, which may be the source's")->required();
   option("--storage-dtype", arguments->storage_dtype, "T",
          "fp32, bf16, fp16, e4m3 or e5m2; norms and biases stay wide");

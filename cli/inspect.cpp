@@ -8,6 +8,7 @@
 
 #include "commands.h"
 #include "headrace/checkpoint_reader.h"
+#include "headrace/internal/encoding.h"
 #include "headrace/text.h"
 #include "terminal.h"
 #include "tree.h"
@@ -25,6 +26,11 @@ struct Arguments {
 using Findings = std::vector<NonFinite>;
 
 bool is_clean(const NonFinite& found) { return found.nans == 0 && found.infinities == 0; }
+
+// Such as "BF16" or "Q4_K".
+std::string_view type_of(const TensorInfo& tensor) {
+  return tensor.format.codec != nullptr ? encoding_of(tensor.format).name : header_name(tensor.format.dtype);
+}
 
 std::string json_object(const std::map<std::string, std::string>& entries) {
   std::vector<std::string> members;
@@ -51,8 +57,8 @@ std::string as_json(const Checkpoint& checkpoint, const Findings& findings) {
     if (i == 0 || tensor.file != tensors[i - 1].file) file = json_string(tensor.file->path().filename().string());
     fmt::format_to(std::back_inserter(text),
                    R"({}{{"name": {}, "dtype": "{}", "scaled": {}, "shape": [{}], "bytes": {}, "file": {})",
-                   i == 0 ? "\n" : ",\n", json_string(tensor.name), header_name(tensor.format.dtype),
-                   tensor.format.scaled, fmt::join(tensor.shape, ", "), tensor.bytes, file);
+                   i == 0 ? "\n" : ",\n", json_string(tensor.name), type_of(tensor), tensor.format.scaled,
+                   fmt::join(tensor.shape, ", "), tensor.bytes, file);
     if (!findings.empty())
       text += fmt::format(R"(, "nans": {}, "infinities": {})", findings[i].nans, findings[i].infinities);
     text += '}';
@@ -77,8 +83,8 @@ std::string as_text(const Checkpoint& checkpoint) {
   return text + "\n" + draw_tree(tensors, {}, [](const TreeLine& line) {
            std::string size = fmt::format("{:>9}", format_size(line.bytes));
            if (line.tensor == nullptr) return size;
-           return fmt::format("{}  {}{} {}", size, line.tensor->format.scaled ? "scaled " : "",
-                              header_name(line.tensor->format.dtype), format_shape(line.tensor->shape));
+           return fmt::format("{}  {}{} {}", size, line.tensor->format.scaled ? "scaled " : "", type_of(*line.tensor),
+                              format_shape(line.tensor->shape));
          });
 }
 
@@ -107,7 +113,9 @@ void inspect(const Arguments& arguments) {
 void add_inspect(CLI::App& app) {
   CLI::App& command = *app.add_subcommand("inspect", "Show a checkpoint's tensors, from its headers alone");
   const auto arguments = std::make_shared<Arguments>();
-  command.add_option("PATH", arguments->path, "A safetensors file, an index or a folder")->required()->type_name("");
+  command.add_option("PATH", arguments->path, "A safetensors or GGUF file, an index or a folder")
+      ->required()
+      ->type_name("");
   command.add_option("--variant", arguments->variant, "Show these weights, such as fp16")->type_name("V");
   command.add_flag("--check", arguments->check, "Read every byte, and exit with 1 if there are NaNs or infinities");
   command.add_flag("--json", arguments->json, "Print one JSON object");

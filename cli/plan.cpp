@@ -5,6 +5,7 @@
 
 #include "commands.h"
 #include "headrace/checkpoint.h"
+#include "headrace/internal/gguf.h"
 #include "headrace/internal/quantization.h"
 #include "headrace/memory.h"
 #include "headrace/residency.h"
@@ -38,16 +39,27 @@ struct Report {
   }
 };
 
+// A GGUF file's tensors, as `load` would stream them.
+std::vector<TensorInfo> model_tensors(const Checkpoint& checkpoint) {
+  std::vector<TensorInfo> tensors;
+  const GgufNames names = has_gguf_family(checkpoint) ? GgufNames::kModel : GgufNames::kStored;
+  for (const GgufWeight& weight : gguf_weights(checkpoint, names)) {
+    tensors.push_back({weight.name, weight.format, weight.shape});
+  }
+  return tensors;
+}
+
 Report make_report(const Arguments& arguments) {
   std::optional<DType> storage;
   if (!arguments.storage_dtype.empty()) storage = parse_dtype(arguments.storage_dtype);
   const Checkpoint checkpoint = Checkpoint::open(arguments.path, {arguments.variant});
-  if (const auto quantization = find_quantization(checkpoint)) {
+  const bool is_gguf = gguf_metadata(checkpoint) != nullptr;
+  if (const auto quantization = is_gguf ? std::nullopt : find_quantization(checkpoint)) {
     if (storage) refuse_quantization(quantization, arguments.path);
     fmt::print(stderr, "headrace: warning: {} This plan holds only for a model that applies the scales itself.\n",
                describe_quantization(*quantization, arguments.path));
   }
-  Report report{checkpoint.tensors()};
+  Report report{is_gguf ? model_tensors(checkpoint) : checkpoint.tensors()};
   report.layouts = guess_layouts(report.tensors, storage, parse_dtype(arguments.dtype));
   for (std::size_t i = 0; i < report.tensors.size(); ++i) {
     report.tensors[i].format = report.layouts[i].format;
@@ -105,7 +117,7 @@ void add_plan(CLI::App& app) {
   const auto arguments = std::make_shared<Arguments>();
   const auto option = [&](const std::string& name, std::string& value, const std::string& type,
                           const std::string& help) { return command.add_option(name, value, help)->type_name(type); };
-  option("PATH", arguments->path, "", "A safetensors file, an index or a folder")->required();
+  option("PATH", arguments->path, "", "A safetensors or GGUF file, an index or a folder")->required();
   option("--budget", arguments->budget, "SIZE", "Memory for weights, such as 200MB or 50% (default: what is free)");
   option("--variant", arguments->variant, "V", "Plan for these weights, such as fp16");
   option("--dtype", arguments->dtype, "T", "What to compute in (default: float32)");

@@ -38,7 +38,8 @@ void add_run(CLI::App& app) {
   const auto flag = [&](const std::string& name, const std::string& help) {
     command.add_flag(name)->description(help)->disable_flag_override();
   };
-  text("MODEL", "", "A Hub name or a folder")->required();
+  text("MODEL", "", "A Hub name, a folder or a GGUF file")->required();
+  text("--gguf-file", "F", "The GGUF file to run, in that repository or folder");
   text("--prompt", "TEXT", "What to continue or answer; '-' reads standard input");
   text("--budget", "SIZE", "Memory for weights, such as 200MB or 50% (default: what is free)");
   text("--device", "D", "Where to compute, such as cpu or cuda:1 (default: the accelerator, if there is one)");
@@ -55,6 +56,7 @@ void add_run(CLI::App& app) {
   text("--temperature", "X", "Sample at this temperature (default: 0, greedy)")
       ->check(CLI::Range(0.0, 100.0).description(""));
   text("--seed", "N", "The seed for sampling")->check(CLI::Range(0LL, 1LL << 62).description(""));
+  flag("--exact", "Do not round activations to 8 bits for quantized weights, which is slower");
   flag("--compile", "Compile the repeated blocks first, which needs a C++ compiler");
   flag("--no-chat-template", "Pass the prompt as it is, even to a chat model");
   flag("--trust-remote-code", "Allow the model's own Python code to run");

@@ -61,6 +61,7 @@ void sort_and_hash(Node& node) {
             [](const Node* a, const Node* b) { return std::tie(a->number, a->name) < std::tie(b->number, b->name); });
   if (node.tensor != nullptr) {
     node.form = mixed(1 + static_cast<std::size_t>(node.tensor->format.dtype), node.tensor->format.scaled ? 64 : 128);
+    node.form = mixed(node.form, std::hash<const Codec*>()(node.tensor->format.codec));
     for (const std::int64_t size : node.tensor->shape) node.form = mixed(node.form, size);
   }
   for (Node* child : node.children) {

@@ -1,4 +1,4 @@
-// Finding and reading safetensors checkpoints, in place.
+// Finding and reading safetensors checkpoints and GGUF files, in place.
 #pragma once
 
 #include <cstdint>
@@ -31,11 +31,15 @@ struct OpenOptions {
   std::string stem{};                 // The only stem to look for in a folder (see checkpoint_files.h). Empty for any.
 };
 
+namespace detail {
+struct CheckpointAccess;
+}  // namespace detail
+
 // A validated checkpoint whose files are open. It is immutable, cheap to copy and thread-safe.
 class Checkpoint {
  public:
-  // Opens a safetensors file, a shard index, or a folder that holds either, and checks every header.
-  // Throws CheckpointError.
+  // Opens a safetensors file, a shard index, a folder that holds either, or a GGUF file with all its parts, and checks
+  // every header. A GGUF file's tensors have its own names and order of rows. Throws CheckpointError.
   static Checkpoint open(const std::filesystem::path& path, const OpenOptions& options = {});
 
   // The file or index that was chosen.
@@ -45,13 +49,14 @@ class Checkpoint {
   // Null if there is no such tensor.
   const TensorInfo* find(std::string_view name) const;
   // The headers' `__metadata__`. Where shards disagree, the first wins. The entries that describe scaled
-  // tensors and ties are left out.
+  // tensors and ties are left out. A GGUF file's values are given as text, in which a long array is only counted.
   const std::map<std::string, std::string>& metadata() const;
   // Further names of tensors that are stored once: from each such name to the stored tensor's.
   const std::map<std::string, std::string>& ties() const;
   std::uint64_t total_bytes() const;
 
  private:
+  friend struct detail::CheckpointAccess;
   struct Contents;
   explicit Checkpoint(std::shared_ptr<const Contents> contents);
   std::shared_ptr<const Contents> contents_;

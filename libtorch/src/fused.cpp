@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/stack.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "cell.h"
 #include "convert.h"
@@ -13,6 +14,9 @@ bool is_plain(const at::Tensor& tensor, at::ScalarType dtype) {
   return tensor.scalar_type() == dtype && tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
          !tensor.is_neg();
 }
+
+// Whether no gradient can depend on what is computed now.
+bool is_inferring() { return !c10::GradMode::is_enabled() && torch::autograd::get_current_graph_task_id() == -1; }
 
 // x @ weight + bias, for any number of leading dimensions.
 at::Tensor product_of(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias = {}) {
@@ -34,9 +38,11 @@ at::Tensor product_of(const at::Tensor& x, const at::Tensor& weight, const at::T
   at::Tensor y = at::empty(shape, dtype);
   const DType type = engine_dtype(dtype);
   const std::int64_t count = x.numel() / x.size(-1);
+  Execution how = execution();
+  how.may_round = is_inferring();
   stored.multiply({inputs.const_data_ptr(), type, count, x.size(-1)}, view,
                   {addend.defined() ? addend.const_data_ptr() : nullptr, type, 1, outputs},
-                  {y.data_ptr(), type, count, outputs}, execution());
+                  {y.data_ptr(), type, count, outputs}, how);
   return y;
 }
 

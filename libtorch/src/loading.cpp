@@ -1,12 +1,9 @@
 // `load`, `load_state_dict`, `stream` and `stats`.
-#include <ATen/ops/empty.h>
-
 #include <algorithm>
 #include <set>
 
 #include "cell.h"
 #include "convert.h"
-#include "headrace/checkpoint_reader.h"
 #include "headrace/error.h"
 #include "headrace/internal/budgets.h"
 #include "headrace/internal/names.h"
@@ -15,6 +12,7 @@
 #include "headrace/libtorch/streaming.h"
 #include "headrace/text.h"
 #include "model.h"
+#include "stored.h"
 
 namespace headrace::libtorch {
 namespace {
@@ -25,7 +23,7 @@ namespace fs = std::filesystem;
 struct Slot {
   Member member;
   at::ScalarType dtype;
-  const TensorInfo* stored = nullptr;  // Null for its own values.
+  const Stored* stored = nullptr;  // Null for its own values.
 };
 
 std::vector<Slot> slots_of(const torch::nn::Module& model, std::optional<at::ScalarType> dtype) {
@@ -43,19 +41,22 @@ std::vector<Slot> slots_of(const torch::nn::Module& model, std::optional<at::Sca
 struct Offer {
   std::string stored_name;
   std::string name;
-  const TensorInfo* tensor;
+  const Stored* tensor;
 };
 
-std::vector<Offer> offers_for(const std::vector<Slot>& slots, const Checkpoint& checkpoint, const Rename& rename) {
+std::vector<std::string> names_of(const std::vector<Slot>& slots) {
+  std::vector<std::string> names;
+  for (const Slot& slot : slots) std::ranges::copy(slot.member.described.names, std::back_inserter(names));
+  return names;
+}
+
+std::vector<Offer> offers_for(const std::vector<Slot>& slots, const StoredTensors& checkpoint, const Rename& rename) {
   std::vector<Offer> offers;
-  std::vector<std::string> names, own_names;
-  const auto offer = [&](const std::string& stored_name, const TensorInfo* tensor) {
-    offers.push_back({stored_name, names.emplace_back(rename ? rename(stored_name) : stored_name), tensor});
-  };
-  for (const TensorInfo& tensor : checkpoint.tensors()) offer(tensor.name, &tensor);
-  for (const auto& [alias, name] : checkpoint.ties()) offer(alias, checkpoint.find(name));
-  for (const Slot& slot : slots) std::ranges::copy(slot.member.described.names, std::back_inserter(own_names));
-  const std::map<std::string, std::string> unwrapped = unwrap_names(names, own_names);
+  std::vector<std::string> names;
+  for (const auto& [stored_name, tensor] : checkpoint.by_name()) {
+    offers.push_back({stored_name, names.emplace_back(rename ? rename(stored_name) : stored_name), &tensor});
+  }
+  const std::map<std::string, std::string> unwrapped = unwrap_names(names, names_of(slots));
   for (Offer& each : offers) {
     if (unwrapped.contains(each.name)) each.name = unwrapped.at(each.name);
   }
@@ -72,7 +73,7 @@ void check_not_codes(const std::vector<Slot>& slots, const std::vector<Offer>& o
   }
   std::vector<OfferedTensor> tensors;
   for (const Offer& each : offers) {
-    tensors.push_back({each.stored_name, each.tensor->format, each.tensor->shape, Destination::kUnused});
+    tensors.push_back({each.stored_name, each.tensor->format(), each.tensor->shown_shape(), Destination::kUnused});
     const auto slot = slots_by_name.find(each.name);
     if (slot == slots_by_name.end()) continue;
     const Member& member = slot->second->member;
@@ -84,18 +85,18 @@ void check_not_codes(const std::vector<Slot>& slots, const std::vector<Offer>& o
 }
 
 // Points the slots into `checkpoint`.
-LoadReport pair_up(std::vector<Slot>& slots, const Checkpoint& checkpoint, const fs::path& path,
+LoadReport pair_up(std::vector<Slot>& slots, const StoredTensors& checkpoint, const fs::path& path,
                    const std::string& model_class, const Rename& rename, bool allow_missing) {
   const std::vector<Offer> offers = offers_for(slots, checkpoint, rename);
-  check_not_codes(slots, offers, checkpoint, path);
-  std::map<std::string, const TensorInfo*> by_name;
+  if (gguf_metadata(checkpoint.checkpoint()) == nullptr) check_not_codes(slots, offers, checkpoint.checkpoint(), path);
+  std::map<std::string, const Stored*> by_name;
   std::vector<StoredTensor> stored;
   for (const auto& [stored_name, name, tensor] : offers) {
     if (name.empty()) continue;
     const auto [place, is_new] = by_name.emplace(name, tensor);
-    if (is_new) stored.push_back({name, tensor->shape});
-    if (place->second == tensor) continue;
-    throw ArgumentError(c10::str("`rename` calls both ", in_quotes(place->second->name), " and ",
+    if (is_new) stored.push_back({name, tensor->shown_shape()});
+    if (place->second->name() == tensor->name()) continue;
+    throw ArgumentError(c10::str("`rename` calls both ", in_quotes(place->second->name()), " and ",
                                  in_quotes(stored_name), " ", in_quotes(name),
                                  ". Leave one out, by returning no name for it."));
   }
@@ -122,28 +123,12 @@ LoadReport pair_up(std::vector<Slot>& slots, const Checkpoint& checkpoint, const
   return report;
 }
 
-// Together, with their casts fused in.
-std::vector<at::Tensor> read_all(const std::vector<std::pair<const TensorInfo*, at::ScalarType>>& wanted) {
-  std::vector<at::Tensor> tensors;
-  std::vector<TensorRead> reads;
-  for (const auto& [stored, dtype] : wanted) {
-    const bool is_fused = can_cast(stored->format.dtype, engine_dtype(dtype));
-    const at::Tensor& tensor =
-        tensors.emplace_back(at::empty(stored->shape, is_fused ? dtype : exact_dtype(stored->format)));
-    if (tensor.numel() > 0) reads.push_back({stored, engine_dtype(tensor.scalar_type()), bytes_of(tensor)});
-  }
-  const std::vector<std::uint64_t> clamped = read_tensors(reads);
-  for (std::size_t i = 0; i < reads.size(); ++i) warn_of_clamping(reads[i].tensor->name, clamped[i], reads[i].dtype);
-  for (std::size_t i = 0; i < tensors.size(); ++i) tensors[i] = tensors[i].to(wanted[i].second);
-  return tensors;
-}
-
 using Changes = std::vector<std::pair<Member, at::Tensor>>;
 
 Changes as_ordinary_tensors(const std::vector<Slot>& slots) {
-  std::vector<std::pair<const TensorInfo*, at::ScalarType>> wanted;
+  std::vector<std::pair<Stored, at::ScalarType>> wanted;
   for (const Slot& slot : slots) {
-    slot.stored ? void(wanted.emplace_back(slot.stored, slot.dtype))
+    slot.stored ? void(wanted.emplace_back(*slot.stored, slot.dtype))
                 : check_has_values(slot.member.name(), slot.member.tensor);
   }
   const std::vector<at::Tensor> tensors = read_all(wanted);
@@ -166,7 +151,7 @@ class Source {
   explicit Source(const Slot& slot) : slot_(slot) {
     if (slot.stored == nullptr) check_has_values(slot.member.name(), slot.member.tensor);
     const at::Tensor& own = slot.member.tensor;
-    format = slot.stored                     ? slot.stored->format
+    format = slot.stored                     ? slot.stored->format()
              : cell_of(own) && is_whole(own) ? cell_of(own)->format()
                                              : StorageFormat{engine_dtype(own.scalar_type())};
     // The engine converts only among floating types. LibTorch does the rest, once.
@@ -175,10 +160,11 @@ class Source {
   }
 
   Weight add_to(WeightStore& store, const WeightLayout& layout) const {
-    const TensorInfo* const stored = slot_.stored;
+    const Stored* const stored = slot_.stored;
     const std::int64_t count = element_count(layout.shape);
-    if (stored && is_readable_ && layout.format == format && count > 0) return store.add(layout, {extent_of(*stored)});
-    Weight values = stored ? standalone_weight(layout.shape, stored->format, {extent_of(*stored)})
+    if (stored && is_readable_ && layout.format == format && count > 0)
+      return add_record(store, layout, stored->parts());
+    Weight values = stored ? standalone_record(layout.shape, stored->format(), stored->parts())
                            : current_weight(slot_.member.tensor);
     if (!is_readable_) values = weight_of(read(values, 0, count, slot_.dtype).view(layout.shape));
     const Conversion conversion = store.add_converted(layout, values, execution());
@@ -210,13 +196,16 @@ void install(const std::vector<Slot>& slots, const StreamOptions& options) {
       continue;
     }
     parameters.push_back(&slot);
-    layouts.push_back(layout_of(slot.member.described, Source(slot).format, storage_dtype, engine_dtype(slot.dtype)));
+    ModelTensor as_stored = slot.member.described;
+    if (slot.stored && slot.stored->view()) as_stored.shape = slot.stored->shape();
+    layouts.push_back(layout_of(as_stored, Source(slot).format, storage_dtype, engine_dtype(slot.dtype)));
     total_bytes += stored_bytes(layouts.back().format, layouts.back().shape);
   }
   if (options.budget && options.shared_budget) {
     throw ArgumentError("stream was given both `budget` and `shared_budget`. Give one of them.");
   }
-  StoreOptions wanted{.io = options.io, .offload_dir = options.offload_dir, .budget = options.shared_budget};
+  StoreOptions wanted{
+      .io = options.io, .offload_dir = options.offload_dir, .budget = options.shared_budget, .exact = options.exact};
   if (options.budget) {
     wanted.budget_bytes = parse_size(options.budget->text, total_bytes);
     check_budget(layouts, *wanted.budget_bytes);  // Before the store's own check, which cannot name a weight.
@@ -226,8 +215,11 @@ void install(const std::vector<Slot>& slots, const StreamOptions& options) {
   Changes changes = as_ordinary_tensors(buffers);
   for (std::size_t i = 0; i < layouts.size(); ++i) {
     const Weight weight = Source(*parameters[i]).add_to(*store, layouts[i]);
-    changes.emplace_back(parameters[i]->member,
-                         make_handle({layouts[i].name, layouts[i].shape, store, weight}, parameters[i]->dtype));
+    const at::Tensor handle = make_handle({layouts[i].name, layouts[i].shape, store, weight}, parameters[i]->dtype);
+    if (const View* const view = parameters[i]->stored ? parameters[i]->stored->view() : nullptr) {
+      handle.unsafeGetTensorImpl()->set_sizes_and_strides(view->sizes, view->strides);
+    }
+    changes.emplace_back(parameters[i]->member, handle);
   }
   store->load_resident();
   for (const auto& [member, values] : changes) put(member, values);
@@ -238,7 +230,7 @@ void install(const std::vector<Slot>& slots, const StreamOptions& options) {
 LoadReport load(torch::nn::Module& model, const fs::path& checkpoint, const LoadOptions& options) {
   const Plainly plainly;
   std::vector<Slot> slots = slots_of(model, options.dtype);
-  const Checkpoint opened = Checkpoint::open(checkpoint, {options.variant});
+  const StoredTensors opened(Checkpoint::open(checkpoint, {options.variant}), names_of(slots), options.rename);
   LoadReport report = pair_up(slots, opened, checkpoint, model.name(), options.rename, options.allow_missing);
   for (const auto& [member, values] : as_ordinary_tensors(slots)) put(member, values);
   return report;
@@ -250,23 +242,23 @@ StateDict load_state_dict(const fs::path& checkpoint, const StateDictOptions& op
     throw ArgumentError(c10::str("Weights cannot be loaded as ", dtype_name(engine_dtype(*options.dtype)),
                                  ". Use a floating-point dtype."));
   }
-  const Checkpoint opened = Checkpoint::open(checkpoint, {options.variant});
-  std::vector<std::pair<const TensorInfo*, at::ScalarType>> wanted;
-  for (const TensorInfo& tensor : opened.tensors()) {
-    const at::ScalarType own = exact_dtype(tensor.format);
-    wanted.emplace_back(&tensor, at::isFloatingType(own) ? options.dtype.value_or(own) : own);
+  const StoredTensors opened(Checkpoint::open(checkpoint, {options.variant}), {}, {});
+  std::vector<std::pair<Stored, at::ScalarType>> wanted;
+  for (const auto& [name, stored] : opened.by_name()) {
+    const at::ScalarType own = exact_dtype(stored.format());
+    if (name == stored.name()) wanted.emplace_back(stored, at::isFloatingType(own) ? options.dtype.value_or(own) : own);
   }
   const std::vector<at::Tensor> values = read_all(wanted);
   StateDict tensors;
-  for (std::size_t i = 0; i < values.size(); ++i) tensors[wanted[i].first->name] = values[i];
-  for (const auto& [alias, name] : opened.ties()) tensors[alias] = tensors.at(name);
+  for (std::size_t i = 0; i < values.size(); ++i) tensors[wanted[i].first.name()] = values[i];
+  for (const auto& [alias, name] : opened.checkpoint().ties()) tensors[alias] = tensors.at(name);
   return tensors;
 }
 
 LoadReport stream(torch::nn::Module& model, const fs::path& checkpoint, const StreamOptions& options) {
   const Plainly plainly;
   std::vector<Slot> slots = slots_of(model, options.dtype);
-  const Checkpoint opened = Checkpoint::open(checkpoint, {options.variant});
+  const StoredTensors opened(Checkpoint::open(checkpoint, {options.variant}), names_of(slots), options.rename);
   LoadReport report = pair_up(slots, opened, checkpoint, model.name(), options.rename, options.allow_missing);
   install(slots, options);
   return report;

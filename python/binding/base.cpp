@@ -9,6 +9,7 @@
 #include "headrace/dtype.h"
 #include "headrace/file_system.h"
 #include "headrace/internal/encoding.h"
+#include "headrace/internal/formats.h"
 #include "headrace/kernels.h"
 #include "headrace/memory.h"
 #include "headrace/storage.h"
@@ -31,6 +32,9 @@ void bind_base(nb::module_& module) {
       .def(nb::init<DType, bool>(), "dtype"_a, "scaled"_a = false)
       .def_ro("dtype", &StorageFormat::dtype)
       .def_ro("scaled", &StorageFormat::scaled)
+      .def_static(
+          "named", [](const std::string& name) { return format_named(name); }, "name"_a)
+      .def_prop_ro("name", [](const StorageFormat& format) { return encoding_of(format).name; })
       .def_prop_ro("is_plain", [](const StorageFormat& format) { return is_plain(format); })
       .def_prop_ro("value_dtype", [](const StorageFormat& format) { return value_dtype(format); })
       .def("__eq__", [](const StorageFormat& a, const StorageFormat& b) { return a == b; }, nb::is_operator());

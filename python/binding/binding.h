@@ -13,6 +13,7 @@ void bind_checkpoint(nb::module_& module);
 void bind_checkpoint_io(nb::module_& module);
 void bind_device(nb::module_& module);
 void bind_device_map(nb::module_& module);
+void bind_gguf(nb::module_& module);
 void bind_graph_operators(nb::module_& module);
 void bind_handle_kernels(nb::module_& module);
 void bind_launch(nb::module_& module);

@@ -63,7 +63,8 @@ nb::object HandleKernels::multiply(nb::handle x, const HostView& matrix, nb::han
   shape.back() = outputs;
   auto [y, sums] = tensors_.empty(shape, matrix.dtype);
   PythonGemm gemm(gemm_);
-  const Execution execution = on(tensors_.threads(), &gemm);
+  Execution execution = on(tensors_.threads(), &gemm);
+  execution.may_round = tensors_.is_inferring();
   bool is_taken = false;
   {
     const nb::gil_scoped_release released;

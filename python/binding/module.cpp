@@ -45,6 +45,7 @@ NB_MODULE(_engine, module) {
   bind_residency(module);
   bind_model(module);
   bind_weight_store(module);
+  bind_gguf(module);
   bind_cell(module);
   bind_handle_kernels(module);
   bind_shortcuts(module);

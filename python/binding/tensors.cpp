@@ -64,6 +64,11 @@ Tensors::Tensors(nb::handle torch)
       // Inductor's code allocates with this. Unlike `torch.empty`, it does not go through the dispatcher.
       empty_strided_(torch.attr("_C").attr("_dynamo").attr("guards").attr("_empty_strided_cpu")),
       thread_count_(torch.attr("get_num_threads")),
+      is_grad_enabled_(torch.attr("is_grad_enabled")),
+      is_inference_mode_(torch.attr("is_inference_mode_enabled")),
+      is_forward_grad_enabled_(torch.attr("_C").attr("_is_fwd_grad_enabled")),
+      backward_pass_(torch.attr("_C").attr("_current_graph_task_id")),
+      forward_ad_(torch.attr("autograd").attr("forward_ad")),
       types_{{torch.attr("float32"), exchanged(nb::dlpack::dtype_code::Float, 32), DType::kF32},
              {torch.attr("bfloat16"), exchanged(nb::dlpack::dtype_code::Bfloat, 16), DType::kBF16},
              {torch.attr("float16"), exchanged(nb::dlpack::dtype_code::Float, 16), DType::kF16}},
@@ -92,6 +97,13 @@ std::optional<PlainTensor> Tensors::plain(nb::handle object) const {
     count *= seen.shape[dim];
   }
   return count == 0 ? std::nullopt : std::optional(tensor);
+}
+
+bool Tensors::is_inferring() const {
+  if (is_grad_enabled_().ptr() == Py_True) return false;
+  if (is_inference_mode_().ptr() == Py_True) return true;
+  return is_forward_grad_enabled_().ptr() == Py_True && nb::cast<std::int64_t>(backward_pass_()) == -1 &&
+         nb::cast<int>(forward_ad_.attr(level_)) == -1;
 }
 
 std::optional<DType> Tensors::dtype_of(nb::handle torch_dtype) const {

@@ -42,6 +42,9 @@ class Tensors {
   // A new contiguous tensor on the host, and its memory.
   std::pair<nb::object, void*> empty(const Shape& shape, DType dtype) const;
   int threads() const { return nb::cast<int>(thread_count_()); }
+  // Whether no gradient can depend on what is computed now. The forward pass of an autograd Function, such as a
+  // compiled graph or a checkpointed block, also runs without a graph, but with forward-mode gradients off too.
+  bool is_inferring() const;
 
  private:
   struct Type {
@@ -55,6 +58,12 @@ class Tensors {
   nb::object is_neg_;
   nb::object empty_strided_;
   nb::object thread_count_;
+  nb::object is_grad_enabled_;
+  nb::object is_inference_mode_;
+  nb::object is_forward_grad_enabled_;
+  nb::object backward_pass_;
+  nb::object forward_ad_;
+  nb::object level_ = interned("_current_level");
   std::vector<Type> types_;
   int (*describe_)(void* object, nb::dlpack::dltensor* description) = nullptr;
 };

@@ -14,6 +14,7 @@
 #include "gemm.h"
 #include "headrace/error.h"
 #include "headrace/internal/budgets.h"
+#include "headrace/internal/records.h"
 
 namespace headrace::binding {
 namespace {
@@ -83,6 +84,17 @@ void bind_weight_store(nb::module_& module) {
       [](const Buffer& memory) { return memory_extent(bytes_of(memory), std::make_shared<Buffer>(memory)); },
       "memory"_a);
 
+  nb::class_<StoredRows>(module, "StoredRows")
+      .def(nb::init<StorageFormat, std::int64_t, std::vector<Extent>>(), "format"_a, "rows"_a, "planes"_a)
+      .def_ro("format", &StoredRows::format, nb::rv_policy::copy)
+      .def_ro("rows", &StoredRows::rows)
+      .def_ro("planes", &StoredRows::planes, nb::rv_policy::copy);
+  module.def("record_of", &record_of, "shape"_a, "format"_a, "extents"_a);
+  module.def(
+      "extents_of",
+      [](const std::vector<StoredRows>& parts, StorageFormat format) { return extents_of(parts, format); }, "record"_a,
+      "format"_a);
+
   nb::class_<StoreStats>(module, "StoreStats")
       .def_ro("budget_bytes", &StoreStats::budget_bytes)
       .def_ro("held_bytes", &StoreStats::held_bytes)
@@ -125,13 +137,14 @@ void bind_weight_store(nb::module_& module) {
           "first"_a, "destination"_a, "dtype"_a, "threads"_a, WithoutGil());
 
   module.def("standalone_weight", &standalone_weight, "shape"_a, "format"_a, "extents"_a);
+  module.def("standalone_record", &standalone_record, "shape"_a, "format"_a, "record"_a);
 
   nb::class_<WeightStore>(module, "WeightStore")
       .def(
           "__init__",
           [](WeightStore* self, const std::variant<std::uint64_t, Budget>& budget, IoMode io,
-             const std::optional<std::filesystem::path>& offload_dir) {
-            StoreOptions options{.io = io, .offload_dir = offload_dir.value_or("")};
+             const std::optional<std::filesystem::path>& offload_dir, bool exact) {
+            StoreOptions options{.io = io, .offload_dir = offload_dir.value_or(""), .exact = exact};
             if (const auto* const shared = std::get_if<Budget>(&budget)) {
               options.budget = *shared;
             } else {
@@ -139,9 +152,8 @@ void bind_weight_store(nb::module_& module) {
             }
             new (self) WeightStore(options);
           },
-          "budget"_a, "io"_a = IoMode::kAuto, "offload_dir"_a = nb::none())
-      .def("add", nb::overload_cast<WeightLayout, const std::vector<Extent>&>(&WeightStore::add), "layout"_a,
-           "extents"_a)
+          "budget"_a, "io"_a = IoMode::kAuto, "offload_dir"_a = nb::none(), "exact"_a = false)
+      .def("add", &add_record, "layout"_a, "record"_a)
       .def(
           "add_converted",
           [](WeightStore& store, const WeightLayout& layout, const Weight& source, int threads) {
@@ -167,6 +179,7 @@ void bind_weight_store(nb::module_& module) {
       .def_prop_ro("shared_budget", [](const WeightStore& store) { return store.options().budget; })
       .def_prop_ro("io", [](const WeightStore& store) { return store.options().io; })
       .def_prop_ro("offload_dir", [](const WeightStore& store) { return store.options().offload_dir; })
+      .def_prop_ro("exact", [](const WeightStore& store) { return store.options().exact; })
       .def("stats", &WeightStore::stats);
 }
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from headrace.checkpoints.reading import load_state_dict
     from headrace.checkpoints.writing import save_state_dict
     from headrace.loading.entry import load, stream
+    from headrace.loading.from_gguf import load_tokenizer
     from headrace.loading.saving import save
     from headrace.regions.compiling import compile_regions, compile_report
     from headrace.regions.exporting import export_region
@@ -32,6 +33,7 @@ _HOMES = {
     "initialize": "headrace.training.entry",
     "load": "headrace.loading.entry",
     "load_state_dict": "headrace.checkpoints.reading",
+    "load_tokenizer": "headrace.loading.from_gguf",
     "save": "headrace.loading.saving",
     "save_state_dict": "headrace.checkpoints.writing",
     "stats": "headrace.streaming.statistics",
@@ -52,6 +54,7 @@ __all__ = [
     "initialize",
     "load",
     "load_state_dict",
+    "load_tokenizer",
     "save",
     "save_state_dict",
     "stats",

@@ -137,8 +137,10 @@ def _run(options: dict[str, str], output: TextIO) -> None:
 
     import torch
 
-    from headrace.loading.adapters import folder_with_tokenizer, locate
-    from headrace.loading.entry import GENERATES_TEXT, load_folder
+    from headrace.loading.adapters import has_tokenizer
+    from headrace.loading.building import GENERATES_TEXT
+    from headrace.loading.entry import load_located, locate_model
+    from headrace.loading.from_gguf import tokenizer_in
     from headrace.loading.hub import Source
     from headrace.regions.compiling import compile_regions
     from headrace.streaming.install import Settings
@@ -153,14 +155,16 @@ def _run(options: dict[str, str], output: TextIO) -> None:
         get("device"),
         get("io", "auto"),
         get("offload-dir"),
+        exact="exact" in options,
     )
     source = Source(
         options["MODEL"], get("variant"), revision=get("revision"), trust_remote_code=trusted, with_tokenizer=True
     )
-    source, folder, adapter = locate(source, get("adapter"))
+    source, path, adapter = locate_model(source, get("gguf-file"), get("adapter"))
     with _progress_bar() as settings.progress:
-        model = load_folder(folder, source, settings, GENERATES_TEXT, adapter)
-    tokenizer = _open_tokenizer(folder_with_tokenizer(folder, adapter), trusted)
+        model = load_located(path, source, settings, GENERATES_TEXT, adapter)
+    home = adapter if adapter and has_tokenizer(adapter) else path
+    tokenizer = _open_tokenizer(home, trusted) if home.is_dir() else tokenizer_in(home)
 
     if "compile" in options:
         model = compile_regions(model)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -11,21 +12,36 @@ from headrace.errors import CheckpointError
 
 _PART_VALUES = 1 << 20
 
+# The places of a weight's rows, in order.
+Record = list[engine.StoredRows]
+
+
+class Viewed(NamedTuple):
+    """Values that rest in another order or shape, and the strides that show them as they are wanted."""
+
+    stored: "Origin"
+    strides: Sequence[int]
+
 
 @dataclasses.dataclass(eq=False)
 class Origin:
     shape: torch.Size
     format: engine.StorageFormat
     # Set if a store can use the bytes where they are, for as long as it likes.
-    extents: list[engine.Extent] | None
+    record: Record | None
     open: Callable[[], engine.Weight]
     info: engine.TensorInfo | None = None  # Set if it is one tensor of a safetensors file.
     # Set if making the values takes memory. It opens them as `open` does, but heeds the budget of the given store.
     open_within: Callable[[engine.WeightStore], engine.Weight] | None = None
+    viewed: Viewed | None = None  # Set if a handle can show the values where they rest.
 
     @staticmethod
     def in_place(shape: Sequence[int], format: engine.StorageFormat, extents: list[engine.Extent]) -> "Origin":
-        return Origin(torch.Size(shape), format, extents, lambda: engine.standalone_weight(shape, format, extents))
+        return Origin.of_record(shape, format, engine.record_of(shape, format, extents))
+
+    @staticmethod
+    def of_record(shape: Sequence[int], format: engine.StorageFormat, record: Record) -> "Origin":
+        return Origin(torch.Size(shape), format, record, lambda: engine.standalone_record(shape, format, record))
 
     @staticmethod
     def of_file(tensor: engine.TensorInfo) -> "Origin":
@@ -41,9 +57,9 @@ class Origin:
         return origin
 
     @staticmethod
-    def of_weight(weight: engine.Weight, extents: list[engine.Extent] | None = None) -> "Origin":
+    def of_weight(weight: engine.Weight, record: Record | None = None) -> "Origin":
         layout = weight.layout
-        return Origin(torch.Size(layout.shape), layout.format, extents, lambda: weight)
+        return Origin(torch.Size(layout.shape), layout.format, record, lambda: weight)
 
     @staticmethod
     def of_tensor(tensor: torch.Tensor) -> "Origin":
@@ -77,6 +93,11 @@ class Origin:
     def dtype(self) -> torch.dtype:
         """One that holds the values exactly."""
         return torch_dtype(self.format.value_dtype)
+
+    @property
+    def extents(self) -> list[engine.Extent] | None:
+        """The record as plain bytes, if it is rows of one format that lie one after another."""
+        return None if self.record is None else engine.extents_of(self.record, self.format)
 
     def reshaped(self, shape: torch.Size) -> "Origin":
         return self if shape == self.shape else Origin.computed(shape, self.dtype, self.read)

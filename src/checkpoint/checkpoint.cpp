@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "checkpoint/gguf_files.h"
 #include "checkpoint/header.h"
 #include "checkpoint/model_config.h"
 #include "checkpoint/naming.h"
@@ -215,6 +216,7 @@ struct Checkpoint::Contents {
   fs::path path;
   Header header;
   std::map<std::string, std::string> ties;
+  std::optional<GgufMetadata> gguf_metadata;
   std::uint64_t total_bytes = 0;
   // Made on first use: listing a large checkpoint would spend a fifth of its time here.
   mutable std::once_flag indexed;
@@ -225,11 +227,18 @@ Checkpoint Checkpoint::open(const fs::path& path, const OpenOptions& options) {
   constexpr int kAttempts = 8;
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     const CheckpointEntry entry = find_checkpoint(path, options);
-    std::optional<Header> header = read_entry(entry, or_local(options.file_system));
-    if (!header) continue;
     const auto contents = std::make_shared<Contents>();
-    contents->path = entry.path;
-    contents->header = std::move(*header);
+    if (is_gguf_file(entry.path, options.file_system)) {
+      GgufFiles files = open_gguf(entry.path, or_local(options.file_system));
+      contents->path = std::move(files.first_part);
+      contents->header = std::move(files.header);
+      contents->gguf_metadata = std::move(files.metadata);
+    } else if (std::optional<Header> header = read_entry(entry, or_local(options.file_system))) {
+      contents->path = entry.path;
+      contents->header = std::move(*header);
+    } else {
+      continue;
+    }
     for (const TensorInfo& tensor : contents->header.tensors) contents->total_bytes += tensor.bytes;
     Checkpoint checkpoint(contents);
     // One shard, opened alone, knows of ties to tensors in the others.
@@ -243,6 +252,15 @@ Checkpoint Checkpoint::open(const fs::path& path, const OpenOptions& options) {
 }
 
 Checkpoint::Checkpoint(std::shared_ptr<const Contents> contents) : contents_(std::move(contents)) {}
+
+struct detail::CheckpointAccess {
+  static const auto& contents(const Checkpoint& checkpoint) { return *checkpoint.contents_; }
+};
+
+const GgufMetadata* gguf_metadata(const Checkpoint& checkpoint) {
+  const std::optional<GgufMetadata>& metadata = detail::CheckpointAccess::contents(checkpoint).gguf_metadata;
+  return metadata ? &*metadata : nullptr;
+}
 
 const fs::path& Checkpoint::path() const { return contents_->path; }
 const std::vector<TensorInfo>& Checkpoint::tensors() const { return contents_->header.tensors; }

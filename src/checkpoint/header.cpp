@@ -36,7 +36,7 @@ std::string_view impostor_message(std::string_view start) {
     return "is a zip archive or pickle, as torch.save writes, and not safetensors. Give it the extension .bin and load "
            "it from Python";
   }
-  if (start.starts_with("GGUF")) return "is a GGUF file, not safetensors. Download the model's safetensors files";
+  if (start.starts_with("GGUF")) return "is a GGUF file, not safetensors. Give it the extension .gguf";
   if (start.starts_with("\x1f\x8b\x08") || start.starts_with("\x28\xb5\x2f\xfd")) return "is compressed. Unpack it";
   if (start.starts_with("\xEF\xBB\xBF")) start.remove_prefix(3);
   const std::string text = lower_case(trimmed(start.substr(0, 256)));

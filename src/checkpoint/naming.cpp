@@ -116,12 +116,16 @@ std::string why_none(const std::vector<std::string>& names, const std::vector<Ca
   if (std::find(names.begin(), names.end(), "model_index.json") != names.end()) {
     return "is a diffusers pipeline, not one model. Choose a subfolder, such as 'unet' or 'transformer'";
   }
+  std::vector<std::string> gguf_files;
+  for (const std::string& name : names) {
+    if (name.ends_with(".gguf")) gguf_files.push_back(in_quotes(name));
+  }
+  if (!gguf_files.empty()) {
+    return fmt::format("holds no safetensors, but GGUF: {}. Name the file that you mean", listed(gguf_files));
+  }
   const std::string_view stem = options.stem.empty() ? kTransformersStem : options.stem;
-  const bool gguf = std::any_of(names.begin(), names.end(), [](const auto& name) { return name.ends_with(".gguf"); });
-  return fmt::format("holds no checkpoint: there is neither {} nor {}. {}",
-                     in_quotes(single_name(stem, options.variant)), in_quotes(index_name(stem, options.variant)),
-                     gguf ? "GGUF files are not read: download the model's safetensors files"
-                          : "Check the path, or name the file itself");
+  return fmt::format("holds no checkpoint: there is neither {} nor {}. Check the path, or name the file itself",
+                     in_quotes(single_name(stem, options.variant)), in_quotes(index_name(stem, options.variant)));
 }
 
 }  // namespace

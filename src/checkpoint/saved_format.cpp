@@ -10,8 +10,8 @@ bool is_plain(StorageFormat format) { return format == StorageFormat{format.dtyp
 StorageFormat own_format(const TensorToSave& tensor, bool keeps_encodings) {
   const StorageFormat shown{tensor.shown_dtype};
   if (!tensor.stored || !holds_exactly(tensor.shown_dtype, *tensor.stored)) return shown;
-  // Files encode only matrices, and a vector may be a view of one.
-  const bool may_be_encoded = keeps_encodings && tensor.shape.size() > 1;
+  // Files encode only matrices, of which a vector may be a view, and only as scaled fp8.
+  const bool may_be_encoded = keeps_encodings && tensor.shape.size() > 1 && tensor.stored->scaled;
   return may_be_encoded || is_plain(*tensor.stored) ? *tensor.stored : shown;
 }
 

@@ -20,16 +20,23 @@ std::string_view module_of(std::string_view name) {
   return dot == std::string_view::npos ? std::string_view() : name.substr(0, dot);
 }
 
+std::uint64_t least_panel_bytes(const WeightLayout& weight) {
+  const std::int64_t columns = row_length(weight.format, weight.shape);
+  const std::int64_t rows =
+      std::min(encoding_of(weight.format).row_step(), element_count(weight.shape) / std::max<std::int64_t>(columns, 1));
+  return std::max<std::int64_t>(rows, 1) * stored_row_bytes(weight.format, columns);
+}
+
 }  // namespace
 
 WeightUse guess_use(std::string_view name, const Shape& shape) {
   const std::string path = "." + lower_case(name);
-  if (shape.size() >= 2 && mentions(path, {".experts."})) return WeightUse::kRouted;
+  if (shape.size() >= 2 && mentions(path, {".experts.", "_exps."})) return WeightUse::kRouted;
   // A convolution's kernel is called "weight". Other tensors of three dimensions are taken for stacks of matrices.
   if (shape.size() == 3 && !name.ends_with("weight")) return shape[0] > 1 ? WeightUse::kRouted : WeightUse::kProduct;
   if (shape.size() != 2) return WeightUse::kWhole;
   const bool table = mentions(path, {".embed_tokens.", ".embed_in.", ".embed_positions.", "_embeddings.weight", ".wpe.",
-                                     ".wte.", ".shared.weight"});
+                                     ".wte.", ".shared.weight", ".token_embd."});
   return table ? WeightUse::kLookup : WeightUse::kProduct;
 }
 
@@ -68,9 +75,8 @@ SmallestBudget smallest_budget(std::span<const WeightLayout> weights) {
   SmallestBudget smallest{kLeastBudget, ""};
   for (const WeightLayout& weight : weights) {
     const bool with_bias = weight.use == WeightUse::kWhole && !weight.name.ends_with("bias");
-    const std::uint64_t needed =
-        budget_needed(whole_bytes(weight) + (with_bias ? bias_bytes[module_of(weight.name)] : 0),
-                      stored_row_bytes(weight.format, row_length(weight.format, weight.shape)));
+    const std::uint64_t needed = budget_needed(
+        whole_bytes(weight) + (with_bias ? bias_bytes[module_of(weight.name)] : 0), least_panel_bytes(weight));
     if (needed > smallest.bytes) smallest = {needed, weight.name};
   }
   return smallest;

@@ -5,7 +5,9 @@
 #include "checkpoint/companions.h"
 #include "headrace/checkpoint_writer.h"
 #include "headrace/internal/encoding.h"
+#include "headrace/internal/gguf.h"
 #include "headrace/internal/quantization.h"
+#include "headrace/internal/saved_format.h"
 #include "headrace/weight_store.h"
 
 namespace headrace {
@@ -26,12 +28,9 @@ SaveResult rewrite(const Checkpoint& source, const fs::path& folder, const Conve
                    SaveOptions saving) {
   WeightStore store({kBudgetBytes, IoMode::kDirect});
   std::vector<OutgoingTensor> tensors;
-  const std::vector<WeightLayout> layouts = guess_layouts(source.tensors(), options.storage_dtype, DType::kF32);
+  const std::vector<StorageFormat> formats = converted_formats(source.tensors(), options);
   for (const TensorInfo& tensor : source.tensors()) {
-    const bool keep_wide = std::ranges::any_of(options.keep_wide, [&](const std::string& part) {
-      return ("." + tensor.name + ".").find("." + part + ".") != std::string::npos;
-    });
-    const StorageFormat format = keep_wide ? tensor.format : layouts[tensors.size()].format;
+    const StorageFormat format = formats[tensors.size()];
     const Weight weight = store.add(layout_for_reading(tensor, format), {extent_of(tensor)});
     const StorageFormat wanted = format == tensor.format ? weight.layout().format : format;
     tensors.push_back({tensor.name, format, tensor.shape, [weight, wanted]() -> ByteWriter {
@@ -47,7 +46,19 @@ SaveResult rewrite(const Checkpoint& source, const fs::path& folder, const Conve
 
 }  // namespace
 
+std::vector<StorageFormat> converted_formats(std::span<const TensorInfo> tensors, const ConvertOptions& options) {
+  std::vector<StorageFormat> formats;
+  for (const WeightLayout& layout : guess_layouts(tensors, options.storage_dtype, DType::kF32)) {
+    const bool keep_wide = std::ranges::any_of(options.keep_wide, [&](const std::string& part) {
+      return ("." + layout.name + ".").find("." + part + ".") != std::string::npos;
+    });
+    formats.push_back(keep_wide ? tensors[formats.size()].format : layout.format);
+  }
+  return formats;
+}
+
 SaveResult convert_checkpoint(const Checkpoint& source, const fs::path& folder, const ConvertOptions& options) {
+  if (gguf_metadata(source) != nullptr) return convert_gguf(source, folder, options);
   // Without a new dtype every byte is copied, which is right for codes and scales too.
   if (options.storage_dtype) refuse_quantization(find_quantization(source), source.path().string());
   SaveOptions saving{options.max_shard_bytes, options.variant};

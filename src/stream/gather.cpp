@@ -126,7 +126,7 @@ void Weight::gather(std::span<const std::int64_t> indices, void* destination, DT
   if (weight.rows == 0) return;
   auto* target = static_cast<std::byte*>(destination);
   if (weight.rows == entries) return gather_single_rows(weight, indices, target, dtype, execution);
-  const std::int64_t entry_values = weight.rows / entries * weight.columns;
+  const std::int64_t entry_values = weight.rows * weight.columns / entries;
   for (const std::int64_t index : indices) {
     detail::read_values(weight, index * entry_values, entry_values, target, dtype, execution);
     target += entry_values * element_bytes(dtype);

@@ -45,7 +45,8 @@ void append_stored(WeightState& weight, const RowSource& source) {
     panel.home = source;
     panel.contents = *contents;
   }
-  const StorageFormat format = format_in_memory(weight.layout);
+  const StorageFormat format =
+      source.format() == weight.layout.format ? format_in_memory(weight.layout) : source.format();
   while (rows_so_far(weight) < end_row) {
     Panel& panel = cut_panel(weight, format, end_row);
     panel.home = source.part(panel.first_row - first_row, panel.rows);
@@ -65,12 +66,14 @@ void check_row_by_row(const WeightLayout& layout) {
 }
 
 void check_record(const WeightState& weight, std::span<const StoredRows> parts) {
-  const std::vector<Plane>& planes = encoding_of(weight.layout.format).planes;
   std::int64_t rows = 0;
   bool fits = true;
   for (const StoredRows& part : parts) {
     rows += part.rows;
-    fits = fits && part.format == weight.layout.format && part.rows >= 0 && part.planes.size() == planes.size();
+    const std::vector<Plane>& planes = encoding_of(part.format).planes;
+    const bool converts =
+        part.format == weight.layout.format || can_cast(part.format.dtype, weight.layout.format.dtype);
+    fits = fits && converts && part.rows >= 0 && part.planes.size() == planes.size();
     for (std::size_t i = 0; fits && i < planes.size(); ++i) {
       fits = part.planes[i].source && part.planes[i].bytes == planes[i].bytes_of(0, part.rows, weight.columns).bytes;
     }
@@ -103,20 +106,18 @@ Weight WeightStore::add(WeightLayout layout, const std::vector<Extent>& extents)
   const auto weight = std::make_shared<WeightState>(state_, std::move(layout));
   check_row_by_row(weight->layout);
   const std::uint64_t row_bytes = std::max<std::uint64_t>(weight->row_bytes, 1);
-  std::vector<StoredRows> parts;
   std::uint64_t bytes = 0;
   bool whole_rows = true;
   for (const Extent& extent : extents) {
     bytes += extent.bytes;
     whole_rows = whole_rows && extent.source && extent.bytes % row_bytes == 0;
-    parts.push_back({weight->layout.format, static_cast<std::int64_t>(extent.bytes / row_bytes), {extent}});
   }
   if (!whole_rows || bytes != weight->rows * weight->row_bytes) {
     throw ArgumentError(
         fmt::format("{} has {} rows of {} bytes, but its extents hold {} bytes. Give extents of whole rows.",
                     in_quotes(weight->layout.name), weight->rows, weight->row_bytes, bytes));
   }
-  return add_stored(weight, std::move(parts));
+  return add_stored(weight, record_of(weight->layout.shape, weight->layout.format, extents));
 }
 
 Weight WeightStore::add(const TensorInfo& tensor, WeightUse use) {
@@ -219,23 +220,5 @@ StoreStats WeightStore::stats() const { return state_->stats(); }
 Budget WeightStore::budget() const { return StoreAccess::budget(state_->shared_budget()); }
 
 const StoreOptions& WeightStore::options() const { return state_->options(); }
-
-Weight standalone_weight(const Shape& shape, StorageFormat format, const std::vector<Extent>& extents) {
-  if (format.dtype == DType::kF4) format = {DType::kU8};
-  WeightStore store({8 * kMiB + 16 * row_length(shape)});
-  return store.add({"", shape, format, WeightUse::kLookup, value_dtype(format)},
-                   element_count(shape) > 0 ? extents : std::vector<Extent>());
-}
-
-Weight passing_weight(const Shape& shape, StorageFormat format, const std::vector<Extent>& extents) {
-  return standalone_weight(shape, format, extents);
-}
-
-ByteWriter writer_of(Weight weight, StorageFormat format, Execution execution) {
-  return [weight = std::move(weight), format, execution = std::move(execution)](std::uint64_t offset,
-                                                                                std::span<std::byte> destination) {
-    return weight.read_as(format, offset, destination, execution);
-  };
-}
 
 }  // namespace headrace

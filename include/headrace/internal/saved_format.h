@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "headrace/checkpoint_writer.h"
 #include "headrace/storage.h"
 
 namespace headrace {
@@ -22,5 +23,8 @@ struct TensorToSave {
 // partly encoded would be neither small nor readable by other libraries. A `storage_dtype` overrides that, and is
 // applied as by choose_storage. Throws ArgumentError.
 std::vector<StorageFormat> saved_formats(std::span<const TensorToSave> tensors, std::optional<DType> storage_dtype);
+
+// The format that `convert` gives each tensor of a checkpoint, with no model to ask.
+std::vector<StorageFormat> converted_formats(std::span<const TensorInfo> tensors, const ConvertOptions& options);
 
 }  // namespace headrace

@@ -5,6 +5,7 @@ import torch
 from headrace._native import DTypeLike, PathLike, dtype_argument, engine, path_argument
 from headrace.bulk_reads import read_all
 from headrace.checkpoints import pickles
+from headrace.checkpoints.gguf_files import stored_in_gguf
 from headrace.checkpoints.stored import Stored
 from headrace.errors import ArgumentError
 from headrace.origins import Origin
@@ -14,6 +15,8 @@ def _open(entry: engine.CheckpointEntry) -> Stored:
     if entry.is_pickle:
         return pickles.open_pickles(entry)
     checkpoint = engine.Checkpoint.open(entry.path)
+    if engine.is_gguf_file(entry.path):
+        return stored_in_gguf(checkpoint, engine.GgufNames.stored)
     tensors = {tensor.name: Origin.of_file(tensor) for tensor in checkpoint.tensors}
     aliases = {alias: tensors[name] for alias, name in checkpoint.ties.items()}
     return Stored(tensors | aliases, engine.pending_companions(checkpoint), engine.declared_for(checkpoint))

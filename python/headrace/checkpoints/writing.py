@@ -78,8 +78,8 @@ def stand_in_for(tensor: torch.Tensor) -> torch.Tensor:
         if tensor._holds_exactly() and cell.layout.format.is_plain
         else tensor.dtype
     )
-    # Without its extents it is read through the store, which may have it in memory.
-    source = StandInSource(dataclasses.replace(cell.origin(), extents=None), dtype, tensor)
+    # Without its record it is read through the store, which may have it in memory.
+    source = StandInSource(dataclasses.replace(cell.origin(), record=None), dtype, tensor)
     return StandIn.of(source, tensor.dtype).as_strided(tensor._sizes, tensor._strides, tensor._offset)
 
 

@@ -70,8 +70,8 @@ def _base_of(source: Source, adapter: Path) -> tuple[Source, Path]:
     return base, folder
 
 
-def locate(source: Source, adapter: AdapterArgument) -> tuple[Source, Path, Path | None]:
-    """The base model's source and folder, and the folder of the adapter that goes on it, if there is one."""
+def given_adapter(source: Source, adapter: AdapterArgument) -> Path | None:
+    """The folder of the adapter that the argument names."""
     if not (adapter is None or adapter is False or isinstance(adapter, str | os.PathLike)):
         raise ArgumentError(f"adapter takes a name, a folder or False, not {type(adapter).__name__}. Save it first.")
     given = None
@@ -82,6 +82,12 @@ def locate(source: Source, adapter: AdapterArgument) -> tuple[Source, Path, Path
                 f"{engine.printable(os.fspath(adapter))} is not an adapter: it has no {ADAPTER_CONFIG}. Give the "
                 "folder that peft's save_pretrained wrote."
             )
+    return given
+
+
+def locate(source: Source, adapter: AdapterArgument) -> tuple[Source, Path, Path | None]:
+    """The base model's source and folder, and the folder of the adapter that goes on it, if there is one."""
+    given = given_adapter(source, adapter)
     folder = source.folder()
     own = adapter_in(folder)
     if own and not _holds_a_model(folder):
@@ -94,10 +100,10 @@ def locate(source: Source, adapter: AdapterArgument) -> tuple[Source, Path, Path
     return source, folder, given or (own if adapter is None else None)
 
 
-def folder_with_tokenizer(folder: Path, adapter: Path | None) -> Path:
+def has_tokenizer(adapter: Path) -> bool:
     """An adapter that was trained with new tokens or another chat template brings its own."""
     names = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
-    return adapter if adapter and any((adapter / name).exists() for name in names) else folder
+    return any((adapter / name).exists() for name in names)
 
 
 class Adapter:

@@ -1,7 +1,6 @@
 """`load` and `stream`."""
 
 import os
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,12 +12,13 @@ from headrace.budget import Budget
 from headrace.checkpoints.reading import open_checkpoint
 from headrace.checkpoints.state_dicts import origin_in_state_dict, weights_in
 from headrace.checkpoints.stored import Stored
-from headrace.errors import ArgumentError, CheckpointError, HeadraceError, describe
-from headrace.loading import for_diffusers
-from headrace.loading.adapters import Adapter, AdapterArgument, adapter_beside, locate
+from headrace.errors import ArgumentError, CheckpointError
+from headrace.loading.adapters import Adapter, AdapterArgument, adapter_beside, given_adapter, locate
+from headrace.loading.building import build
 from headrace.loading.conventions import Conventions
-from headrace.loading.files import clean_view, read_json_object
+from headrace.loading.files import read_json_object
 from headrace.loading.filling import fill, offer_to
+from headrace.loading.from_gguf import build_from_gguf, gguf_path, stored_for
 from headrace.loading.hooks import restored_after_an_error
 from headrace.loading.hub import Source
 from headrace.loading.libraries import conventions_of
@@ -30,37 +30,6 @@ from headrace.streaming.install import Settings
 from headrace.streaming.views import origin_of
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-
-# As a model class: whichever generates text for the configuration.
-GENERATES_TEXT = object()
-
-# While it builds a model, transformers changes the default dtype and patches torch.nn.init, for the whole process.
-_building = threading.RLock()
-
-
-def _build(
-    folder: Path, config: dict[str, Any], pending: dict[str, Path], source: Source, model_class: Any, dtype: torch.dtype
-) -> Any:
-    label, name = engine.printable(str(folder / "config.json")), os.fspath(source.name)
-    try:
-        with _building, clean_view(folder, pending) as clean:
-            if "_class_name" in config or hasattr(model_class, "register_to_config"):
-                if model_class is GENERATES_TEXT:
-                    raise ArgumentError(f"{label} describes a diffusers model. Open it in Python, with headrace.load.")
-                return for_diffusers.build(config, model_class, name)
-            from headrace.loading import for_transformers
-
-            parsed = for_transformers.read_config(clean, source.trust_remote_code)
-            if model_class is GENERATES_TEXT:
-                model_class = for_transformers.text_class(parsed, label)
-            return for_transformers.build(clean, parsed, model_class, dtype, source.trust_remote_code, name)
-    except HeadraceError:
-        raise
-    except Exception as error:
-        remedy = "Correct it, upgrade the model's library, or pass model_class."
-        if "auto_map" in config and not source.trust_remote_code:
-            remedy = "The model brings its own code: if you trust it, allow that with trust_remote_code."
-        raise CheckpointError(f"No model can be built from {label} ({describe(error)}). {remedy}") from error
 
 
 def _add_extra_files(stored: Stored, folder: Path, conventions: Conventions) -> None:
@@ -75,7 +44,7 @@ def _replace_save_pretrained(model: torch.nn.Module) -> None:
         model.__dict__["save_pretrained"] = SavePretrained(model)
 
 
-def load_folder(folder: Path, source: Source, settings: Settings, model_class: Any, adapter_folder: Path | None) -> Any:
+def _build_from_folder(folder: Path, source: Source, settings: Settings, model_class: Any) -> tuple[Any, Stored]:
     if (folder / "model_index.json").exists() and not (folder / "config.json").exists():
         raise CheckpointError(
             f"{engine.printable(str(folder))} is a diffusers pipeline, not one model. Choose a subfolder, such as "
@@ -83,22 +52,38 @@ def load_folder(folder: Path, source: Source, settings: Settings, model_class: A
         )
     config = read_json_object(folder / "config.json")
     engine.check_not_quantized(folder)
-    adapter = Adapter(adapter_folder) if adapter_folder else None
     diffusers_own = "_class_name" in config and any(folder.glob(f"{engine.DIFFUSERS_STEM}*"))
     stored = open_checkpoint(folder, source.variant, engine.DIFFUSERS_STEM if diffusers_own else "")
     if "config.json" in stored.pending_files:
         config = read_json_object(stored.pending_files["config.json"])
     settings.follow_checkpoint(stored.tensors.values(), config.get("dtype") or config.get("torch_dtype"))
-    model = _build(folder, config, stored.pending_files, source, model_class, settings.dtype or torch.float32)
+    label = engine.printable(str(folder / "config.json"))
+    model = build(folder, config, stored.pending_files, source, model_class, settings.dtype or torch.float32, label)
+    _add_extra_files(stored, folder, conventions_of(model))
+    return model, stored
+
+
+def locate_model(
+    source: Source, gguf_file: PathLike | None, adapter: AdapterArgument
+) -> tuple[Source, Path, Path | None]:
+    """The model's source, its folder or its GGUF file, and the folder of the adapter that goes on it, if any."""
+    if (path := gguf_path(source, gguf_file)) is not None:
+        return source, path, given_adapter(source, adapter)
+    return locate(source, adapter)
+
+
+def load_located(path: Path, source: Source, settings: Settings, model_class: Any, adapter_folder: Path | None) -> Any:
+    adapter = Adapter(adapter_folder) if adapter_folder else None
+    model, stored = (_build_from_folder if path.is_dir() else build_from_gguf)(path, source, settings, model_class)
     if adapter:
         adapter.check_can_go_on(model)
     conventions = conventions_of(model)
-    _add_extra_files(stored, folder, conventions)
     check_has_shapes(model)
     # Neither library's from_pretrained runs the hooks of load_state_dict.
-    offer = offer_to(conventions, stored, str(folder), runs_hooks=False)
+    offer = offer_to(conventions, stored, str(path), runs_hooks=False)
     fill(conventions, offer, settings, runs_hooks=False, spare=adapter.replacements() if adapter else None)
-    conventions.finish_loading(folder, source.trust_remote_code)
+    if path.is_dir():
+        conventions.finish_loading(path, source.trust_remote_code)
     if adapter:
         adapter.apply_to(model)
     _replace_save_pretrained(model)
@@ -126,6 +111,8 @@ def load(
     trust_remote_code: bool = False,
     allow_missing: bool = False,
     adapter: AdapterArgument = None,
+    gguf_file: PathLike | None = None,
+    exact: bool = False,
 ) -> Any:
     """Opens a transformers or diffusers model, by Hub name or folder, with at most `budget` of its weights in memory.
 
@@ -141,13 +128,16 @@ def load(
 
     `adapter` is a peft adapter to apply, by Hub name or folder. By default it is the one in `source`, which may also
     be an adapter alone. With False none is applied.
+
+    `source` may also be a GGUF file, or a repository or folder in which `gguf_file` names one. Where no gradient is
+    needed, products with its quantized weights round their activations to 8 bits, unless `exact` is true.
     """
-    settings = Settings.of(budget, host_budget, dtype, storage_dtype, device, io, offload_dir, allow_missing)
+    settings = Settings.of(budget, host_budget, dtype, storage_dtype, device, io, offload_dir, allow_missing, exact)
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(f"load takes a name or a folder, not a {type(source).__name__}. For a model, use stream.")
     where = Source(source, variant, subfolder, revision, token, cache_dir, local_files_only, trust_remote_code)
-    where, folder, adapter_folder = locate(where, adapter)
-    model = load_folder(folder, where, settings, model_class, adapter_folder)
+    where, path, adapter_folder = locate_model(where, gguf_file, adapter)
+    model = load_located(path, where, settings, model_class, adapter_folder)
     return compile_regions(model) if compile else model
 
 
@@ -163,14 +153,15 @@ def stream(
     io: str = "auto",
     offload_dir: PathLike | None = None,
     allow_missing: bool = False,
+    exact: bool = False,
 ) -> Model:
     """Makes any module keep at most `budget` of its weights in memory, and returns it.
 
-    `checkpoint` is a file, an index, a folder or a state dict. Without one the model keeps its own values, and those
-    that exceed the budget go to `offload_dir`. The other arguments are as for `load`. After an error the model is
-    unchanged. With a checkpoint, the model's hooks for `load_state_dict` run.
+    `checkpoint` is a safetensors or GGUF file, an index, a folder or a state dict. Without one the model keeps its own
+    values, and those that exceed the budget go to `offload_dir`. The other arguments are as for `load`. After an error
+    the model is unchanged. With a checkpoint, the model's hooks for `load_state_dict` run.
     """
-    settings = Settings.of(budget, host_budget, dtype, storage_dtype, device, io, offload_dir, allow_missing)
+    settings = Settings.of(budget, host_budget, dtype, storage_dtype, device, io, offload_dir, allow_missing, exact)
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"stream takes a module, not a {type(model).__name__}. For a name or a folder, use load.")
     check_has_shapes(model)
@@ -181,6 +172,8 @@ def stream(
     elif isinstance(checkpoint, Mapping):
         label = "The state dict"
         stored = Stored.of_state_dict(weights_in(checkpoint, label), label, origin_in_state_dict)
+    elif engine.is_gguf_file(path_argument(checkpoint)):
+        stored, label = stored_for(model, engine.Checkpoint.open(path_argument(checkpoint))), os.fspath(checkpoint)
     else:
         stored, label = open_checkpoint(checkpoint), os.fspath(checkpoint)
         _add_extra_files(stored, path_argument(checkpoint), conventions)

@@ -115,7 +115,7 @@ class _StandIns:
             trains = tensor.requires_grad and blank.is_floating_point()
             original = torch.nn.Parameter(blank, trains) if is_parameter else blank
         # A tensor without values reads as NaN, and so does whatever is computed from it.
-        if origin is not None and own is None and origin.extents is None and _has_nan(origin):
+        if origin is not None and own is None and origin.record is None and _has_nan(origin):
             origin = None
         return original, None if origin is own else origin
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from headrace._native import buffer, engine, engine_dtype
-from headrace.origins import Origin
+from headrace.origins import Origin, Record
 from headrace.streaming.pipeline import CPU, Pipeline, open_pipeline
 from headrace.streaming.sources import Source, TensorSource
 
@@ -68,7 +68,7 @@ class _Described(NamedTuple):
     version: int
     weight: engine.Weight
     layout: engine.WeightLayout
-    extents: list[engine.Extent] | None
+    record: Record | None
 
 
 class Cell(BaseCell):
@@ -80,10 +80,10 @@ class Cell(BaseCell):
         self,
         store: engine.WeightStore,
         values: engine.Weight | engine.Cell,
-        extents: list[engine.Extent] | None,
+        record: Record | None,
         pipeline: Pipeline | None,
     ) -> None:
-        """`extents` are where the weight rests, if that is outside the store. A pipeline computes on its device."""
+        """`record` is where the weight rests, if that is outside the store. A pipeline computes on its device."""
         self.store = store
         self.native = values if isinstance(values, engine.Cell) else engine.Cell.create(store, values.layout, values)
         self.number, self.shape = self.native.id, torch.Size(self.native.shape)
@@ -92,7 +92,7 @@ class Cell(BaseCell):
         self._described: _Described | None = None
         version, weight = self.native.versioned_weight()
         if weight is not None:
-            self._describe(version, values if isinstance(values, engine.Weight) else weight, extents)
+            self._describe(version, values if isinstance(values, engine.Weight) else weight, record)
         _cells[self.number] = self
 
     @staticmethod
@@ -108,10 +108,10 @@ class Cell(BaseCell):
         self.on_device = None if source else pipeline
         self._tensors = source if isinstance(source, TensorSource) else None
 
-    def _describe(self, version: int, weight: engine.Weight, extents: list[engine.Extent] | None) -> _Described:
+    def _describe(self, version: int, weight: engine.Weight, record: Record | None) -> _Described:
         if self.pipeline:
             self.pipeline.store.add(weight)
-        described = self._described = _Described(version, weight, weight.layout, extents)
+        described = self._described = _Described(version, weight, weight.layout, record)
         return described
 
     def _current(self) -> _Described:
@@ -128,8 +128,8 @@ class Cell(BaseCell):
         return self.source.layout if self.source else self._current().layout
 
     @property
-    def extents(self) -> list[engine.Extent] | None:
-        return None if self.source else self._current().extents
+    def record(self) -> Record | None:
+        return None if self.source else self._current().record
 
     @property
     def lost_scales(self) -> bool:
@@ -143,7 +143,7 @@ class Cell(BaseCell):
         if self.source:
             return self.source.origin()
         current = self._current()
-        return Origin.of_weight(current.weight, current.extents)
+        return Origin.of_weight(current.weight, current.record)
 
     def meter(self) -> engine.WeightStore | engine.Offload:
         """The object whose statistics count this weight."""

@@ -43,6 +43,7 @@ class Settings:
     device: torch.device
     host_budget: Size | Budget | None
     allow_missing: bool
+    exact: bool
     progress: Callable[[int, int], None] | None = None
 
     @staticmethod
@@ -55,6 +56,7 @@ class Settings:
         io: str = "auto",
         offload_dir: PathLike | None = None,
         allow_missing: bool = False,
+        exact: bool = False,
     ) -> "Settings":
         for size in (budget, host_budget):
             if size is not None and not isinstance(size, Budget):
@@ -72,6 +74,7 @@ class Settings:
             device_argument(device),
             host_budget,
             allow_missing,
+            bool(exact),
         )
 
     def follow_checkpoint(self, origins: Iterable[Origin], configured: object = None) -> None:
@@ -84,6 +87,7 @@ class Settings:
         if self.dtype is None and self.device != CPU:
             counts: collections.Counter[torch.dtype] = collections.Counter()
             for origin in origins:
+                origin = origin.viewed.stored if origin.viewed else origin
                 if origin.dtype.is_floating_point:
                     is_narrow = not origin.format.is_plain or origin.dtype not in COMPUTE_DTYPES
                     counts[torch.bfloat16 if is_narrow else origin.dtype] += origin.shape.numel()
@@ -125,9 +129,20 @@ def _readable(origin: Origin, dtype: torch.dtype) -> Origin:
     return Origin.computed(origin.shape, dtype, lambda: origin.read().to(dtype))
 
 
+def _for_a_device(layout: engine.WeightLayout) -> engine.WeightLayout:
+    """A device decodes no blocks, so the host does as it sends them."""
+    if layout.format.is_plain or layout.format.scaled:
+        return layout
+    wide = engine.StorageFormat(layout.compute_dtype)
+    return engine.WeightLayout(layout.name, layout.shape, wide, layout.use, layout.compute_dtype)
+
+
 def new_cell(store: engine.WeightStore, layout: engine.WeightLayout, origin: Origin, pipeline: Pipeline | None) -> Cell:
-    if origin.extents is not None and layout.format == origin.format:
-        return Cell(store, store.add(layout, origin.extents), origin.extents, pipeline)
+    stays = layout.format == origin.format
+    if pipeline and (wide := _for_a_device(layout)) is not layout:
+        layout, stays = wide, stays and engine.row_length(layout.shape) == layout.shape[-1]
+    if stays and origin.record is not None:
+        return Cell(store, store.add(layout, origin.record), origin.record, pipeline)
     weight, clamped = store.add_converted(layout, origin.open_for(store), torch.get_num_threads())
     warn_of_clamping(layout.name, clamped, layout.format.dtype)
     return Cell(store, weight, None, pipeline)
@@ -165,8 +180,9 @@ def _open_stores(
 ) -> tuple[engine.WeightStore, Pipeline | None]:
     size, pipeline = settings.budget, None
     if settings.device != CPU:
-        pipeline = open_pipeline(settings.device, size, stored_bytes)
-        engine.check_budget(layouts, pipeline.budget_bytes)
+        on_device = list(map(_for_a_device, layouts))
+        pipeline = open_pipeline(settings.device, size, sum(engine.stored_bytes(x.format, x.shape) for x in on_device))
+        engine.check_budget(on_device, pipeline.budget_bytes)
         # Below a device, no weight is needed whole.
         layouts = [
             engine.WeightLayout(x.name, x.shape, x.format, engine.WeightUse.product, x.compute_dtype) for x in layouts
@@ -174,13 +190,13 @@ def _open_stores(
         size = pipeline.default_host_budget if settings.host_budget is None else settings.host_budget
     budget = open_on_host(size, stored_bytes)
     engine.check_budget(layouts, budget if isinstance(budget, int) else budget.bytes)
-    return engine.WeightStore(budget, settings.io, settings.offload_dir), pipeline
+    return engine.WeightStore(budget, settings.io, settings.offload_dir, settings.exact), pipeline
 
 
 def install(model: torch.nn.Module, slots: list[Slot], settings: Settings) -> None:
     """The model is changed only once nothing can fail any more."""
     parameters = [slot for slot in slots if slot.is_parameter]
-    origins = [_readable(slot.origin, slot.dtype) for slot in parameters]
+    origins = [_readable(x.origin.viewed.stored if x.origin.viewed else x.origin, x.dtype) for x in parameters]
     layouts = [
         engine.layout_of(
             described(model, slot.names, origin.shape, slot.keep_wide),
@@ -198,11 +214,14 @@ def install(model: torch.nn.Module, slots: list[Slot], settings: Settings) -> No
     for slot, layout, origin in zip(parameters, layouts, origins, strict=True):
         cell = new_cell(store, layout, origin, pipeline)
         old = getattr(*owner_of(model, slot.names[0]))
-        handle = torch.nn.Parameter(Handle.of_cell(cell, slot.dtype), old.requires_grad)
+        shown = Handle.of_cell(cell, slot.dtype)
+        if slot.origin.viewed:
+            shown = shown._viewed(slot.origin.shape, slot.origin.viewed.strides, 0)
+        handle = torch.nn.Parameter(shown, old.requires_grad)
         handle.__dict__.update(old.__dict__ | handle.__dict__ | {"_is_hf_initialized": True})
         hook_carrier(old)(handle)
         tensors.append((slot, handle))
-        if settings.progress and cell.extents is None:
+        if settings.progress and cell.record is None:
             converted_bytes += engine.stored_bytes(layout.format, layout.shape)
             settings.progress(converted_bytes, stored_bytes)
     if pipeline:

@@ -15,13 +15,10 @@ import torch
 from headrace._native import engine, engine_dtype, torch_dtype
 from headrace.budget import Budget
 from headrace.errors import CheckpointError
-from headrace.origins import Origin
+from headrace.origins import Origin, Record
 from headrace.streaming.cells import Cell, new_id
 from headrace.streaming.pipeline import Pipeline
 from headrace.streaming.views import CellView
-
-# A file, an offset and a number of bytes.
-_Place = tuple[engine.File, int, int]
 
 
 def is_starting_a_process() -> bool:
@@ -68,36 +65,46 @@ def _rebuild_budget(on_host: engine.Budget, on_devices: dict[torch.device, Pipel
 
 def _reduce_store(store: engine.WeightStore) -> Any:
     budget = _sent_once(store.shared_budget) if store.shared_budget else store.stats().budget_bytes
-    return engine.WeightStore, (budget, store.io, store.offload_dir if store.offload_dir.parts else None)
+    return engine.WeightStore, (budget, store.io, store.offload_dir if store.offload_dir.parts else None, store.exact)
 
 
-def _places(cell: Cell) -> list[_Place] | None:
+def _reduce_format(format: engine.StorageFormat) -> Any:
+    if format.is_plain or format.scaled:
+        return engine.StorageFormat, (format.dtype, format.scaled)
+    return _format_named, (format.name,)
+
+
+def _format_named(name: str) -> engine.StorageFormat:
+    return engine.StorageFormat.named(name)
+
+
+def _file_extent(file: engine.File, offset: int, size: int) -> engine.Extent:
+    return engine.file_extent(file, offset, size)
+
+
+def _record_in_files(cell: Cell) -> Record | None:
     """None unless another process can open all the files."""
-    places = [(extent.file, extent.offset, extent.bytes) for extent in cell.extents or ()]
-    if places and all(file is not None and not file.is_replaced() and file.path.exists() for file, _, _ in places):
-        return places  # type: ignore[return-value]
-    return None
+    files = [extent.file for part in cell.record or () for extent in part.planes]
+    can_open = all(file is not None and not file.is_replaced() and file.path.exists() for file in files)
+    return cell.record if files and can_open else None
 
 
 def _rebuild_cell(
-    store: engine.WeightStore, pipeline: Pipeline | None, described: tuple[Any, ...], source: list[_Place] | bytes
+    store: engine.WeightStore, pipeline: Pipeline | None, described: tuple[Any, ...], source: Record | bytes
 ) -> Cell:
-    name, shape, dtype, is_scaled, use, compute_dtype, lost_scales = described
-    layout = engine.WeightLayout(name, shape, engine.StorageFormat(dtype, is_scaled), use, compute_dtype)
-    extents = None
+    *fields, lost_scales = described
+    layout = engine.WeightLayout(*fields)
     if isinstance(source, list):
-        extents = [engine.file_extent(*place) for place in source]
-        weight = store.add(layout, extents)
-    else:
-        flat = torch.frombuffer(bytearray(source), dtype=torch.uint8) if source else torch.empty(0, dtype=torch.uint8)
-        origin = Origin.of_tensor(flat.view(torch_dtype(dtype)).view(shape))
-        weight, _ = store.add_converted(layout, origin.open(), torch.get_num_threads())
-    return Cell(store, engine.Cell.create(store, layout, weight, lost_scales), extents, pipeline)
+        return Cell(store, engine.Cell.create(store, layout, store.add(layout, source), lost_scales), source, pipeline)
+    flat = torch.frombuffer(bytearray(source), dtype=torch.uint8) if source else torch.empty(0, dtype=torch.uint8)
+    origin = Origin.of_tensor(flat.view(torch_dtype(layout.format.dtype)).view(layout.shape))
+    weight, _ = store.add_converted(layout, origin.open(), torch.get_num_threads())
+    return Cell(store, engine.Cell.create(store, layout, weight, lost_scales), None, pipeline)
 
 
 def _reduce_cell(cell: Cell) -> Any:
     layout, format = cell.layout, cell.layout.format
-    source: list[_Place] | bytes | None = _places(cell)
+    source: Record | bytes | None = _record_in_files(cell)
     if source is None:
         values = cell.origin().read()
         source, format = (
@@ -105,7 +112,7 @@ def _reduce_cell(cell: Cell) -> Any:
             engine.StorageFormat(engine_dtype(values.dtype)),
         )
     lost_scales = cell.lost_scales or format.scaled != layout.format.scaled
-    described = (layout.name, layout.shape, format.dtype, format.scaled, layout.use, layout.compute_dtype, lost_scales)
+    described = (layout.name, layout.shape, format, layout.use, layout.compute_dtype, lost_scales)
     return _rebuild_cell, (cell.store, cell.pipeline, described, source)
 
 
@@ -127,6 +134,9 @@ def reduce_handle(handle: CellView, kind: type[CellView], attributes: dict[str, 
 reduction.ForkingPickler.register(Cell, _reduce_cell)
 reduction.ForkingPickler.register(Pipeline, lambda pipeline: (Pipeline, (pipeline.device, pipeline.budget_bytes)))
 reduction.ForkingPickler.register(engine.File, _reduce_file)
+reduction.ForkingPickler.register(engine.Extent, lambda x: (_file_extent, (x.file, x.offset, x.bytes)))
+reduction.ForkingPickler.register(engine.StorageFormat, _reduce_format)
+reduction.ForkingPickler.register(engine.StoredRows, lambda x: (engine.StoredRows, (x.format, x.rows, x.planes)))
 reduction.ForkingPickler.register(engine.Budget, lambda budget: (engine.Budget, (budget.bytes,)))
 reduction.ForkingPickler.register(Budget, _reduce_budget)
 reduction.ForkingPickler.register(engine.WeightStore, _reduce_store)

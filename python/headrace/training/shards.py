@@ -168,7 +168,8 @@ class ShardedSource(Source):
 
     def weight(self) -> engine.Weight:
         if self.shard.private is not None:
-            return self.store.add(self.layout, [engine.memory_extent(buffer(self.shard.private.cpu()))])
+            memory = [engine.memory_extent(buffer(self.shard.private.cpu()))]
+            return self.store.add(self.layout, engine.record_of(self.layout.shape, self.layout.format, memory))
         # A handler that saves could not begin its rounds in the middle of this one.
         with signals.deferred() if needs_rounds(self.shard) else contextlib.nullcontext():
             return self.shard.native.gathered()  # type: ignore[no-any-return]

@@ -16,14 +16,14 @@ class _DiskSlice(Source):
     def __init__(self, store: engine.WeightStore, name: str, values: engine.Slice) -> None:
         format = engine.StorageFormat(values.dtype)
         super().__init__(store, engine.WeightLayout(name, [values.size], format, engine.WeightUse.lookup, values.dtype))
-        self._extents = [values.extent()]
+        self._record = engine.record_of([values.size], format, [values.extent()])
 
     def weight(self) -> engine.Weight:
-        return self.store.add(self.layout, self._extents)
+        return self.store.add(self.layout, self._record)
 
     def origin(self) -> Origin:
         return Origin(
-            self.shape, self.layout.format, None, Origin.in_place(self.shape, self.layout.format, self._extents).open
+            self.shape, self.layout.format, None, Origin.of_record(self.shape, self.layout.format, self._record).open
         )
 
     def write(self, values: torch.Tensor) -> None:

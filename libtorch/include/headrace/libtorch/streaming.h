@@ -33,6 +33,8 @@ struct StreamOptions {
   Rename rename{};
   bool allow_missing = false;
   std::optional<Budget> shared_budget{};  // In place of `budget`. With neither, it is Budget::by_default().
+  // Otherwise, where no gradient is recorded, products with a GGUF file's blocks round their activations to 8 bits.
+  bool exact = false;
 };
 
 // Turns each parameter, in place, into a handle: a CPU tensor with no data, whose values are fetched by each operation

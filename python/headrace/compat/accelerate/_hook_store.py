@@ -56,7 +56,7 @@ class HookStore:
         device, cell = device_argument(device), handle._cell
         if device not in self.pipelines:
             self.pipelines[device] = Pipeline(device, self._device_budget)
-        twin = Cell(cell.store, cell.current_weight(), cell.extents, self.pipelines[device])
+        twin = Cell(cell.store, cell.current_weight(), cell.record, self.pipelines[device])
         return Handle.make(new_id(twin), twin, handle._sizes, handle._strides, handle._offset, handle._dtype)
 
     def handle(self, name: str, source: torch.Tensor | Origin, dtype: torch.dtype) -> torch.Tensor | None:
@@ -71,11 +71,11 @@ class HookStore:
                 return None
             memory = [engine.memory_extent(buffer(source.detach()))]
             source = Origin.in_place(source.shape, engine.StorageFormat(engine_dtype(source.dtype)), memory)
-        if source.extents is None or not engine.can_cast(source.format.dtype, engine_dtype(dtype)):
+        if source.record is None or not engine.can_cast(source.format.dtype, engine_dtype(dtype)):
             return None
         use = engine.guess_use(name, source.shape)
         layout = engine.WeightLayout(name, source.shape, source.format, use, engine_dtype(dtype))
-        return Handle.of_cell(Cell(self.store, self.store.add(layout, source.extents), source.extents, None), dtype)
+        return Handle.of_cell(Cell(self.store, self.store.add(layout, source.record), source.record, None), dtype)
 
 
 def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
@@ -170,7 +170,7 @@ class Offloaded:
         kept = self._cpu_tensor(placeholder)
         if isinstance(kept, CellView):
             # An unedited handle to a tensor in memory need not be copied.
-            in_memory = type(self._source) in (torch.Tensor, torch.nn.Parameter) and kept._cell.extents is not None
+            in_memory = type(self._source) in (torch.Tensor, torch.nn.Parameter) and kept._cell.record is not None
             kept = self._source if in_memory else kept._values()
         return (self._weights[self._key] if kept is None else kept).detach().to(placeholder.dtype)
 

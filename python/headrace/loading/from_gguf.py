@@ -1,0 +1,92 @@
+"""What `load`, `stream` and `run` need of a GGUF file: its path, its model, its tensors and its tokenizer."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from headrace._native import PathLike, engine, path_argument
+from headrace.checkpoints.gguf_files import stored_in_gguf
+from headrace.checkpoints.stored import Stored
+from headrace.errors import ArgumentError
+from headrace.loading import single_files
+from headrace.loading.building import GENERATES_TEXT, build
+from headrace.loading.hub import Source
+from headrace.loading.hub_gguf import locate_gguf
+from headrace.streaming.install import Settings
+
+
+def gguf_path(source: Source, gguf_file: PathLike | None) -> Path | None:
+    """The local GGUF file that these name. None if they name another kind of checkpoint."""
+    if gguf_file is None and not (os.fspath(source.name) and engine.is_gguf_file(path_argument(source.name))):
+        return None
+    if source.variant:
+        raise ArgumentError("A GGUF file has no variants. Leave the variant out, and name the file that you mean.")
+    if gguf_file is None:
+        return path_argument(source.name)
+    return locate_gguf(
+        source.name,
+        gguf_file,
+        subfolder=source.subfolder,
+        revision=source.revision,
+        token=source.token,
+        cache_dir=source.cache_dir,
+        local_files_only=source.local_files_only,
+    )
+
+
+def stored_for(model: torch.nn.Module, checkpoint: engine.Checkpoint) -> Stored:
+    """The file's tensors under the names that suit the model."""
+    stored = stored_in_gguf(checkpoint, engine.gguf_names_for(checkpoint, list(model.state_dict(keep_vars=True))))
+    stored.tensors = single_files.under_own_names(model, stored.tensors, str(checkpoint.path))
+    return stored
+
+
+def build_from_gguf(path: Path, source: Source, settings: Settings, model_class: Any) -> tuple[Any, Stored]:
+    """The model without its weights, and those."""
+    checkpoint = engine.Checkpoint.open(path)
+    if engine.is_gguf_language_model(checkpoint) or model_class is GENERATES_TEXT:
+        # The tensors come first, since they explain a file that is not what it claims better than its sizes do.
+        tensors = stored_in_gguf(checkpoint, engine.GgufNames.model).tensors
+        files = engine.gguf_configuration(checkpoint)
+    else:
+        tensors = stored_in_gguf(checkpoint, engine.GgufNames.stored).tensors
+        files = {"config.json": json.dumps(single_files.configuration_of(path, tensors, model_class, source))}
+    settings.follow_checkpoint(tensors.values())
+    with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
+        for name, text in files.items():
+            Path(folder, name).write_text(text)
+        config, dtype = json.loads(files["config.json"]), settings.dtype or torch.float32
+        model = build(Path(folder), config, {}, source, model_class, dtype, engine.printable(str(path)))
+    return model, Stored(single_files.under_own_names(model, tensors, str(path)))
+
+
+def tokenizer_in(path: Path) -> Any:
+    from headrace.loading.gguf_tokenizer import tokenizer_from
+
+    return tokenizer_from(engine.gguf_metadata(engine.Checkpoint.open(path)), engine.printable(str(path)))
+
+
+def load_tokenizer(
+    source: PathLike,
+    *,
+    gguf_file: PathLike | None = None,
+    subfolder: PathLike | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: PathLike | None = None,
+    local_files_only: bool = False,
+) -> Any:
+    """A GGUF file's tokenizer, with its chat template, as one of transformers'. The file is named as for `load`."""
+    if not isinstance(source, str | os.PathLike):
+        raise ArgumentError(f"load_tokenizer takes a name or a path, not a {type(source).__name__}. Pass one.")
+    path = gguf_path(Source(source, None, subfolder, revision, token, cache_dir, local_files_only), gguf_file)
+    if path is None:
+        raise ArgumentError(
+            f"'{engine.printable(os.fspath(source))}' is not a GGUF file. Name one, if need be with gguf_file, or use "
+            "transformers.AutoTokenizer."
+        )
+    return tokenizer_in(path)

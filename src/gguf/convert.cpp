@@ -1,0 +1,62 @@
+// A GGUF file becomes the safetensors checkpoint that it was made from, with the dequantized values.
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "base/arithmetic.h"
+#include "headrace/internal/gguf.h"
+#include "headrace/internal/saved_format.h"
+#include "headrace/text.h"
+
+namespace headrace {
+namespace {
+
+// Only its size counts, which sets those of the buffers that matrices are transposed in.
+constexpr std::uint64_t kBudgetBytes = 128 * kMiB;
+
+// transformers loads in the dtype that the configuration names.
+std::map<std::string, std::string> companions_of(const Checkpoint& source, const ConvertOptions& options) {
+  std::map<std::string, std::string> companions = gguf_configuration(source);
+  const bool is_narrowed = options.storage_dtype && element_bits(*options.storage_dtype) > 8;
+  nlohmann::json config = nlohmann::json::parse(companions["config.json"]);
+  config["dtype"] = dtype_name(is_narrowed ? *options.storage_dtype : DType::kF32);
+  companions["config.json"] = config.dump(2) + "\n";
+  return companions;
+}
+
+}  // namespace
+
+SaveResult convert_gguf(const Checkpoint& source, const std::filesystem::path& folder, const ConvertOptions& options) {
+  const bool is_known = has_gguf_family(source);
+  const std::vector<GgufWeight> weights = gguf_weights(source, is_known ? GgufNames::kPublished : GgufNames::kStored);
+  std::vector<TensorInfo> shown;
+  shown.reserve(weights.size());
+  for (const GgufWeight& weight : weights) shown.push_back({weight.name, {weight.dtype}, weight.shown_shape()});
+  const std::vector<StorageFormat> formats = converted_formats(shown, options);
+
+  const WeightStore store({kBudgetBytes});
+  std::vector<OutgoingTensor> tensors;
+  for (const GgufWeight& weight : weights) {
+    const StorageFormat format = formats[tensors.size()];
+    tensors.push_back({weight.name, format, weight.shown_shape(),
+                       [&weight, &store, format] { return writer_of(shown_values(weight, &store), format); }});
+  }
+  SaveOptions saving{options.max_shard_bytes, options.variant};
+  saving.progress = options.progress;
+  if (is_known) saving.companions = companions_of(source, options);
+  SaveResult result = save_checkpoint(folder, tensors, saving);
+  const std::string label = printable(source.path().string());
+  if (!is_known) {
+    result.warnings.push_back(fmt::format(
+        "The architecture of {} is not a known one, so its tensors keep their names and there is no config.json.",
+        label));
+  } else if (gguf_metadata(source)->contains("tokenizer.ggml.tokens")) {
+    result.warnings.push_back(
+        fmt::format("The tokenizer of {} is not converted. Save it from Python, with "
+                    "headrace.load_tokenizer(file).save_pretrained(folder).",
+                    label));
+  }
+  return result;
+}
+
+}  // namespace headrace
