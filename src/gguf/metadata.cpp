@@ -25,7 +25,7 @@ Metadata::Metadata(const Checkpoint& checkpoint)
 }
 
 std::string Metadata::full_key(std::string_view key) const {
-  return (key.starts_with('.') ? architecture_ : "").append(key);
+  return (key.starts_with('.') ? architecture_ : "") + std::string(key);
 }
 
 const GgufValue* Metadata::find(std::string_view key) const {
