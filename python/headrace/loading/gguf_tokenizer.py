@@ -4,7 +4,7 @@ A file records less than a tokenizer.json does. What it leaves out is filled in 
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import transformers
@@ -83,7 +83,8 @@ def _sentencepiece(vocabulary: Vocabulary) -> _Recipe:
     model = models.BPE(ids, _merges_by_score(vocabulary, ids), unk_token=unk_token, fuse_unk=True, byte_fallback=True)
     has_prefix = vocabulary.flag("add_space_prefix", not vocabulary.architecture.startswith("gemma"))
     scheme = vocabulary.get(PREFIX + "metaspace.prepend_scheme", str, "")
-    steps, pre_tokenizer = [normalizers.Replace(" ", _SPACE)], None
+    steps: list[Any] = [normalizers.Replace(" ", _SPACE)]
+    pre_tokenizer = None
     if has_prefix and scheme in ("first", "always"):
         pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
     elif has_prefix:
@@ -105,7 +106,7 @@ def _unigram(vocabulary: Vocabulary) -> _Recipe:
         raise vocabulary.error("it has no token for unknown text")
     _restore_sentinels(vocabulary)
     pieces = list(zip(vocabulary.tokens, vocabulary.scores(), strict=True))
-    steps = [normalizers.Precompiled(charsmap)] if (charsmap := vocabulary.charsmap()) else []
+    steps: list[Any] = [normalizers.Precompiled(charsmap)] if (charsmap := vocabulary.charsmap()) else []
     if vocabulary.flag("remove_extra_whitespaces", False):
         steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Replace(Regex(r"\A | \z"), "")]
     steps.append(normalizers.Replace(" ", _SPACE))
@@ -119,34 +120,30 @@ def _unigram(vocabulary: Vocabulary) -> _Recipe:
 _RECIPES = {"gpt2": _byte_level, "llama": _sentencepiece, "t5": _unigram}
 
 
-def _whole_tokens(vocabulary: Vocabulary) -> list[Any]:
+def _roles(vocabulary: Vocabulary, recipe: _Recipe) -> dict[str, str]:
+    roles = {}
+    for name, role in _ROLES.items():
+        id = vocabulary.special_id(name, recipe.special_ids.get(name))
+        # Some files name an ordinary character for a role that the model lacks. It would be lost in decoding.
+        if id is not None and (len(vocabulary.tokens[id]) > 1 or vocabulary.kinds[id] != Kind.NORMAL):
+            roles[role] = vocabulary.tokens[id]
+    return roles
+
+
+def _whole_tokens(vocabulary: Vocabulary, with_roles: Collection[str]) -> list[Any]:
     """The tokens that are found in the text before the rest is cut up."""
     # Phi-3's marks swallow the white space after them, such as the line breaks of its chat template.
     strips = (vocabulary.architecture, vocabulary.model) == ("phi3", "llama")
     return [
         AddedToken(
             token,
-            special=kind != Kind.USER_DEFINED,
+            special=kind != Kind.USER_DEFINED or token in with_roles,
             normalized=False,
             rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
         )
         for token, kind in zip(vocabulary.tokens, vocabulary.kinds, strict=True)
-        if kind in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+        if kind in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED) or token in with_roles
     ]
-
-
-def _special_tokens(vocabulary: Vocabulary, recipe: _Recipe) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    for role, option in _ROLES.items():
-        id = vocabulary.special_id(role, recipe.special_ids.get(role))
-        # Some files name an ordinary character for a role that the model lacks. It would be lost in decoding.
-        if id is not None and (len(vocabulary.tokens[id]) > 1 or vocabulary.kinds[id] != Kind.NORMAL):
-            options[option] = vocabulary.tokens[id]
-    for role, default in (("bos", recipe.adds_bos), ("eos", recipe.adds_eos)):
-        options[f"add_{role}_token"] = is_added = vocabulary.flag(f"add_{role}_token", default)
-        if is_added and _ROLES[role] not in options:
-            raise vocabulary.error(f"every text needs a {role} token, and {PREFIX}{role}_token_id names none")
-    return options
 
 
 def _build(vocabulary: Vocabulary) -> Any:
@@ -156,19 +153,28 @@ def _build(vocabulary: Vocabulary) -> Any:
         if vocabulary.flag(step, False):
             raise vocabulary.error(f"{PREFIX}{step} is not supported")
     recipe = _RECIPES[vocabulary.model](vocabulary)
-    backend = Tokenizer(recipe.model)
-    backend.normalizer = normalizers.Sequence(recipe.normalizers) if recipe.normalizers else None
-    backend.pre_tokenizer = recipe.pre_tokenizer
-    backend.decoder = decoders.Sequence(recipe.decoders)
-    backend.add_tokens(_whole_tokens(vocabulary))
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend,
+    # The constructor copies its tokenizer by way of JSON, which doubles the memory. So it gets an empty one.
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(models.BPE()),
         chat_template=vocabulary.chat_templates(),
         model_max_length=vocabulary.get(f"{vocabulary.architecture}.context_length", int, 0) or None,
         model_input_names=["input_ids", "attention_mask"],
         clean_up_tokenization_spaces=False,
-        **_special_tokens(vocabulary, recipe),
     )
+    backend = tokenizer.backend_tokenizer
+    backend.model, backend.pre_tokenizer = recipe.model, recipe.pre_tokenizer
+    backend.normalizer = normalizers.Sequence(recipe.normalizers) if recipe.normalizers else None
+    backend.decoder = decoders.Sequence(recipe.decoders)
+    roles = _roles(vocabulary, recipe)
+    backend.add_tokens(_whole_tokens(vocabulary, roles.values()))
+    for role, token in roles.items():
+        setattr(tokenizer, role, token)
+    for role, default in (("bos_token", recipe.adds_bos), ("eos_token", recipe.adds_eos)):
+        if vocabulary.flag(f"add_{role}", default):
+            if role not in roles:
+                raise vocabulary.error(f"every text needs a {role}, and {PREFIX}{role}_id names none")
+            setattr(tokenizer, f"add_{role}", True)
+    return tokenizer
 
 
 def tokenizer_from(metadata: Mapping[str, Any], label: str) -> "transformers.PreTrainedTokenizerFast":

@@ -38,7 +38,7 @@ def _is_unicode(text: str) -> bool:
 
 
 def _stays_in_bounds(charsmap: bytes) -> bool:
-    """A character map is a trie's length in bytes, the trie as a double array, and the text that its leaves point into."""
+    """A character map is a trie's size in bytes, the trie as a double array, and the text that its leaves index."""
     size = int.from_bytes(charsmap[:4], "little")
     text = charsmap[4 + size :]
     if not size or size % 4 or not text:
