@@ -52,8 +52,7 @@ def assert_same_outputs(model, reference):
 def test_load_gives_the_library_class_and_its_logits(family, made):
     path, reference = made(family)
     model = load(path)
-    # Mistral's files do not differ from Llama's.
-    assert type(model) is type(made("llama")[1] if family == "mistral" else reference)
+    assert type(model) is type(reference)
     assert dict(model.named_parameters()).keys() == dict(reference.named_parameters()).keys()
     assert_same_outputs(model, reference)
 

@@ -4,7 +4,9 @@ import pytest
 
 import headrace
 from headrace.loading.hub_gguf import locate_gguf
-from support.mock_hub import MockHub
+from support.gguf_families import inputs, make
+from support.mock_hub import MockHub, files_of
+from support.models import assert_agrees
 
 NAME = "mill/wheel-GGUF"
 WHOLE = "wheel-Q4_K_M.gguf"
@@ -47,6 +49,18 @@ def test_any_part_brings_the_others_and_gives_the_first(hub, file, subfolder):
     assert first.read_bytes() == FILES[PARTS[0]]
     assert [path.read_bytes() for path in sorted(first.parent.iterdir())] == [FILES[part] for part in PARTS]
     assert locate_gguf(NAME, file, subfolder=subfolder, local_files_only=True) == first
+
+
+def test_a_split_model_and_its_tokenizer_load_from_the_hub_and_then_from_the_cache(hub, tmp_path):
+    (tmp_path / "repository" / "Q4").mkdir(parents=True)
+    path, reference = make("llama", tmp_path / "repository" / "Q4", parts=2)
+    hub.push(NAME, FILES | (parts := files_of(tmp_path / "repository")))
+    for is_offline in (False, True):
+        where = {"gguf_file": f"Q4/{path.name}", "local_files_only": is_offline}
+        model = headrace.load(NAME, exact=True, **where)
+        assert_agrees(model(**inputs(reference)).logits, reference(**inputs(reference)).logits)
+        assert headrace.load_tokenizer(NAME, **where).encode(" the<|end|>") == [261, 2]
+    assert hub.downloaded() == set(parts)
 
 
 def test_a_download_that_was_cut_short_does_not_pass_for_complete(hub):

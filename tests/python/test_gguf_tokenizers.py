@@ -48,7 +48,7 @@ def texts(count=300):
 
 
 def through_a_file(metadata, folder, architecture="llama"):
-    return tokenizer_from(gguf_files.read_metadata(gguf_files.write(folder / "t.gguf", architecture, metadata)), "t")
+    return headrace.load_tokenizer(gguf_files.write(folder / "t.gguf", architecture, metadata))
 
 
 def trained(**options):
@@ -257,16 +257,16 @@ def test_real_byte_level_tokenizers(name, pre):
 
 
 @pytest.mark.hub
-def test_real_t5_with_its_character_map_and_sentinels():
+def test_real_t5_with_its_character_map_and_sentinels(tmp_path):
     name = "google/flan-t5-small"
     processor = sentencepiece.SentencePieceProcessor(huggingface_hub.hf_hub_download(name, "spiece.model"))
     description = json.loads(Path(huggingface_hub.hf_hub_download(name, "tokenizer.json")).read_text())
     charsmap = base64.b64decode(description["normalizer"]["normalizers"][0]["precompiled_charsmap"])
     metadata = of_sentencepiece(processor, "t5")
-    metadata |= prefixed(add_space_prefix=True, remove_extra_whitespaces=True, precompiled_charsmap=list(charsmap))
+    metadata |= prefixed(add_space_prefix=True, remove_extra_whitespaces=True, precompiled_charsmap=charsmap)
     for id in range(32000, 32128):
         for key, value in prefixed(tokens=f"[PAD{id}]", scores=-10000.0, token_type=5).items():
             metadata[key].append(value)
-    tokenizer, blanks = tokenizer_from(metadata, name), "The <extra_id_0> turns <extra_id_99>."
+    tokenizer, blanks = through_a_file(metadata, tmp_path, "t5"), "The <extra_id_0> turns <extra_id_99>."
     assert_same(tokenizer, processor, after=[1])
     assert tokenizer.encode(blanks) == transformers.AutoTokenizer.from_pretrained(name).encode(blanks)

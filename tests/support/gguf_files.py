@@ -68,14 +68,16 @@ def _value_type(value):
     kinds = gguf.GGUFValueType
     if isinstance(value, np.generic):
         return kinds[value.dtype.name.upper()]
+    if isinstance(value, bytes):
+        return kinds.ARRAY
     return kinds.UINT32 if type(value) is int and value >= 0 else kinds.get_type(value)
 
 
 def write(path, architecture, metadata=None, tensors=None, parts=1, alignment=None):
     """Returns the file's path, or its first part's.
 
-    In `metadata`, an int is a u32, a float an f32 and a list of ints an array of i32; a NumPy scalar keeps its type.
-    A tensor is an `Encoded` or a NumPy array.
+    In `metadata`, an int is a u32, a float an f32, and a list of ints an array of i32; bytes are an array of u8, and a
+    NumPy scalar keeps its type. A tensor is an `Encoded` or a NumPy array.
     """
     path, tensors = Path(path), tensors or {}
     per_part = math.ceil(len(tensors) / parts) if parts > 1 else 0
