@@ -105,6 +105,7 @@ fuzz:
 	mkdir -p build/fuzz/corpus
 	clang++ -std=c++20 -O1 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Iinclude -Isrc -lfmt \
 		tests/fuzz/fuzzer.cpp src/checkpoint/header.cpp src/checkpoint/json.cpp src/checkpoint/naming.cpp \
+		src/checkpoint/gguf_header.cpp \
 		src/base/dtype.cpp src/formats/*.cpp src/base/text.cpp src/base/unicode.cpp -o build/fuzz/fuzzer
 	build/fuzz/fuzzer -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=tests/fuzz/corpus/ build/fuzz/corpus tests/fuzz/corpus
 

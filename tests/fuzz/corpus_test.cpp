@@ -18,7 +18,7 @@ TEST(Parsers, TheCorpusAndEverySmallChangeToItKeepThePromises) {
         check_parsers(std::string(sample).replace(at, 1, other));
     }
   }
-  EXPECT_GE(accepted, 3);
+  EXPECT_GE(accepted, 4);
 }
 
 }  // namespace

@@ -1,9 +1,10 @@
-// What must hold for any input to the header and index parsers. The fuzzer and the ordinary tests both call it.
+// What must hold for any input to the parsers of headers and indexes. The fuzzer and the ordinary tests both call it.
 #pragma once
 
 #include <stdexcept>
 #include <string_view>
 
+#include "checkpoint/gguf_header.h"
 #include "checkpoint/header.h"
 #include "checkpoint/naming.h"
 #include "headrace/error.h"
@@ -42,12 +43,30 @@ inline void check_index(std::string_view json) {
   }
 }
 
+inline void check_gguf(std::string_view file) {
+  const auto start = [&](std::uint64_t bytes) {
+    require(bytes <= file.size(), "bytes beyond the file are asked for");
+    return file.substr(0, bytes);
+  };
+  const GgufHeader header = parse_gguf_header(start, file.size(), "file");
+  for (const auto& entry : header.metadata) summary_of(entry.second);
+  std::uint64_t end = 0;
+  for (const GgufTensor& tensor : header.tensors) {
+    const std::int64_t count = element_count(tensor.shape);
+    const std::uint64_t bytes = tensor.blocks != nullptr ? count / tensor.blocks->values * tensor.blocks->bytes
+                                                         : count * element_bytes(tensor.dtype);
+    require(tensor.bytes == bytes && tensor.offset >= end && tensor.offset <= file.size(), "a range is wrong");
+    end = tensor.offset + tensor.bytes;
+    require(end >= tensor.offset && end <= file.size(), "a tensor ends outside the file");
+  }
+}
+
 // Returns how many of the parsers accepted the input.
 inline int check_parsers(std::string_view input) {
   parse_weights_name(input);
   int accepted = 0;
   const auto check_start = [](std::string_view start) { header_length(start, start.size(), "file"); };
-  for (void (*check)(std::string_view) : {check_header, check_index, +check_start}) {
+  for (void (*check)(std::string_view) : {check_header, check_index, check_gguf, +check_start}) {
     try {
       check(input);
       ++accepted;

@@ -61,10 +61,37 @@ void train_command(const Words& words) {
   if (trainer.rank() == 0) std::cout << model->loss(batches[0]).item<float>() << '\n';
 }
 
+// The first layer of a GPT-2's first block, whose matrix is [inputs, outputs].
+struct FirstLayer : nn::Module {
+  at::Tensor forward(const at::Tensor& x) const { return torch::addmm(bias, x, weight); }
+
+  at::Tensor weight = register_parameter("weight", torch::empty({256, 768}));
+  at::Tensor bias = register_parameter("bias", torch::empty({768}));
+};
+
+// FILE INPUTS DEST. That layer's outputs from a GGUF file: streamed exactly, streamed with rounding, and loaded.
+void gguf_command(const Words& words) {
+  const at::Tensor x = hr::load_state_dict(words[1]).at("x");
+  const hr::Rename rename = [](const std::string& name) {
+    return name.starts_with("transformer.h.0.attn.c_attn.") ? name.substr(name.rfind('.') + 1) : "";
+  };
+  hr::StateDict outputs;
+  for (const std::string way : {"exact", "rounded", "loaded"}) {
+    const auto model = std::make_shared<FirstLayer>();
+    way == "loaded" ? hr::load(*model, words[0], {.rename = rename})
+                    : hr::stream(*model, words[0], {.budget = "100KB", .rename = rename, .exact = way == "exact"});
+    outputs[way + " with gradients"] = model->forward(x).detach();
+    const at::NoGradGuard no_graph;
+    outputs[way] = model->forward(x);
+  }
+  hr::save_state_dict(outputs, words[2]);
+}
+
 const std::map<std::string, std::function<void(const Words&)>> kCommands{
     {"copy", [](const Words& words) { hr::save_state_dict(hr::load_state_dict(words[0]), words[1]); }},
     {"stream", [](const Words& words) { hr::stream(*empty_net(), words[0], {.budget = words[1]}); }},
     {"edit", edit_command},
+    {"gguf", gguf_command},
     {"region", region_command},
     {"window", window_command},
     {"train", train_command}};

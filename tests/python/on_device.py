@@ -200,3 +200,15 @@ def test_the_devices_allocator_agrees_with_the_budget(tmp_path):
     assert torch.accelerator.max_memory_allocated() - before < 64e6 + 8e6
     for result in results:
         assert_agrees(result.cpu(), plain(x.cpu()), 2e-3)
+
+
+@pytest.mark.parametrize("family", ["llama-biases", "gpt2", "gpt-oss", "qwen3moe"])
+def test_a_gguf_file_is_read_in_place_and_decoded_on_its_way(family, tmp_path):
+    pytest.importorskip("gguf")
+    from support.gguf_families import inputs, make
+
+    path, plain = make(family, tmp_path)
+    model, ids = headrace.load(path, budget="5MB", host_budget="600KB", dtype="float32"), inputs(plain, 6)["input_ids"]
+    with torch.no_grad():
+        assert_agrees(model(ids.to(DEVICE)).logits.cpu(), plain(ids).logits, 2e-3)
+    assert headrace.stats(model).bytes_written == 0

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import headrace
+from support import gguf_families
 from support.models import PROGRAM, assert_agrees, tokens, transformers_model
 
 ROOT = Path(__file__).parents[2]
@@ -57,6 +58,20 @@ def assert_same_bits(actual, expected):
     for name, tensor in expected.items():
         assert (actual[name].dtype, actual[name].shape) == (tensor.dtype, tensor.shape), name
         assert torch.equal(actual[name].reshape(-1).view(torch.uint8), tensor.reshape(-1).view(torch.uint8)), name
+
+
+def test_cpp_streams_a_gguf_file_in_place(tmp_path):
+    path, reference = gguf_families.make("gpt2", tmp_path)
+    x = torch.randn(5, 256)
+    save_file({"x": x}, tmp_path / "x.safetensors")
+    run(PEER, "gguf", path, tmp_path / "x.safetensors", tmp_path / "out")
+    outputs, expected = headrace.load_state_dict(tmp_path / "out"), reference.transformer.h[0].attn.c_attn(x)
+    assert 1e-3 < (outputs.pop("rounded") - expected).abs().max() < 0.05
+    assert len(outputs) == 5
+    for each in outputs.values():
+        assert_agrees(each, expected)
+    run(PEER, "copy", path, tmp_path / "copy")
+    assert_same_bits(headrace.load_state_dict(tmp_path / "copy"), headrace.load_state_dict(path))
 
 
 def test_cpp_changes_a_sharded_checkpoint_and_python_reads_it_back(tmp_path):

@@ -21,6 +21,7 @@ from headrace.loading.filling import fill, offer_to
 from headrace.loading.from_gguf import build_from_gguf, gguf_path, stored_for
 from headrace.loading.hooks import restored_after_an_error
 from headrace.loading.hub import Source
+from headrace.loading.hub_files import refuse_only_gguf
 from headrace.loading.libraries import conventions_of
 from headrace.loading.matching import check_has_shapes
 from headrace.loading.offloaded import check_not_offloaded
@@ -50,6 +51,8 @@ def _build_from_folder(folder: Path, source: Source, settings: Settings, model_c
             f"{engine.printable(str(folder))} is a diffusers pipeline, not one model. Choose a subfolder, such as "
             "'unet' or 'transformer'."
         )
+    if not (folder / "config.json").exists() and os.access(folder, os.R_OK):
+        refuse_only_gguf(folder, os.listdir(folder))
     config = read_json_object(folder / "config.json")
     engine.check_not_quantized(folder)
     diffusers_own = "_class_name" in config and any(folder.glob(f"{engine.DIFFUSERS_STEM}*"))

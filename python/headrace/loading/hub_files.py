@@ -74,7 +74,7 @@ def _refuse_without_config(label: Path, names: list[str], variant: str) -> None:
     )
 
 
-def _refuse_only_gguf(label: Path, names: list[str]) -> None:
+def refuse_only_gguf(label: Path, names: list[str]) -> None:
     """Such a repository may have a copy of the original's config.json."""
     has_other_weights = any(name.endswith((".safetensors", ".bin")) for name in names)
     if not has_other_weights and (choices := list_gguf_files(names)):
@@ -92,7 +92,7 @@ def gather(
     `names` are relative to that folder. The files that a model may lack come first, so that a download which was cut
     short lacks one that the others name, and cannot pass for complete.
     """
-    _refuse_only_gguf(label, names)
+    refuse_only_gguf(label, names)
     has_adapter = ADAPTER_CONFIG in names
     if CONFIG not in names and not has_adapter:
         _refuse_without_config(label, names, variant)

@@ -86,9 +86,19 @@ def grouped_mm(
     return None if products is None else torch.cat([*products, a.new_zeros((unrouted.shape[0], b._sizes[2]))])
 
 
+def _transposed(stack: CellView) -> CellView:
+    (count, rows, columns), (step, down, across) = stack._sizes, stack._strides
+    return stack._viewed((count, columns, rows), (step, across, down), stack._offset)
+
+
 def rows(table: torch.Tensor, indices: torch.Tensor) -> Any:
-    if not isinstance(table, CellView) or isinstance(indices, CellView) or not table._sizes or not table._is_whole():
+    if not isinstance(table, CellView) or isinstance(indices, CellView) or not table._sizes:
         return None
+    if not table._is_whole():
+        # A stack may show the transposes of the matrices that it stores.
+        stored = _transposed(table) if len(table._sizes) == 3 else table
+        found = rows(stored, indices) if stored._is_whole() else None
+        return None if found is None else found.mT
     if indices.dtype not in (torch.int32, torch.int64) or not (indices.is_cpu or is_ordinary(indices, table)):
         return None
     return table._cell.gather(indices, table._dtype)

@@ -141,8 +141,8 @@ class Handle(CellView):
 
     def numpy(self, *, force: bool = False) -> Any:
         values = self._as_ordinary().numpy(force=force)
-        # Writing to this copy could not reach the weight.
-        values.flags.writeable = force
+        if not force:  # Writing to this copy could not reach the weight.
+            values.flags.writeable = False
         return values
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
