@@ -11,6 +11,7 @@ import pytest
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import headrace
+from support import gguf_families
 from support.architectures import LARGER_BUDGETS, UNTESTED
 from support.models import PROGRAM, run_program
 
@@ -50,6 +51,8 @@ def test_the_snippets_run(page, tmp_path):
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
 
+    if page == "gguf.md":
+        gguf_families.make("llama", tmp_path)[0].rename(tmp_path / "model.gguf")
     (tmp_path / "train.py").write_text("".join(snippets(page, "python")))
     run(sys.executable, "train.py")
     for command in commands(page):
