@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import logging
 import mmap
 import statistics
 import time
@@ -43,6 +44,7 @@ class Ggml:
     def __init__(self):
         import llama_cpp
 
+        logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
         llama_cpp.llama_backend_init()
         library = ctypes.CDLL(str(Path(llama_cpp.__file__).with_name("lib") / "libggml-cpu.so"))
         for name, (result, *arguments) in SIGNATURES.items():
