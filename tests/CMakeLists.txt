@@ -5,7 +5,7 @@ add_executable(engine_tests ${sources})
 target_include_directories(engine_tests PRIVATE "${PROJECT_SOURCE_DIR}/src" "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(engine_tests PRIVATE headrace_static hwy::hwy ${headrace_fmt} nlohmann_json::nlohmann_json
                                            GTest::gtest_main)
-set_source_files_properties(fuzz/corpus_test.cpp PROPERTIES
+set_source_files_properties(fuzz/corpus_test.cpp gguf/model_test.cpp PROPERTIES
                             COMPILE_DEFINITIONS HEADRACE_FUZZ_CORPUS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/corpus")
 # Optimising the tests themselves would take longer than running them.
 target_compile_options(engine_tests PRIVATE -O0)

@@ -1,6 +1,7 @@
 #include "handle_kernels.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "convert.h"
 #include "gemm.h"
@@ -9,6 +10,16 @@ namespace headrace::binding {
 namespace {
 
 bool is_vector(const View& view) { return view.sizes.size() == 1 && view.sizes[0] > 0 && view.strides[0] == 1; }
+
+thread_local bool is_called_exactly = false;
+
+// No product inside the call rounds its activations.
+nb::object call_exactly(const nb::callable& function) {
+  const bool before = std::exchange(is_called_exactly, true);
+  PyObject* const result = PyObject_CallNoArgs(function.ptr());
+  is_called_exactly = before;
+  return owned(result);
+}
 
 }  // namespace
 
@@ -64,7 +75,7 @@ nb::object HandleKernels::multiply(nb::handle x, const HostView& matrix, nb::han
   auto [y, sums] = tensors_.empty(shape, matrix.dtype);
   PythonGemm gemm(gemm_);
   Execution execution = on(tensors_.threads(), &gemm);
-  execution.may_round = tensors_.is_inferring();
+  execution.may_round = !is_called_exactly && tensors_.is_inferring();
   bool is_taken = false;
   {
     const nb::gil_scoped_release released;
@@ -102,6 +113,7 @@ std::optional<internal::Bias> HandleKernels::bias_of(nb::handle bias, const std:
 
 void bind_handle_kernels(nb::module_& module) {
   using namespace nb::literals;
+  module.def("call_exactly", &call_exactly, "function"_a);
   nb::class_<HandleKernels>(module, "HandleKernels")
       .def(nb::init<nb::handle, nb::type_object, nb::callable>(), "torch"_a, "handle_type"_a, "gemm"_a)
       .def("multiply",

@@ -137,9 +137,9 @@ def _run(options: dict[str, str], output: TextIO) -> None:
 
     import torch
 
-    from headrace.loading.adapters import has_tokenizer
+    from headrace.loading.adapters import has_tokenizer, locate
     from headrace.loading.building import GENERATES_TEXT
-    from headrace.loading.entry import load_located, locate_model
+    from headrace.loading.entry import load_located
     from headrace.loading.from_gguf import tokenizer_in
     from headrace.loading.hub import Source
     from headrace.regions.compiling import compile_regions
@@ -160,7 +160,7 @@ def _run(options: dict[str, str], output: TextIO) -> None:
     source = Source(
         options["MODEL"], get("variant"), revision=get("revision"), trust_remote_code=trusted, with_tokenizer=True
     )
-    source, path, adapter = locate_model(source, get("gguf-file"), get("adapter"))
+    source, path, adapter = locate(source, get("adapter"), get("gguf-file"))
     with _progress_bar() as settings.progress:
         model = load_located(path, source, settings, GENERATES_TEXT, adapter)
     home = adapter if adapter and has_tokenizer(adapter) else path

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include "checkpoint/gguf_header.h"
 #include "gguf/families.h"
 #include "headrace/text.h"
 
@@ -11,6 +10,7 @@ namespace {
 
 // Building a model takes time for each, however small its tensors are.
 constexpr std::int64_t kMostBlocks = 1024;
+constexpr std::int64_t kMostExpertTensors = 1 << 18;
 
 // Such as "blk.0.", "ffn_up" and ".weight".
 struct SplitName {
@@ -47,16 +47,16 @@ ModelFile::ModelFile(const Checkpoint& checkpoint) : Metadata(checkpoint), famil
 }
 
 void ModelFile::add(std::string name, StoredTensor tensor) {
-  if (tensors_.size() == kMostGgufTensors) {
-    refuse_as_broken(
-        fmt::format("with its experts apart, it has more than {} tensors", format_count(kMostGgufTensors)));
-  }
   const auto [entry, is_new] = tensors_.emplace(std::move(name), std::move(tensor));
   if (!is_new) refuse_as_broken(fmt::format("it holds {} both alone and joined with others", in_quotes(entry->first)));
 }
 
 void ModelFile::add_experts(std::string_view block, std::string_view kind, std::string_view leaf,
                             const StoredTensor& stack) {
+  if (stack.shape[0] > kMostExpertTensors - std::ssize(tensors_)) {
+    refuse_as_broken(
+        fmt::format("with its experts apart, it has more than {} tensors", format_count(kMostExpertTensors)));
+  }
   const bool has_halves = kind == "ffn_gate_up" && stack.shape[1] % 2 == 0 && (leaf != ".bias" || !stack.format.codec);
   for (std::int64_t expert = 0; expert < stack.shape[0]; ++expert) {
     const auto name_of = [&](std::string_view module) { return fmt::format("{}{}.{}{}", block, module, expert, leaf); };

@@ -78,7 +78,8 @@ std::uint64_t Weight::read_as(StorageFormat format, std::uint64_t offset, std::s
   WeightState& weight = *state_;
   const std::string& name = weight.layout.name;
   const std::int64_t values_per_unit = unit_values(format, weight.layout.shape);
-  if (!is_plain(format) && (values_per_unit != weight.columns || !encoding_of(format).is_row_by_row())) {
+  const bool has_other_rows = !is_plain(format) && values_per_unit != weight.columns;
+  if ((has_other_rows && !format.scaled) || !encoding_of(format).is_row_by_row()) {
     throw ArgumentError(fmt::format("{} cannot be written as {}, whose rows are not its own. Choose a plain dtype.",
                                     in_quotes(name), encoding_of(format).name));
   }
@@ -93,6 +94,14 @@ std::uint64_t Weight::read_as(StorageFormat format, std::uint64_t offset, std::s
     return detail::read_values(weight, first, count, destination.data(), format.dtype, execution, {}, Overflow::kClamp);
   }
   std::atomic<std::uint64_t> clamped = 0;
+  if (has_other_rows) {  // A row of scaled fp8 joins short rows of blocks.
+    std::vector<float> row(values_per_unit);
+    for (std::int64_t i = 0; i < count; ++i) {
+      detail::read_values(weight, (first + i) * values_per_unit, values_per_unit, row.data(), DType::kF32, execution);
+      clamped += codec_of(format).encode(row, &destination[i * unit], Overflow::kClamp);
+    }
+    return clamped;
+  }
   detail::walk(weight, first, first + count, {.in_chunks = true}, execution, [&](const Rows& rows) {
     const EncodedRows& stored = rows.parts.front();
     clamped += stored.codec->convert(stored, &destination[(rows.first_row - first) * unit], format, rows.threads,

@@ -42,6 +42,7 @@ def original_flux(width, single_blocks):
 def flux_files(folder, config, prefix=""):
     with headrace.init_empty_weights():
         reference = diffusers.FluxTransformer2DModel(**config).eval()
+    torch.manual_seed(0)
     tensors = original_flux(reference.inner_dim, config["num_single_layers"])
     values = {name: torch.from_numpy(each.values()) for name, each in tensors.items()}
     reference.load_state_dict(convert_flux_transformer_checkpoint_to_diffusers(values), assign=True)
@@ -62,13 +63,14 @@ def test_flux_under_its_original_names_stays_in_its_file(prefix, tmp_path):
     path, reference = flux_files(tmp_path, SMALL, prefix)
     reference.save_config(tmp_path)
     with headrace.init_empty_weights():
-        empty = diffusers.FluxTransformer2DModel(**SMALL)
+        empty = type("Subclass", (diffusers.FluxTransformer2DModel,), {})(**SMALL)
     loaded = headrace.load(path, budget="4MB", exact=True)
+    assert type(loaded) is diffusers.FluxTransformer2DModel
     for model in (loaded, headrace.stream(empty, path, budget="4MB", exact=True)):
-        assert type(model) is diffusers.FluxTransformer2DModel
         assert_agrees(flux_step(model), flux_step(reference))
         assert headrace.stats(model).bytes_written == 0
-    assert 1e-4 < (flux_step(headrace.load(path)) - flux_step(reference)).abs().max() < 0.2
+    expected = flux_step(reference)
+    assert 1e-5 < (flux_step(headrace.load(path)) - expected).norm() / expected.norm() < 0.02
 
 
 @pytest.mark.exhaustive
@@ -77,7 +79,15 @@ def test_flux_at_its_full_width(tmp_path):
     reference.save_config(tmp_path)
     model = headrace.load(path, budget="32MB", exact=True)
     assert_agrees(flux_step(model), flux_step(reference))
-    assert headrace.stats(model).bytes_written == 0
+    assert headrace.stats(model).bytes_written < 20_000  # One bias, whose halves change places.
+
+
+def test_diffusers_own_names_behind_comfyuis_prefix(tmp_path):
+    _, reference = flux_files(tmp_path, SMALL)
+    reference.save_config(tmp_path)
+    tensors = {f"model.diffusion_model.{name}": x.numpy() for name, x in reference.state_dict().items()}
+    model = headrace.load(gguf_files.write(tmp_path / "own.gguf", "flux", tensors=tensors))
+    assert_agrees(flux_step(model), flux_step(reference))
 
 
 def test_without_a_configuration_that_of_the_published_model_is_fetched(tmp_path, monkeypatch):

@@ -3,11 +3,11 @@
 import json
 import struct
 
-import gguf
 import numpy as np
 import pytest
 import torch
 
+import gguf
 import headrace
 from support import gguf_files
 from support.gguf_families import make
@@ -163,6 +163,9 @@ def test_unknown_architectures_and_tensors_are_not_guessed_at(tmp_path):
     assert "architecture is 'rwkv\\x1b', and the known ones are llama, qwen2," in refusal(headrace.load, path)
     assert "has the tensor 'blk.0.attn_q.scale'" in refusal(headrace.load, gguf_files.write(path, "qwen2", {}, tensors))
     assert "neither a language model nor" in refusal(headrace.load, gguf_files.write(path, "other", {}, tensors))
+    stack = {"blk.0.ffn_up_exps.weight": np.zeros((300_000, 1, 1), np.float16)}
+    assert "more than 262,144 tensors" in refusal(headrace.load, gguf_files.write(path, "llama", {}, stack))
+    assert "does not exist" in refusal(headrace.load, "models/mistyped.gguf")
     assert "GGUF: 'a.gguf'. Name the file" in refusal(headrace.load_state_dict, tmp_path)
     assert "--gguf-file: a.gguf." in refusal(headrace.load, tmp_path)
 

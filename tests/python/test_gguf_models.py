@@ -4,13 +4,13 @@ import copy
 import subprocess
 import sys
 
-import gguf
 import numpy as np
 import peft
 import pytest
 import torch
 import transformers
 
+import gguf
 import headrace
 from support import gguf_files, gguf_layouts
 from support.gguf_families import inputs, make
@@ -78,6 +78,25 @@ def test_an_adapter_applies_and_merges(family, target, tmp_path):
     assert_agrees(logits(peft.PeftModel.from_pretrained(load(path), tmp_path / "adapter").merge_and_unload()), expected)
 
 
+@pytest.mark.parametrize("is_named_apart", [False, True])
+def test_an_adapter_finds_the_file_that_it_was_trained_on(is_named_apart, tmp_path):
+    path, _ = make("llama", tmp_path)
+    source, options = (tmp_path, {"gguf_file": path.name}) if is_named_apart else (path, {})
+    adapted = peft.get_peft_model(load(source, **options), peft.LoraConfig(init_lora_weights=False)).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    assert_agrees(logits(load(tmp_path / "adapter", **options)), logits(adapted))
+    with pytest.raises(headrace.CheckpointError, match="only as peft saves them"):
+        load(path, adapter=path)
+
+
+@torch.no_grad()
+def test_torch_funcs_gradients_are_exact_and_no_rows_need_no_weight(tmp_path):
+    path, reference = make("llama", tmp_path)
+    layers, x = [each.model.layers[0].mlp for each in (load(path, exact=False), reference)], torch.randn(3, 256)
+    assert_agrees(*(torch.func.grad(lambda x, layer=layer: layer(x).sum())(x) for layer in layers), 1e-5)
+    assert load(path, budget="100KB").model.layers[0].mlp(x[:0]).shape == (0, 256)
+
+
 @pytest.mark.parametrize("way", ["reentrant", "not reentrant", pytest.param("compiled", marks=pytest.mark.exhaustive)])
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
 def test_a_forward_pass_that_is_recorded_later_is_exact_too(way, tmp_path):
@@ -138,6 +157,8 @@ def test_a_toy_mixture_with_short_rows(type, tmp_path):
             tensors[stored] = gguf_files.encode(part.numpy(), type if part.dim() > 1 else "F32")
     path = gguf_files.write(tmp_path / "toy.gguf", "llama", gguf_layouts.hyperparameters("llama", config), tensors)
     assert_agrees(logits(load(path)), logits(reference))
+    name = "model.layers.0.mlp.experts.down_proj"
+    assert_agrees(load(path, storage_dtype="fp8").get_parameter(name), reference.get_parameter(name), 0.07)
 
 
 def test_generation_stops_at_the_end_of_a_turn(tmp_path):

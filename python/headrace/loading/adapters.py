@@ -17,6 +17,7 @@ from headrace.errors import ArgumentError, CheckpointError, HeadraceError, descr
 from headrace.loading.files import clean_view, read_json_object
 from headrace.loading.hub import Source
 from headrace.loading.hub_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, has_own_weights
+from headrace.loading.hub_gguf import gguf_path
 from headrace.loading.matching import listed
 from headrace.origins import Origin
 
@@ -54,7 +55,7 @@ def _holds_a_model(folder: Path) -> bool:
     return has_own_weights(folder, os.listdir(folder))
 
 
-def _base_of(source: Source, adapter: Path) -> tuple[Source, Path]:
+def _base_of(source: Source, adapter: Path, gguf_file: PathLike | None) -> tuple[Source, Path]:
     config, label = read_json_object(adapter / ADAPTER_CONFIG), engine.printable(os.fspath(source.name))
     remedy = "Load the base model by its own name or folder, and give this one as the adapter."
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
@@ -62,7 +63,7 @@ def _base_of(source: Source, adapter: Path) -> tuple[Source, Path]:
         raise CheckpointError(f"{label} is an adapter that does not name its base model. {remedy}")
     base = dataclasses.replace(source, name=name, subfolder=None, revision=str(revision) if revision else None)
     try:
-        folder = base.folder()
+        folder = gguf_path(base, gguf_file) or base.folder()
     except CheckpointError as error:
         raise CheckpointError(f"{label} is an adapter, whose base model cannot be opened: {error} {remedy}") from error
     if adapter_in(folder) and not _holds_a_model(folder):
@@ -70,11 +71,16 @@ def _base_of(source: Source, adapter: Path) -> tuple[Source, Path]:
     return base, folder
 
 
-def given_adapter(source: Source, adapter: AdapterArgument) -> Path | None:
+def _given_adapter(source: Source, adapter: AdapterArgument) -> Path | None:
     """The folder of the adapter that the argument names."""
     if not (adapter is None or adapter is False or isinstance(adapter, str | os.PathLike)):
         raise ArgumentError(f"adapter takes a name, a folder or False, not {type(adapter).__name__}. Save it first.")
     given = None
+    if adapter and engine.is_gguf_file(path_argument(adapter)):
+        raise CheckpointError(
+            f"{engine.printable(os.fspath(adapter))} is a GGUF file, and adapters are read only as peft saves them. "
+            "Give the folder that it was converted from."
+        )
     if adapter:
         given = dataclasses.replace(source, name=adapter, variant=None, subfolder=None, revision=None).folder()
         if not adapter_in(given):
@@ -85,9 +91,17 @@ def given_adapter(source: Source, adapter: AdapterArgument) -> Path | None:
     return given
 
 
-def locate(source: Source, adapter: AdapterArgument) -> tuple[Source, Path, Path | None]:
-    """The base model's source and folder, and the folder of the adapter that goes on it, if there is one."""
-    given = given_adapter(source, adapter)
+def _is_local_adapter_without(source: Source, gguf_file: PathLike | None) -> bool:
+    """`gguf_file` then names a file of its base model."""
+    folder = path_argument(source.name) / (source.subfolder or "")
+    return bool(adapter_in(folder)) and not os.path.lexists(folder / str(gguf_file)) and not _holds_a_model(folder)
+
+
+def locate(source: Source, adapter: AdapterArgument, gguf_file: PathLike | None) -> tuple[Source, Path, Path | None]:
+    """The base model's source, its folder or its GGUF file, and the folder of the adapter that goes on it, if any."""
+    given = _given_adapter(source, adapter)
+    if not _is_local_adapter_without(source, gguf_file) and (path := gguf_path(source, gguf_file)):
+        return source, path, given
     folder = source.folder()
     own = adapter_in(folder)
     if own and not _holds_a_model(folder):
@@ -96,7 +110,7 @@ def locate(source: Source, adapter: AdapterArgument) -> tuple[Source, Path, Path
                 f"{engine.printable(os.fspath(source.name))} is itself an adapter. Load its base model with one "
                 "adapter, and add the other with model.load_adapter."
             )
-        source, folder = _base_of(source, own)
+        source, folder = _base_of(source, own, gguf_file)
     return source, folder, given or (own if adapter is None else None)
 
 

@@ -13,12 +13,12 @@ from headrace.checkpoints.reading import open_checkpoint
 from headrace.checkpoints.state_dicts import origin_in_state_dict, weights_in
 from headrace.checkpoints.stored import Stored
 from headrace.errors import ArgumentError, CheckpointError
-from headrace.loading.adapters import Adapter, AdapterArgument, adapter_beside, given_adapter, locate
+from headrace.loading.adapters import Adapter, AdapterArgument, adapter_beside, locate
 from headrace.loading.building import build
 from headrace.loading.conventions import Conventions
 from headrace.loading.files import read_json_object
 from headrace.loading.filling import fill, offer_to
-from headrace.loading.from_gguf import build_from_gguf, gguf_path, stored_for
+from headrace.loading.from_gguf import build_from_gguf, stored_for
 from headrace.loading.hooks import restored_after_an_error
 from headrace.loading.hub import Source
 from headrace.loading.hub_files import refuse_only_gguf
@@ -64,15 +64,6 @@ def _build_from_folder(folder: Path, source: Source, settings: Settings, model_c
     model = build(folder, config, stored.pending_files, source, model_class, settings.dtype or torch.float32, label)
     _add_extra_files(stored, folder, conventions_of(model))
     return model, stored
-
-
-def locate_model(
-    source: Source, gguf_file: PathLike | None, adapter: AdapterArgument
-) -> tuple[Source, Path, Path | None]:
-    """The model's source, its folder or its GGUF file, and the folder of the adapter that goes on it, if any."""
-    if (path := gguf_path(source, gguf_file)) is not None:
-        return source, path, given_adapter(source, adapter)
-    return locate(source, adapter)
 
 
 def load_located(path: Path, source: Source, settings: Settings, model_class: Any, adapter_folder: Path | None) -> Any:
@@ -139,7 +130,7 @@ def load(
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(f"load takes a name or a folder, not a {type(source).__name__}. For a model, use stream.")
     where = Source(source, variant, subfolder, revision, token, cache_dir, local_files_only, trust_remote_code)
-    where, path, adapter_folder = locate_model(where, gguf_file, adapter)
+    where, path, adapter_folder = locate(where, adapter, gguf_file)
     model = load_located(path, where, settings, model_class, adapter_folder)
     return compile_regions(model) if compile else model
 

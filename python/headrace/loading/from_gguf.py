@@ -1,4 +1,4 @@
-"""What `load`, `stream` and `run` need of a GGUF file: its path, its model, its tensors and its tokenizer."""
+"""What `load`, `stream` and `run` need of a GGUF file: its model, its tensors and its tokenizer."""
 
 import json
 import os
@@ -8,34 +8,15 @@ from typing import Any
 
 import torch
 
-from headrace._native import PathLike, engine, path_argument
+from headrace._native import PathLike, engine
 from headrace.checkpoints.gguf_files import stored_in_gguf
 from headrace.checkpoints.stored import Stored
 from headrace.errors import ArgumentError
 from headrace.loading import single_files
 from headrace.loading.building import GENERATES_TEXT, build
 from headrace.loading.hub import Source
-from headrace.loading.hub_gguf import locate_gguf
+from headrace.loading.hub_gguf import gguf_path
 from headrace.streaming.install import Settings
-
-
-def gguf_path(source: Source, gguf_file: PathLike | None) -> Path | None:
-    """The local GGUF file that these name. None if they name another kind of checkpoint."""
-    if gguf_file is None and not (os.fspath(source.name) and engine.is_gguf_file(path_argument(source.name))):
-        return None
-    if source.variant:
-        raise ArgumentError("A GGUF file has no variants. Leave the variant out, and name the file that you mean.")
-    if gguf_file is None:
-        return path_argument(source.name)
-    return locate_gguf(
-        source.name,
-        gguf_file,
-        subfolder=source.subfolder,
-        revision=source.revision,
-        token=source.token,
-        cache_dir=source.cache_dir,
-        local_files_only=source.local_files_only,
-    )
 
 
 def stored_for(model: torch.nn.Module, checkpoint: engine.Checkpoint) -> Stored:

@@ -100,3 +100,28 @@ def locate_gguf(
     if not name or not isinstance(name, str):
         raise ArgumentError(f"gguf_file takes a file's name, such as 'model-Q4_K_M.gguf', not {gguf_file!r}.")
     return _GgufSource(source, None, subfolder, revision, token, cache_dir, local_files_only, file=name).path()
+
+
+def gguf_path(source: Source, gguf_file: PathLike | None) -> Path | None:
+    """The local GGUF file that these name. None if they name another kind of checkpoint."""
+    path = path_argument(source.name)
+    if gguf_file is None and path.suffix == ".gguf" and not path.exists():
+        raise CheckpointError(
+            f"'{engine.printable(os.fspath(source.name))}' does not exist. Check the path. For a file on the Hub, give "
+            "its repository, and its name as gguf_file= or --gguf-file."
+        )
+    if gguf_file is None and not engine.is_gguf_file(path):
+        return None
+    if source.variant:
+        raise ArgumentError("A GGUF file has no variants. Leave the variant out, and name the file that you mean.")
+    if gguf_file is None:
+        return path
+    return locate_gguf(
+        source.name,
+        gguf_file,
+        subfolder=source.subfolder,
+        revision=source.revision,
+        token=source.token,
+        cache_dir=source.cache_dir,
+        local_files_only=source.local_files_only,
+    )

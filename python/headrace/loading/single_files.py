@@ -12,6 +12,8 @@ from headrace.loading.hub import Source
 from headrace.origins import Origin
 from headrace.rearranging import StandIn, StandInSource
 
+_COMFYUI_PREFIX = "model.diffusion_model."
+
 
 def _stand_ins(tensors: dict[str, Origin]) -> dict[str, torch.Tensor]:
     """The floating-point ones all show one dtype, so that they can be joined."""
@@ -24,7 +26,7 @@ def _stand_ins(tensors: dict[str, Origin]) -> dict[str, torch.Tensor]:
 def _conversions_of(model_class: type) -> dict[str, Any]:
     from diffusers.loaders import single_file_model as loader
 
-    name = loader._get_single_file_loadable_mapping_class(model_class)  # type: ignore[no-untyped-call]
+    name = loader._get_single_file_loadable_mapping_class(model_class)
     return {} if name is None else loader.SINGLE_FILE_LOADABLE_CLASSES[name]
 
 
@@ -71,8 +73,11 @@ def configuration_of(path: Path, tensors: dict[str, Origin], model_class: Any, s
 
 def under_own_names(model: Any, tensors: dict[str, Origin], label: str) -> dict[str, Origin]:
     """Runs diffusers' converter for the model's class on stand-ins, so that rows which it only moves stay in place."""
-    if not type(model).__module__.startswith("diffusers.") or tensors.keys() >= model.state_dict(keep_vars=True).keys():
+    if not any(kind.__module__.startswith("diffusers.") for kind in type(model).__mro__):
         return tensors
+    bare = {name.removeprefix(_COMFYUI_PREFIX): origin for name, origin in tensors.items()}
+    if bare.keys() >= model.state_dict(keep_vars=True).keys():
+        return bare
     if (convert := _conversions_of(type(model)).get("checkpoint_mapping_fn")) is None:
         return tensors
     try:

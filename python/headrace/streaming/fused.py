@@ -32,10 +32,12 @@ def multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = 
     dtype = weight._dtype
     if dtype not in ACTIVATION_DTYPES or x.dtype != dtype or not is_ordinary(x, weight):
         return None
-    if x.shape[-1:] != sizes[:1] or (not weight._cell.is_traced and x.numel() == 0):
+    if x.shape[-1:] != sizes[:1]:
         return None
     if bias is not None and (bias.shape != sizes[1:] or bias.dtype != dtype or not is_ordinary(bias, weight)):
         return None
+    if not weight._cell.is_traced and x.numel() == 0:
+        return x.new_empty((*x.shape[:-1], sizes[1])) if sizes[0] else None
     return weight._cell.multiply(sizes, strides, weight._offset, x, bias)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from headrace._native import keep_from_dynamo
+from headrace._native import engine, keep_from_dynamo
 from headrace._source_digest import source_digest
 from headrace.errors import ArgumentError
 from headrace.streaming import spawning
@@ -70,6 +70,9 @@ class Handle(CellView):
                 return getattr(args[0], _OVERRIDDEN[func])(*args[1:], **(kwargs or {}))
             if func in ON_COPIES:
                 return ON_COPIES[func](func, *args, **(kwargs or {}))
+            # Below torch.func's transforms, nothing shows any more that a gradient is being taken.
+            if not is_compiling() and torch._C._are_functorch_transforms_active():
+                return engine.call_exactly(lambda: func(*args, **(kwargs or {})))
             return func(*args, **(kwargs or {}))
 
     @classmethod
