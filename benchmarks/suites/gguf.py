@@ -44,7 +44,9 @@ def quality(path):
     texts = {"next": decoding.text_for(plain), "prompt": decoding.tokens(PROMPT_TOKENS)}
     last_logits = {name: plain(ids).logits[0, -1].clone() for name, ids in texts.items()}
     torch.save(last_logits, decoding.reference_file(folder))
-    exact_error = error_of(headrace.load(path, exact=True)(windows[0]).logits, plain(windows[0]).logits)
+    # A long prompt goes through a BLAS, and a short one through our own kernels.
+    exact = headrace.load(path, exact=True)
+    exact_error = max(error_of(exact(ids).logits, plain(ids).logits) for ids in (windows[0], windows[1][:, :32]))
 
     models = {"plain": plain, "ours": headrace.load(path), "theirs": LlamaCpp(path, flash_attention=False)}
     loss, divergence = dict.fromkeys(models, 0.0), dict.fromkeys(models, 0.0)

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <numeric>
 
 #include "headrace/error.h"
 #include "headrace/internal/codec.h"
@@ -21,6 +22,8 @@ namespace {
 constexpr std::int64_t kOutInStep = 12;
 constexpr std::int64_t kInOutStep = 64;
 constexpr std::int64_t kIntegerStep = 32;
+// Each call of an integer kernel reads all of x. More rows than this would come from memory each time.
+constexpr std::int64_t kMostCachedRows = 256;
 
 void check_product(const ConstMatrix& x, const StoredMatrix& weight, Orientation orientation, const Matrix& y) {
   check_layout(weight);
@@ -151,8 +154,10 @@ void multiply_add(const RoundedMatrix& x, std::span<const EncodedRows> parts, co
   // A product of two bytes takes about a quarter of the time of one of floats.
   const std::int64_t cost = x.rows() * x.columns() * y.columns / 4;
   if (cost == 0) return;
-  split_over_threads(y.columns, kIntegerStep, cost, threads,
-                     [&](std::int64_t begin, std::int64_t end) { add_outputs_of_rows(x, parts, begin, end, y); });
+  const std::int64_t step = std::lcm(kIntegerStep, parts.front().codec->encoding().row_step());
+  const auto add_outputs = [&](std::int64_t begin, std::int64_t end) { add_outputs_of_rows(x, parts, begin, end, y); };
+  if (x.rows() > kMostCachedRows) return split_over_threads(y.columns, step, cost, threads, add_outputs);
+  share_between_threads(y.columns, step, cost, threads, add_outputs);
 }
 
 bool prefers_gemm(std::int64_t x_rows, const StoredMatrix& weight) {

@@ -94,7 +94,7 @@ template <BlockType kType, int kRows>
 HWY_INLINE void prefetch_share(const std::byte* base, std::int64_t& offset) {
   constexpr int kShareBytes = kRows * layout_of(kType).bytes * kGroupValues / layout_of(kType).values;
   HEADRACE_UNROLLED
-  for (int line = 0; line < kShareBytes; line += kCacheLine) prefetch<Cache::kSecondLevel>(base, offset + line);
+  for (int line = 0; line < kShareBytes; line += kCacheLine) prefetch<Cache::kFirstLevel>(base, offset + line);
   offset += kShareBytes;
 }
 

@@ -6,6 +6,7 @@
 #include "kernels/dot_instructions.h"
 #include "kernels/every_target.h"
 #include "kernels/rounded_matrix.h"
+#include "kernels/split.h"
 
 namespace headrace::testing {
 namespace {
@@ -178,6 +179,19 @@ TEST_P(Blocks, EachPartOfAMixedWeightGetsTheActivationsThatItTakes) {
   for (const double value : reference_product(x, second.values, 256, 9, {1, 256})) expected.push_back(value);
   for (const double value : expected_product(taken, third)) expected.push_back(value);
   EXPECT_LT(relative_difference(rounded_product(x, parts), expected), 1e-5);
+}
+
+TEST(SharedWork, CoversEachIndexOnceInWholeSteps) {
+  for (const std::int64_t count : {1, 33, 1000, 4099}) {
+    for (const int threads : {1, 2, 5}) {
+      std::vector<int> visits(count);
+      share_between_threads(count, 32, 1 << 30, threads, [&](std::int64_t begin, std::int64_t end) {
+        EXPECT_EQ(begin % 32, 0);
+        for (std::int64_t index = begin; index < end; ++index) ++visits[index];
+      });
+      EXPECT_EQ(visits, std::vector(count, 1));
+    }
+  }
 }
 
 }  // namespace
