@@ -98,12 +98,14 @@ define sanitized
 	TSAN_OPTIONS="halt_on_error=1 die_after_fork=0" setarch -R build/$(1)/tests/engine_tests --gtest_brief=1
 endef
 
-# What it finds goes into tests/fuzz/corpus, which the engine's tests replay.
+# What it finds goes into tests/fuzz/corpus, which the engine's tests replay. The check of virtual calls is
+# off, since it would need the codecs linked in.
 FUZZ_SECONDS ?= 120
 fuzz:
 	scripts/setup.sh fuzz
 	mkdir -p build/fuzz/corpus
-	clang++ -std=c++20 -O1 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Iinclude -Isrc -lfmt \
+	clang++ -std=c++20 -O1 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all \
+		-Iinclude -Isrc -lfmt \
 		tests/fuzz/fuzzer.cpp src/checkpoint/header.cpp src/checkpoint/json.cpp src/checkpoint/naming.cpp \
 		src/checkpoint/gguf_header.cpp \
 		src/base/dtype.cpp src/formats/*.cpp src/base/text.cpp src/base/unicode.cpp -o build/fuzz/fuzzer
