@@ -18,7 +18,8 @@ fi
 
 cpp_files -name '*.cpp' -o -name '*.h' | xargs -0 clang-format --dry-run --Werror
 ruff format --check .
-ruff check .
+# Ruff's cache does not notice a new folder, which can change how imports are sorted.
+ruff check --no-cache .
 mypy
 # clang-tidy reads GCC's commands: it has neither GCC's OpenMP header nor all of its warning flags.
 # The adapter and its tests are each compiled as one file, which includes the others.

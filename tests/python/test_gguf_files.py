@@ -3,11 +3,11 @@
 import json
 import struct
 
+import gguf
 import numpy as np
 import pytest
 import torch
 
-import gguf
 import headrace
 from support import gguf_files
 from support.gguf_families import make

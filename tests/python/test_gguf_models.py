@@ -4,13 +4,13 @@ import copy
 import subprocess
 import sys
 
+import gguf
 import numpy as np
 import peft
 import pytest
 import torch
 import transformers
 
-import gguf
 import headrace
 from support import gguf_files, gguf_layouts
 from support.gguf_families import inputs, make
