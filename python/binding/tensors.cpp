@@ -4,6 +4,7 @@
 #include <string>
 
 #include "headrace/error.h"
+#include "headrace/internal/arrangement.h"
 
 namespace headrace::binding {
 namespace {
@@ -112,10 +113,8 @@ std::optional<DType> Tensors::dtype_of(nb::handle torch_dtype) const {
 }
 
 std::pair<nb::object, void*> Tensors::empty(const Shape& shape, DType dtype) const {
-  Shape strides(shape.size(), 1);
-  for (std::size_t dim = shape.size(); dim > 1; --dim) strides[dim - 2] = strides[dim - 1] * shape[dim - 1];
   const Type& type = *std::ranges::find(types_, dtype, &Type::ours);
-  nb::object tensor = empty_strided_(tuple_of(shape), tuple_of(strides), type.theirs);
+  nb::object tensor = empty_strided_(tuple_of(shape), tuple_of(internal::row_major(shape).strides), type.theirs);
   nb::dlpack::dltensor seen;
   if (describe_(tensor.ptr(), &seen) != 0) throw nb::python_error();
   return {std::move(tensor), seen.data};

@@ -82,6 +82,11 @@ std::map<std::string, std::string> companions_of(const Checkpoint& source, const
     }
     companions[name] = without_byte_order_mark(file->read_all());
   }
+  return with_converted_dtype(std::move(companions), options);
+}
+
+std::map<std::string, std::string> with_converted_dtype(std::map<std::string, std::string> companions,
+                                                        const ConvertOptions& options) {
   const auto config = companions.find("config.json");
   if (config != companions.end() && options.variant.empty() && options.storage_dtype &&
       element_bits(*options.storage_dtype) > 8) {

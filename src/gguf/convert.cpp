@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/arithmetic.h"
+#include "checkpoint/companions.h"
 #include "headrace/internal/gguf.h"
 #include "headrace/internal/saved_format.h"
 #include "headrace/text.h"
@@ -14,14 +15,13 @@ namespace {
 // Only its size counts, which sets those of the buffers that matrices are transposed in.
 constexpr std::uint64_t kBudgetBytes = 128 * kMiB;
 
-// transformers loads in the dtype that the configuration names.
-std::map<std::string, std::string> companions_of(const Checkpoint& source, const ConvertOptions& options) {
+// Blocks are decoded to float32, unless the options say otherwise.
+std::map<std::string, std::string> configuration_files(const Checkpoint& source, const ConvertOptions& options) {
   std::map<std::string, std::string> companions = gguf_configuration(source);
-  const bool is_narrowed = options.storage_dtype && element_bits(*options.storage_dtype) > 8;
   nlohmann::json config = nlohmann::json::parse(companions["config.json"]);
-  config["dtype"] = dtype_name(is_narrowed ? *options.storage_dtype : DType::kF32);
+  config["dtype"] = dtype_name(DType::kF32);
   companions["config.json"] = config.dump(2) + "\n";
-  return companions;
+  return with_converted_dtype(std::move(companions), options);
 }
 
 }  // namespace
@@ -43,7 +43,7 @@ SaveResult convert_gguf(const Checkpoint& source, const std::filesystem::path& f
   }
   SaveOptions saving{options.max_shard_bytes, options.variant};
   saving.progress = options.progress;
-  if (is_known) saving.companions = companions_of(source, options);
+  if (is_known) saving.companions = configuration_files(source, options);
   SaveResult result = save_checkpoint(folder, tensors, saving);
   const std::string label = printable(source.path().string());
   if (!is_known) {

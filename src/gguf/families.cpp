@@ -14,7 +14,7 @@ namespace {
 
 using Rules = std::vector<NameRule>;
 
-// The first rule for a stored name counts, so a family's own come before those that it shares.
+// The first rule that holds for a stored name counts, so a family's own come before those that it shares.
 Rules joined(Rules own, const Rules& shared) {
   own.insert(own.end(), shared.begin(), shared.end());
   return own;
@@ -49,31 +49,34 @@ Rules t5(bool has_decoder) {
       {"enc.blk.#.attn_rel_b", "encoder.block.#.layer.0.SelfAttention.relative_attention_bias"},
       {"enc.blk.#.ffn_norm", "encoder.block.#.layer.1.layer_norm"},
       {"enc.blk.#.ffn_gate", "encoder.block.#.layer.1.DenseReluDense.wi_0"},
-      {"enc.blk.#.ffn_up", "encoder.block.#.layer.1.DenseReluDense.wi_1"},
+      {"enc.blk.#.ffn_up", "encoder.block.#.layer.1.DenseReluDense.wi_1", "", "enc.blk.#.ffn_gate.weight"},
+      {"enc.blk.#.ffn_up", "encoder.block.#.layer.1.DenseReluDense.wi"},
       {"enc.blk.#.ffn_down", "encoder.block.#.layer.1.DenseReluDense.wo"},
   };
   // An encoder's file may have an output layer, for which its model has no place.
   if (!has_decoder) return joined({{"output", ""}}, encoder);
-  return joined(encoder, {
-                             {"output", "lm_head"},
-                             {"dec.output_norm", "decoder.final_layer_norm"},
-                             {"dec.blk.#.attn_norm", "decoder.block.#.layer.0.layer_norm"},
-                             {"dec.blk.#.attn_q", "decoder.block.#.layer.0.SelfAttention.q"},
-                             {"dec.blk.#.attn_k", "decoder.block.#.layer.0.SelfAttention.k"},
-                             {"dec.blk.#.attn_v", "decoder.block.#.layer.0.SelfAttention.v"},
-                             {"dec.blk.#.attn_o", "decoder.block.#.layer.0.SelfAttention.o"},
-                             {"dec.blk.#.attn_rel_b", "decoder.block.#.layer.0.SelfAttention.relative_attention_bias"},
-                             {"dec.blk.#.cross_attn_norm", "decoder.block.#.layer.1.layer_norm"},
-                             {"dec.blk.#.cross_attn_q", "decoder.block.#.layer.1.EncDecAttention.q"},
-                             {"dec.blk.#.cross_attn_k", "decoder.block.#.layer.1.EncDecAttention.k"},
-                             {"dec.blk.#.cross_attn_v", "decoder.block.#.layer.1.EncDecAttention.v"},
-                             {"dec.blk.#.cross_attn_o", "decoder.block.#.layer.1.EncDecAttention.o"},
-                             {"dec.blk.#.cross_attn_rel_b", ""},  // Old checkpoints have it, and no model uses it.
-                             {"dec.blk.#.ffn_norm", "decoder.block.#.layer.2.layer_norm"},
-                             {"dec.blk.#.ffn_gate", "decoder.block.#.layer.2.DenseReluDense.wi_0"},
-                             {"dec.blk.#.ffn_up", "decoder.block.#.layer.2.DenseReluDense.wi_1"},
-                             {"dec.blk.#.ffn_down", "decoder.block.#.layer.2.DenseReluDense.wo"},
-                         });
+  return joined(
+      encoder, {
+                   {"output", "lm_head"},
+                   {"dec.output_norm", "decoder.final_layer_norm"},
+                   {"dec.blk.#.attn_norm", "decoder.block.#.layer.0.layer_norm"},
+                   {"dec.blk.#.attn_q", "decoder.block.#.layer.0.SelfAttention.q"},
+                   {"dec.blk.#.attn_k", "decoder.block.#.layer.0.SelfAttention.k"},
+                   {"dec.blk.#.attn_v", "decoder.block.#.layer.0.SelfAttention.v"},
+                   {"dec.blk.#.attn_o", "decoder.block.#.layer.0.SelfAttention.o"},
+                   {"dec.blk.#.attn_rel_b", "decoder.block.#.layer.0.SelfAttention.relative_attention_bias"},
+                   {"dec.blk.#.cross_attn_norm", "decoder.block.#.layer.1.layer_norm"},
+                   {"dec.blk.#.cross_attn_q", "decoder.block.#.layer.1.EncDecAttention.q"},
+                   {"dec.blk.#.cross_attn_k", "decoder.block.#.layer.1.EncDecAttention.k"},
+                   {"dec.blk.#.cross_attn_v", "decoder.block.#.layer.1.EncDecAttention.v"},
+                   {"dec.blk.#.cross_attn_o", "decoder.block.#.layer.1.EncDecAttention.o"},
+                   {"dec.blk.#.cross_attn_rel_b", ""},  // Old checkpoints have it, and no model uses it.
+                   {"dec.blk.#.ffn_norm", "decoder.block.#.layer.2.layer_norm"},
+                   {"dec.blk.#.ffn_gate", "decoder.block.#.layer.2.DenseReluDense.wi_0"},
+                   {"dec.blk.#.ffn_up", "decoder.block.#.layer.2.DenseReluDense.wi_1", "", "dec.blk.#.ffn_gate.weight"},
+                   {"dec.blk.#.ffn_up", "decoder.block.#.layer.2.DenseReluDense.wi"},
+                   {"dec.blk.#.ffn_down", "decoder.block.#.layer.2.DenseReluDense.wo"},
+               });
 }
 
 std::vector<Family> make_families() {
@@ -135,7 +138,7 @@ std::vector<Family> make_families() {
       {.architecture = "gpt-oss",
        .configure = gpt_oss_configuration,
        .names = decoder({{"blk.#.post_attention_norm", "model.layers.#.post_attention_layernorm"},
-                         {"blk.#.attn_sinks", "model.layers.#.self_attn.sinks"},
+                         {.stored = "blk.#.attn_sinks", .name = "model.layers.#.self_attn.sinks", .is_parameter = true},
                          {"blk.#.ffn_gate_inp", "model.layers.#.mlp.router"}}),
        .experts = {kGateAndUp, kDown, kGateAndUp, "", kDown},
        .alternates_gate_and_up = true},

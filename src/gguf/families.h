@@ -17,6 +17,8 @@ struct NameRule {
   std::string_view stored;
   std::string_view name;
   std::string_view published{};  // If safetensors checkpoints have another name than the model.
+  std::string_view only_with{};  // The rule holds only in a file that has this tensor too.
+  bool is_parameter = false;     // The name is that of a parameter and not of a module, so nothing carries over.
 };
 
 // The names of a block's experts, which models keep in two stacks. A bias has the name of its stack and "_bias".

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "headrace/internal/arrangement.h"
 #include "headrace/internal/encoding.h"
 #include "headrace/internal/formats.h"
 
@@ -25,12 +26,6 @@ GgufWeight of_parts(std::string name, Shape shape, std::vector<StoredRows> parts
 GgufWeight whole(std::string name, const StoredTensor& tensor) {
   return of_parts(std::move(name), tensor.shape, {tensor.as_rows(row_length(tensor.format, tensor.shape))},
                   value_dtype(tensor.format));
-}
-
-View contiguous_view(const Shape& shape) {
-  View view{shape, Shape(shape.size(), 1)};
-  for (std::size_t dim = shape.size(); dim-- > 1;) view.strides[dim - 1] = view.strides[dim] * shape[dim];
-  return view;
 }
 
 }  // namespace
@@ -114,7 +109,7 @@ GgufWeight less_one(std::string name, const StoredTensor& vector) {
 }
 
 GgufWeight transposed(GgufWeight weight) {
-  View& view = weight.view.emplace(contiguous_view(weight.shape));
+  View& view = weight.view.emplace(internal::row_major(weight.shape));
   std::swap(view.sizes.end()[-1], view.sizes.end()[-2]);
   std::swap(view.strides.end()[-1], view.strides.end()[-2]);
   return weight;
@@ -123,7 +118,7 @@ GgufWeight transposed(GgufWeight weight) {
 GgufWeight reshaped(GgufWeight weight, const Shape& shape) {
   const StorageFormat format = weight.format;
   if (!is_plain(format) && (shape.empty() || shape.back() % encoding_of(format).column_step() != 0)) {
-    weight.view = contiguous_view(shape);
+    weight.view = internal::row_major(shape);
     return weight;
   }
   return whole(std::move(weight.name), {shape, format, weight.parts.front().planes.front()});

@@ -12,18 +12,7 @@ namespace {
 constexpr std::int64_t kMostBlocks = 1024;
 constexpr std::int64_t kMostExpertTensors = 1 << 18;
 
-// Such as "blk.0.", "ffn_up" and ".weight".
-struct SplitName {
-  explicit SplitName(std::string_view name) {
-    const std::size_t dot = std::min(name.rfind('.'), name.size());
-    const std::size_t start = name.substr(0, dot).rfind('.') + 1;
-    block = name.substr(0, start);
-    module = name.substr(start, dot - start);
-    leaf = name.substr(dot);
-  }
-
-  std::string_view block, module, leaf;
-};
+constexpr std::string_view kStack = "_exps";  // The module of a stack of experts ends with this.
 
 }  // namespace
 
@@ -34,12 +23,11 @@ ModelFile::ModelFile(const Checkpoint& checkpoint) : Metadata(checkpoint), famil
       refuse_as_broken(fmt::format("the tensor {} is {} of shape {}", in_quotes(tensor.name),
                                    dtype_name(tensor.format.dtype), format_shape(tensor.shape)));
     }
-    constexpr std::string_view kStack = "_exps";
-    const auto [block, module, leaf] = SplitName(tensor.name);
-    if (module.ends_with(kStack) && tensor.shape.size() == (leaf == ".bias" ? 2 : 3)) {
-      add_experts(block, module.substr(0, module.size() - kStack.size()), leaf, StoredTensor::of(tensor));
-    } else if (module == "attn_qkv" && !family_.joins_attention_inputs) {
-      add_attention_inputs(block, leaf, StoredTensor::of(tensor));
+    const TensorName name(tensor.name);
+    if (!name.expert && name.module.ends_with(kStack) && tensor.shape.size() == (name.leaf == ".bias" ? 2 : 3)) {
+      add_experts(name, StoredTensor::of(tensor));
+    } else if (!name.expert && name.module == "blk.#.attn_qkv" && !family_.joins_attention_inputs) {
+      add_attention_inputs(name, StoredTensor::of(tensor));
     } else {
       add(tensor.name, StoredTensor::of(tensor));
     }
@@ -51,35 +39,38 @@ void ModelFile::add(std::string name, StoredTensor tensor) {
   if (!is_new) refuse_as_broken(fmt::format("it holds {} both alone and joined with others", in_quotes(entry->first)));
 }
 
-void ModelFile::add_experts(std::string_view block, std::string_view kind, std::string_view leaf,
-                            const StoredTensor& stack) {
+void ModelFile::add_experts(const TensorName& name, const StoredTensor& stack) {
   if (stack.shape[0] > kMostExpertTensors - std::ssize(tensors_)) {
     refuse_as_broken(
         fmt::format("with its experts apart, it has more than {} tensors", format_count(kMostExpertTensors)));
   }
-  const bool has_halves = kind == "ffn_gate_up" && stack.shape[1] % 2 == 0 && (leaf != ".bias" || !stack.format.codec);
+  const std::string kind = name.module.substr(0, name.module.size() - kStack.size());
+  const bool has_halves =
+      kind == "blk.#.ffn_gate_up" && stack.shape[1] % 2 == 0 && (name.leaf != ".bias" || !stack.format.codec);
   for (std::int64_t expert = 0; expert < stack.shape[0]; ++expert) {
-    const auto name_of = [&](std::string_view module) { return fmt::format("{}{}.{}{}", block, module, expert, leaf); };
+    const auto name_of = [&](std::string_view module) {
+      return fmt::format("{}.{}{}", name.filled(module), expert, name.leaf);
+    };
     if (has_halves) {
       const std::int64_t half = stack.shape[1] / 2;
-      add(name_of("ffn_gate"), stack.entry(expert).entries(0, half));
-      add(name_of("ffn_up"), stack.entry(expert).entries(half, half));
+      add(name_of("blk.#.ffn_gate"), stack.entry(expert).entries(0, half));
+      add(name_of("blk.#.ffn_up"), stack.entry(expert).entries(half, half));
     } else {
       add(name_of(kind), stack.entry(expert));
     }
   }
 }
 
-void ModelFile::add_attention_inputs(std::string_view block, std::string_view leaf, const StoredTensor& together) {
+void ModelFile::add_attention_inputs(const TensorName& name, const StoredTensor& together) {
   const std::int64_t all_heads = heads() + 2 * key_heads();
   if (together.shape[0] % all_heads != 0 || (together.shape.size() == 1 && together.format.codec != nullptr)) {
     refuse_as_broken(fmt::format("the tensor {} cannot be divided among {} heads",
-                                 in_quotes(fmt::format("{}attn_qkv{}", block, leaf)), all_heads));
+                                 in_quotes(name.filled(name.module) + name.leaf), all_heads));
   }
   std::int64_t first = 0;
   for (const char input : {'q', 'k', 'v'}) {
     const std::int64_t rows = together.shape[0] / all_heads * (input == 'q' ? heads() : key_heads());
-    add(fmt::format("{}attn_{}{}", block, input, leaf), together.entries(first, rows));
+    add(fmt::format("blk.{}.attn_{}{}", name.block, input, name.leaf), together.entries(first, rows));
     first += rows;
   }
 }

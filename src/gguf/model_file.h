@@ -9,6 +9,7 @@
 
 #include "gguf/metadata.h"
 #include "gguf/stored_tensor.h"
+#include "gguf/tensor_name.h"
 
 namespace headrace::gguf {
 
@@ -38,8 +39,8 @@ class ModelFile : public Metadata {
  private:
   const Shape& matrix_shape(std::string_view name) const;
   void add(std::string name, StoredTensor tensor);
-  void add_experts(std::string_view block, std::string_view kind, std::string_view leaf, const StoredTensor& stack);
-  void add_attention_inputs(std::string_view block, std::string_view leaf, const StoredTensor& together);
+  void add_experts(const TensorName& name, const StoredTensor& stack);
+  void add_attention_inputs(const TensorName& name, const StoredTensor& together);
 
   const Family& family_;
   std::map<std::string, StoredTensor, std::less<>> tensors_;

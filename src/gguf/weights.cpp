@@ -2,7 +2,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <charconv>
 #include <unordered_set>
 
 #include "checkpoint/header.h"
@@ -17,38 +16,7 @@ namespace headrace {
 namespace {
 
 using gguf::ModelFile;
-
-std::string with(std::string_view pattern, char mark, std::string_view number) {
-  std::string name(pattern);
-  if (const std::size_t at = name.find(mark); at != std::string::npos) name.replace(at, 1, number);
-  return name;
-}
-
-// "blk.3.ffn_up.5.weight" has the module "blk.#.ffn_up", the block "3", the expert 5 and the leaf ".weight".
-struct StoredName {
-  explicit StoredName(std::string_view name) {
-    for (std::size_t start = 0, end = 0; start < name.size(); start = end + 1) {
-      end = std::min(name.find('.', start), name.size());
-      const std::string_view part = name.substr(start, end - start);
-      std::uint32_t number = 0;
-      std::from_chars(part.data(), part.data() + part.size(), number);
-      const bool is_number = part == std::to_string(number);
-      if (end == name.size() && (part == "weight" || part == "bias")) {
-        leaf = "." + std::string(part);
-      } else if (is_number && !block.empty() && !expert) {
-        expert = number;
-      } else {
-        if (is_number && block.empty()) block = part;
-        module.append(module.empty() ? "" : ".").append(is_number ? "#" : part);
-      }
-    }
-  }
-
-  std::string module;
-  std::string block;
-  std::optional<std::int64_t> expert;
-  std::string leaf;
-};
+using gguf::TensorName;
 
 class Renaming {
  public:
@@ -56,7 +24,7 @@ class Renaming {
       : file_(checkpoint), family_(file_.family()), is_published_(names == GgufNames::kPublished) {
     for (const auto& [name, tensor] : file_.tensors()) {
       if (name == gguf::kRopeDivisors || name == gguf::kLongRopeDivisors || name == gguf::kShortRopeDivisors) continue;
-      const StoredName stored(name);
+      const TensorName stored(name);
       if (!(stored.expert ? note_expert(stored, tensor) : note(stored, tensor))) {
         file_.refuse_as_unsupported(fmt::format("it has the tensor {} of shape {}, for which {} models have no place",
                                                 in_quotes(name), format_shape(tensor.shape), family_.architecture));
@@ -79,20 +47,17 @@ class Renaming {
     std::map<std::int64_t, gguf::StoredTensor> tensors;
   };
 
-  bool note(const StoredName& stored, const gguf::StoredTensor& tensor) {
-    const auto rule = std::ranges::find(family_.names, stored.module, &gguf::NameRule::stored);
+  bool note(const TensorName& stored, const gguf::StoredTensor& tensor) {
+    const auto rule = std::ranges::find_if(family_.names, [&](const gguf::NameRule& each) {
+      return each.stored == stored.module && (each.only_with.empty() || file_.has(stored.filled(each.only_with)));
+    });
     if (rule == family_.names.end() || tensor.shape.size() > 2) return false;
     if (rule->name.empty()) return true;
-    std::string name =
-        with(is_published_ && !rule->published.empty() ? rule->published : rule->name, '#', stored.block);
-    // T5 numbers its two input layers only where it has both.
-    const std::string gate = with(stored.module.substr(0, stored.module.rfind('.')), '#', stored.block) + ".ffn_gate";
-    if (name.ends_with(".wi_1") && !file_.has(gate + ".weight")) name.resize(name.size() - 2);
-    if (!name.ends_with(".sinks")) name += stored.leaf;  // Those are a parameter of the attention itself.
-    return add(modules_[name], stored, rule - family_.names.begin(), tensor);
+    const std::string name = stored.filled(is_published_ && !rule->published.empty() ? rule->published : rule->name);
+    return add(modules_[rule->is_parameter ? name : name + stored.leaf], stored, rule - family_.names.begin(), tensor);
   }
 
-  bool note_expert(const StoredName& stored, const gguf::StoredTensor& tensor) {
+  bool note_expert(const TensorName& stored, const gguf::StoredTensor& tensor) {
     const gguf::ExpertNames& names = family_.experts;
     const bool is_up = stored.module == "blk.#.ffn_up";
     const bool is_down = stored.module == "blk.#.ffn_down";
@@ -102,15 +67,15 @@ class Renaming {
     const std::int64_t expert = stored.expert.value_or(0);
     if (is_published_ && !names.published_up.empty()) {
       const std::string_view name = is_down ? names.published_down : is_up ? names.published_up : names.published_gate;
-      return add(modules_[with(with(name, '#', stored.block), '*', std::to_string(expert))], stored, 0, tensor);
+      return add(modules_[stored.filled(name)], stored, 0, tensor);
     }
     const std::string_view name = is_down ? (is_published_ ? names.published_down : names.down)
                                           : (is_published_ ? names.published_gate : names.gate_and_up);
-    return add(stacks_[with(name, '#', stored.block) + (is_bias ? "_bias" : "")], stored,
+    return add(stacks_[stored.filled(name) + (is_bias ? "_bias" : "")], stored,
                is_down ? expert : 2 * expert + (is_up ? 1 : 0), tensor);
   }
 
-  static bool add(Target& target, const StoredName& stored, std::int64_t place, const gguf::StoredTensor& tensor) {
+  static bool add(Target& target, const TensorName& stored, std::int64_t place, const gguf::StoredTensor& tensor) {
     target.module = stored.module;
     return target.tensors.emplace(place, tensor).second;
   }

@@ -21,14 +21,6 @@ namespace {
 
 using Run = Arrangement::Run;
 
-View row_major(const Shape& shape) {
-  View view{shape, Shape(shape.size(), 1)};
-  for (std::size_t dim = shape.size(); dim > 1; --dim) {
-    view.strides[dim - 2] = view.strides[dim - 1] * std::max<std::int64_t>(shape[dim - 1], 1);
-  }
-  return view;
-}
-
 void check_dimension(std::size_t dim, std::size_t dims) {
   if (dim >= dims) throw ArgumentError(fmt::format("There is no dimension {} among {}. Name another.", dim, dims));
 }
@@ -217,6 +209,14 @@ bool for_each_entry(const View& from, const View& to, std::size_t dims,
     target += to.strides[dim - 1];
   }
   return false;
+}
+
+View row_major(const Shape& shape) {
+  View view{shape, Shape(shape.size(), 1)};
+  for (std::size_t dim = shape.size(); dim > 1; --dim) {
+    view.strides[dim - 2] = view.strides[dim - 1] * std::max<std::int64_t>(shape[dim - 1], 1);
+  }
+  return view;
 }
 
 std::int64_t span_of(const View& view) {

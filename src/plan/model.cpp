@@ -66,7 +66,7 @@ Matching match_tensors(std::span<const ModelTensor> tensors, std::span<const Sto
       if (const Shape& shape = *entry->second; shape != tensor.shape && !(tensor.shape.empty() && shape == Shape{1})) {
         throw CheckpointError(fmt::format(
             "{} holds {} with the shape {}, but the model's is {}. Use the configuration that the checkpoint was "
-            "saved with.",
+            "saved with, or download it again.",
             printable(source), in_quotes(name), format_shape(shape), format_shape(tensor.shape)));
       }
       found.push_back(name);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "headrace/error.h"
+#include "headrace/internal/arrangement.h"
 
 namespace headrace {
 namespace {
@@ -53,8 +54,7 @@ DLManagedTensor* to_dlpack(Lease lease, DType dtype, const Shape& shape) {
         fmt::format("A lease of {} bytes is not {} values of {}. Pass the dtype and shape it was taken in.",
                     lease.bytes().size(), format_shape(shape), dtype_name(dtype)));
   }
-  auto held = std::make_unique<Export>(Export{std::move(lease), shape, Shape(shape.size(), 1)});
-  for (std::size_t i = shape.size(); i > 1; --i) held->strides[i - 2] = held->strides[i - 1] * shape[i - 1];
+  auto held = std::make_unique<Export>(Export{std::move(lease), shape, internal::row_major(shape).strides});
   held->tensor = {.data = held->lease.bytes().data(),
                   .device_type = kCpuDevice,
                   .rank = static_cast<std::int32_t>(shape.size()),

@@ -72,6 +72,9 @@ void simplify(View& from, View& to);
 bool for_each_entry(const View& from, const View& to, std::size_t dims,
                     const std::function<bool(std::int64_t, std::int64_t)>& visit);
 
+// The view of all the values of a contiguous tensor.
+View row_major(const Shape& shape);
+
 // How many values lie from a view's first to its last.
 std::int64_t span_of(const View& view);
 
