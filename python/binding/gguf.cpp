@@ -48,6 +48,8 @@ nb::dict metadata_of(const Checkpoint& checkpoint) {
 
 void bind_gguf(nb::module_& module) {
   module.def("is_gguf_file", [](const std::filesystem::path& path) { return is_gguf_file(path); }, "path"_a);
+  module.def(
+      "is_gguf", [](const Checkpoint& checkpoint) { return gguf_metadata(checkpoint) != nullptr; }, "checkpoint"_a);
   module.def("gguf_metadata", &metadata_of, "checkpoint"_a);
   module.def("gguf_configuration", &gguf_configuration, "checkpoint"_a);
   module.def("is_gguf_language_model", &is_gguf_language_model, "checkpoint"_a);

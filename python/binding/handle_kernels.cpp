@@ -31,17 +31,18 @@ bool HandleKernels::is_handle(nb::handle object) const {
 }
 
 std::optional<HostView> HandleKernels::view_of(nb::handle object) const {
-  const std::optional<DType> dtype = is_handle(object) ? tensors_.dtype_of(object.attr(dtype_)) : std::nullopt;
+  const std::optional<DType> dtype =
+      is_handle(object) ? tensors_.dtype_of(object.attr(attributes_.dtype)) : std::nullopt;
   // The cell is asked first, because the view of one that is being traced may be symbolic.
   std::optional<HostView> found = dtype ? view_of(object, {}, *dtype) : std::nullopt;
   if (!found) return std::nullopt;
-  found->view = {shape_of(object.attr(sizes_)), shape_of(object.attr(strides_)),
-                 nb::cast<std::int64_t>(object.attr(offset_))};
+  found->view = {shape_of(object.attr(attributes_.sizes)), shape_of(object.attr(attributes_.strides)),
+                 nb::cast<std::int64_t>(object.attr(attributes_.offset))};
   return found;
 }
 
 std::optional<HostView> HandleKernels::view_of(nb::handle holder, View view, DType dtype) const {
-  const nb::object cell = nb::getattr(holder, cell_, nb::none());
+  const nb::object cell = nb::getattr(holder, attributes_.cell, nb::none());
   nb::object owner = cell.is_none() ? cell : cell.attr(on_host_);
   if (owner.is_none()) return std::nullopt;
   const auto* const native = nb::cast<const internal::Cell*>(owner);

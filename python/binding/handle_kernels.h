@@ -17,6 +17,15 @@ struct HostView {
   DType dtype = DType::kF32;
 };
 
+// The names of a handle's attributes.
+struct HandleAttributes {
+  nb::object cell = interned("_cell");
+  nb::object sizes = interned("_sizes");
+  nb::object strides = interned("_strides");
+  nb::object offset = interned("_offset");
+  nb::object dtype = interned("_dtype");
+};
+
 // A method that makes a tensor returns None for arguments that it does not take, and the caller then takes the general
 // route. Nothing here records a gradient. All methods need the GIL, and release it while the engine works.
 class HandleKernels {
@@ -45,13 +54,8 @@ class HandleKernels {
   Tensors tensors_;
   nb::object handle_type_;
   nb::callable gemm_;
-  // The attributes of a handle and of its cell.
-  nb::object cell_ = interned("_cell");
-  nb::object sizes_ = interned("_sizes");
-  nb::object strides_ = interned("_strides");
-  nb::object offset_ = interned("_offset");
-  nb::object dtype_ = interned("_dtype");
-  nb::object on_host_ = interned("on_host");
+  HandleAttributes attributes_;
+  nb::object on_host_ = interned("on_host");  // An attribute of a cell.
 };
 
 }  // namespace headrace::binding

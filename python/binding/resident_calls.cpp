@@ -12,9 +12,9 @@ nb::object ResidentCalls::run(const Call& call) const {
   for (const nb::handle each : call.arguments) {
     if (kernels_.tensors().is_ordinary(each) || is_plain_value(each)) continue;
     if (!kernels_.is_handle(each)) return nb::none();
-    const nb::object cell = each.attr(cell_);
+    const nb::object cell = each.attr(attributes_.cell);
     nb::object own = cell.attr(on_device_);
-    const std::optional<DType> dtype = kernels_.tensors().dtype_of(each.attr(dtype_));
+    const std::optional<DType> dtype = kernels_.tensors().dtype_of(each.attr(attributes_.dtype));
     if (own.is_none() || !dtype || (pipeline && !own.is(pipeline))) return nb::none();
     pipeline = std::move(own);
     weights.push_back({nb::cast<const internal::Cell&>(cell.attr(native_)).weight(), *dtype});
@@ -28,8 +28,10 @@ nb::object ResidentCalls::run(const Call& call) const {
     for (std::size_t i = 0, next = 0; i < call.arguments.size(); ++i) {
       nb::object each = call.arguments[i];
       if (kernels_.is_handle(each)) {
-        const std::uint64_t skipped = nb::cast<std::uint64_t>(each.attr(offset_)) * element_bytes(weights[next].dtype);
-        each = view(offsets[next++] + skipped, each.attr(sizes_), each.attr(strides_), each.attr(dtype_));
+        const std::uint64_t skipped =
+            nb::cast<std::uint64_t>(each.attr(attributes_.offset)) * element_bytes(weights[next].dtype);
+        each = view(offsets[next++] + skipped, each.attr(attributes_.sizes), each.attr(attributes_.strides),
+                    each.attr(attributes_.dtype));
       }
       PyTuple_SET_ITEM(plain.ptr(), i, each.release().ptr());
     }

@@ -17,12 +17,8 @@ class ResidentCalls {
 
  private:
   HandleKernels kernels_;
-  // The attributes of a handle, of its cell, and of that one's pipeline.
-  nb::object cell_ = interned("_cell");
-  nb::object sizes_ = interned("_sizes");
-  nb::object strides_ = interned("_strides");
-  nb::object offset_ = interned("_offset");
-  nb::object dtype_ = interned("_dtype");
+  HandleAttributes attributes_;
+  // The attributes of a cell, and of its pipeline.
   nb::object on_device_ = interned("on_device");
   nb::object native_ = interned("native");
   nb::object store_ = interned("store");

@@ -15,7 +15,7 @@ def _open(entry: engine.CheckpointEntry) -> Stored:
     if entry.is_pickle:
         return pickles.open_pickles(entry)
     checkpoint = engine.Checkpoint.open(entry.path)
-    if engine.is_gguf_file(entry.path):
+    if engine.is_gguf(checkpoint):
         return stored_in_gguf(checkpoint, engine.GgufNames.stored)
     tensors = {tensor.name: Origin.of_file(tensor) for tensor in checkpoint.tensors}
     aliases = {alias: tensors[name] for alias, name in checkpoint.ties.items()}

@@ -75,24 +75,26 @@ def _given_adapter(source: Source, adapter: AdapterArgument) -> Path | None:
     """The folder of the adapter that the argument names."""
     if not (adapter is None or adapter is False or isinstance(adapter, str | os.PathLike)):
         raise ArgumentError(f"adapter takes a name, a folder or False, not {type(adapter).__name__}. Save it first.")
-    given = None
-    if adapter and engine.is_gguf_file(path_argument(adapter)):
+    if not adapter:
+        return None
+    if engine.is_gguf_file(path_argument(adapter)):
         raise CheckpointError(
             f"{engine.printable(os.fspath(adapter))} is a GGUF file, and adapters are read only as peft saves them. "
             "Give the folder that it was converted from."
         )
-    if adapter:
-        given = dataclasses.replace(source, name=adapter, variant=None, subfolder=None, revision=None).folder()
-        if not adapter_in(given):
-            raise CheckpointError(
-                f"{engine.printable(os.fspath(adapter))} is not an adapter: it has no {ADAPTER_CONFIG}. Give the "
-                "folder that peft's save_pretrained wrote."
-            )
+    given = dataclasses.replace(source, name=adapter, variant=None, subfolder=None, revision=None).folder()
+    if not adapter_in(given):
+        raise CheckpointError(
+            f"{engine.printable(os.fspath(adapter))} is not an adapter: it has no {ADAPTER_CONFIG}. Give the "
+            "folder that peft's save_pretrained wrote."
+        )
     return given
 
 
-def _is_local_adapter_without(source: Source, gguf_file: PathLike | None) -> bool:
-    """`gguf_file` then names a file of its base model."""
+def _names_a_file_of_its_base(source: Source, gguf_file: PathLike | None) -> bool:
+    """Whether the source is a local adapter alone, which does not hold `gguf_file`."""
+    if gguf_file is None:
+        return False
     folder = path_argument(source.name) / (source.subfolder or "")
     return bool(adapter_in(folder)) and not os.path.lexists(folder / str(gguf_file)) and not _holds_a_model(folder)
 
@@ -100,7 +102,7 @@ def _is_local_adapter_without(source: Source, gguf_file: PathLike | None) -> boo
 def locate(source: Source, adapter: AdapterArgument, gguf_file: PathLike | None) -> tuple[Source, Path, Path | None]:
     """The base model's source, its folder or its GGUF file, and the folder of the adapter that goes on it, if any."""
     given = _given_adapter(source, adapter)
-    if not _is_local_adapter_without(source, gguf_file) and (path := gguf_path(source, gguf_file)):
+    if not _names_a_file_of_its_base(source, gguf_file) and (path := gguf_path(source, gguf_file)):
         return source, path, given
     folder = source.folder()
     own = adapter_in(folder)

@@ -46,6 +46,7 @@ def _replace_save_pretrained(model: torch.nn.Module) -> None:
 
 
 def _build_from_folder(folder: Path, source: Source, settings: Settings, model_class: Any) -> tuple[Any, Stored]:
+    """The model without its weights, and those."""
     if (folder / "model_index.json").exists() and not (folder / "config.json").exists():
         raise CheckpointError(
             f"{engine.printable(str(folder))} is a diffusers pipeline, not one model. Choose a subfolder, such as "
