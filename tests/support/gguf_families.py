@@ -68,6 +68,7 @@ _GEMMA3 = _GEMMA | {"num_hidden_layers": 7, "intermediate_size": 256} | _gemma3_
 # No key records the scale of Gemma's attention. The 27B models, which are known by their depth, have another.
 _27B = {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 256, "query_pre_attn_scalar": 128}
 _SCALES = {"attention_multiplier": 0.2, "embedding_multiplier": 6.0, "residual_multiplier": 0.4, "logits_scaling": 2.0}
+_GRANITE_SHARED = _BASE | _SCALES | _EXPERTS | {"shared_intermediate_size": 768}
 _GPT_OSS = _WIDE_HEADS | _EXPERTS | {"sliding_window": 12}
 _GPT_OSS |= _rope(
     "yarn", factor=4.0, original_max_position_embeddings=64, beta_fast=32.0, beta_slow=1.0, truncate=False
@@ -109,6 +110,7 @@ _FAMILIES = {
     "phi3-partial": Family("phi3", "Phi3ForCausalLM", _BASE | _TIED | _longrope(0.75)),
     "granite": Family("granite", "GraniteForCausalLM", _BASE | _SCALES | _TIED),
     "granitemoe": Family("granitemoe", "GraniteMoeForCausalLM", _BASE | _SCALES | _EXPERTS | _TIED),
+    "granitemoe-shared": Family("granitemoe", "GraniteMoeSharedForCausalLM", _GRANITE_SHARED),
     "gpt-oss": Family("gpt-oss", "GptOssForCausalLM", _GPT_OSS),
     "gpt-oss-old": Family("gpt-oss", "GptOssForCausalLM", _GPT_OSS, _YARN_KEYS),
     "gpt2": Family("gpt2", "GPT2LMHeadModel", _GPT2),

@@ -30,6 +30,7 @@ _DECODER = {
     **dict.fromkeys(("mlp.gate", "mlp.router", "block_sparse_moe.router"), "ffn_gate_inp"),
     **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    "shared_mlp.output_linear": "ffn_down_shexp",
 }
 _GPT2 = {
     "ln_1": "attn_norm",
@@ -63,6 +64,8 @@ def _experts(architecture, name, tensor):
 
 
 def _in_decoder_block(architecture, config, module, kind, tensor):
+    if module == "shared_mlp.input_linear":
+        return dict(zip(("ffn_gate_shexp.weight", "ffn_up_shexp.weight"), tensor.chunk(2), strict=True))
     name = _DECODER[module]
     if module == "post_attention_layernorm" and architecture in ("gemma2", "gemma3", "gpt-oss"):
         name = "post_attention_norm"
