@@ -43,7 +43,7 @@ struct Report {
 std::vector<TensorInfo> model_tensors(const Checkpoint& checkpoint) {
   std::vector<TensorInfo> tensors;
   const GgufNames names = has_gguf_family(checkpoint) ? GgufNames::kModel : GgufNames::kStored;
-  for (const GgufWeight& weight : gguf_weights(checkpoint, names)) {
+  for (const StoredWeight& weight : gguf_weights(checkpoint, names)) {
     tensors.push_back({weight.name, weight.format, weight.shape});
   }
   return tensors;

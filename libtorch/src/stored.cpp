@@ -15,7 +15,7 @@ StoredTensors::StoredTensors(Checkpoint checkpoint, const std::vector<std::strin
     : checkpoint_(std::move(checkpoint)) {
   if (gguf_metadata(checkpoint_) != nullptr) {
     weights_ = gguf_weights(checkpoint_, gguf_names_for(checkpoint_, own_names, rename));
-    for (const GgufWeight& weight : weights_) by_name_.push_back({weight.name, {.weight = &weight}});
+    for (const StoredWeight& weight : weights_) by_name_.push_back({weight.name, {.weight = &weight}});
     return;
   }
   for (const TensorInfo& tensor : checkpoint_.tensors()) by_name_.push_back({tensor.name, {&tensor}});

@@ -24,7 +24,7 @@ struct Stored {
   std::vector<StoredRows> parts() const;
 
   const TensorInfo* tensor = nullptr;
-  const GgufWeight* weight = nullptr;
+  const StoredWeight* weight = nullptr;
 };
 
 class StoredTensors {
@@ -39,7 +39,7 @@ class StoredTensors {
 
  private:
   Checkpoint checkpoint_;
-  std::vector<GgufWeight> weights_;
+  std::vector<StoredWeight> weights_;
   std::vector<std::pair<std::string, Stored>> by_name_;
 };
 

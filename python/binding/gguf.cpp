@@ -65,17 +65,6 @@ void bind_gguf(nb::module_& module) {
       },
       "checkpoint"_a, "own_names"_a);
 
-  nb::class_<GgufWeight>(module, "GgufWeight")
-      .def_ro("name", &GgufWeight::name)
-      .def_ro("shape", &GgufWeight::shape)
-      .def_ro("format", &GgufWeight::format, nb::rv_policy::copy)
-      .def_ro("parts", &GgufWeight::parts, nb::rv_policy::copy)
-      .def_ro("dtype", &GgufWeight::dtype)
-      .def_prop_ro("shown_shape", &GgufWeight::shown_shape)
-      .def_prop_ro(
-          "shown_strides",
-          [](const GgufWeight& weight) { return weight.view ? std::optional(weight.view->strides) : std::nullopt; })
-      .def("shown_values", &shown_values, "store"_a.none());
   module.def("gguf_weights", &gguf_weights, "checkpoint"_a, "names"_a, WithoutGil());
 }
 

@@ -1,11 +1,13 @@
-// internal/arrangement.h and internal/rearranging.h.
+// internal/arrangement.h, internal/rearranging.h and internal/stored_weight.h.
 #include "headrace/internal/rearranging.h"
 
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "binding.h"
+#include "headrace/internal/stored_weight.h"
 
 namespace headrace::binding {
 
@@ -36,6 +38,17 @@ void bind_rearranging(nb::module_& module) {
   nb::class_<ArrangedSource>(module, "ArrangedSource")
       .def(nb::init<Shape, StorageFormat, std::vector<Extent>, std::optional<Weight>>(), "shape"_a, "format"_a,
            "extents"_a, "weight"_a.none());
+  nb::class_<StoredWeight>(module, "StoredWeight")
+      .def_ro("name", &StoredWeight::name)
+      .def_ro("shape", &StoredWeight::shape)
+      .def_ro("format", &StoredWeight::format, nb::rv_policy::copy)
+      .def_ro("parts", &StoredWeight::parts, nb::rv_policy::copy)
+      .def_ro("dtype", &StoredWeight::dtype)
+      .def_prop_ro("shown_shape", &StoredWeight::shown_shape)
+      .def_prop_ro(
+          "shown_strides",
+          [](const StoredWeight& weight) { return weight.view ? std::optional(weight.view->strides) : std::nullopt; })
+      .def("shown_values", &shown_values, "store"_a.none());
   module.def("extents_in_place", &internal::extents_in_place, "arrangement"_a, "sources"_a);
   module.def("rearranged", &internal::rearranged, "arrangement"_a, "sources"_a, "dtype"_a, "store"_a.none());
 }

@@ -28,15 +28,15 @@ std::map<std::string, std::string> configuration_files(const Checkpoint& source,
 
 SaveResult convert_gguf(const Checkpoint& source, const std::filesystem::path& folder, const ConvertOptions& options) {
   const bool is_known = has_gguf_family(source);
-  const std::vector<GgufWeight> weights = gguf_weights(source, is_known ? GgufNames::kPublished : GgufNames::kStored);
+  const std::vector<StoredWeight> weights = gguf_weights(source, is_known ? GgufNames::kPublished : GgufNames::kStored);
   std::vector<TensorInfo> shown;
   shown.reserve(weights.size());
-  for (const GgufWeight& weight : weights) shown.push_back({weight.name, {weight.dtype}, weight.shown_shape()});
+  for (const StoredWeight& weight : weights) shown.push_back({weight.name, {weight.dtype}, weight.shown_shape()});
   const std::vector<StorageFormat> formats = converted_formats(shown, options);
 
   const WeightStore store({kBudgetBytes});
   std::vector<OutgoingTensor> tensors;
-  for (const GgufWeight& weight : weights) {
+  for (const StoredWeight& weight : weights) {
     const StorageFormat format = formats[tensors.size()];
     tensors.push_back({weight.name, format, weight.shown_shape(),
                        [&weight, &store, format] { return writer_of(shown_values(weight, &store), format); }});

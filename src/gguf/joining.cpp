@@ -14,7 +14,7 @@ DType exact_dtype(std::span<const StoredTensor> tensors) {
   return std::ranges::all_of(tensors, is_as_first) ? value_dtype(tensors.front().format) : DType::kF32;
 }
 
-GgufWeight of_parts(std::string name, Shape shape, std::vector<StoredRows> parts, DType dtype) {
+StoredWeight of_parts(std::string name, Shape shape, std::vector<StoredRows> parts, DType dtype) {
   const auto row_bytes = [&](const StoredRows& part) {
     return stored_row_bytes(part.format, row_length(part.format, shape));
   };
@@ -23,14 +23,14 @@ GgufWeight of_parts(std::string name, Shape shape, std::vector<StoredRows> parts
   return {std::move(name), std::move(shape), widest, std::move(parts), dtype};
 }
 
-GgufWeight whole(std::string name, const StoredTensor& tensor) {
+StoredWeight whole(std::string name, const StoredTensor& tensor) {
   return of_parts(std::move(name), tensor.shape, {tensor.as_rows(row_length(tensor.format, tensor.shape))},
                   value_dtype(tensor.format));
 }
 
 }  // namespace
 
-GgufWeight concatenated(std::string name, Shape shape, std::vector<StoredTensor> tensors) {
+StoredWeight concatenated(std::string name, Shape shape, std::vector<StoredTensor> tensors) {
   if (tensors.size() == 1) return whole(std::move(name), {std::move(shape), tensors[0].format, tensors[0].extent});
   // The store joins the short rows of a stack into longer ones, which would cross from one tensor into the next. Such
   // stacks, which only toy models have, are computed like vectors, an entry at a time.
@@ -61,7 +61,7 @@ GgufWeight concatenated(std::string name, Shape shape, std::vector<StoredTensor>
   return of_parts(std::move(name), std::move(shape), std::move(parts), exact_dtype(tensors));
 }
 
-GgufWeight alternated(std::string name, Shape shape, std::vector<StoredTensor> tensors) {
+StoredWeight alternated(std::string name, Shape shape, std::vector<StoredTensor> tensors) {
   const std::int64_t pairs = std::ssize(tensors) / 2;
   if (tensors.front().shape.size() == 1) {
     const auto compute = [tensors = std::move(tensors)](std::int64_t pair) {
@@ -82,7 +82,7 @@ GgufWeight alternated(std::string name, Shape shape, std::vector<StoredTensor> t
   return of_parts(std::move(name), std::move(shape), std::move(parts), exact_dtype(tensors));
 }
 
-GgufWeight unpaired(std::string name, const StoredTensor& tensor, std::int64_t head_size) {
+StoredWeight unpaired(std::string name, const StoredTensor& tensor, std::int64_t head_size) {
   if (tensor.shape.size() == 2) {
     const StoredRows rows{paired_rows_format(tensor.format, head_size), tensor.shape[0], {tensor.extent}};
     return of_parts(std::move(name), tensor.shape, {rows}, value_dtype(tensor.format));
@@ -99,7 +99,7 @@ GgufWeight unpaired(std::string name, const StoredTensor& tensor, std::int64_t h
   return whole(std::move(name), computed_tensor(tensor.shape, 1, compute));
 }
 
-GgufWeight less_one(std::string name, const StoredTensor& vector) {
+StoredWeight less_one(std::string name, const StoredTensor& vector) {
   const auto compute = [vector](std::int64_t /*run*/) {
     std::vector<float> values = vector.values();
     for (float& value : values) value -= 1;
@@ -108,14 +108,7 @@ GgufWeight less_one(std::string name, const StoredTensor& vector) {
   return whole(std::move(name), computed_tensor(vector.shape, 1, compute));
 }
 
-GgufWeight transposed(GgufWeight weight) {
-  View& view = weight.view.emplace(internal::row_major(weight.shape));
-  std::swap(view.sizes.end()[-1], view.sizes.end()[-2]);
-  std::swap(view.strides.end()[-1], view.strides.end()[-2]);
-  return weight;
-}
-
-GgufWeight reshaped(GgufWeight weight, const Shape& shape) {
+StoredWeight reshaped(StoredWeight weight, const Shape& shape) {
   const StorageFormat format = weight.format;
   if (!is_plain(format) && (shape.empty() || shape.back() % encoding_of(format).column_step() != 0)) {
     weight.view = internal::row_major(shape);

@@ -11,20 +11,17 @@
 namespace headrace::gguf {
 
 // The values of `tensors`, one after another.
-GgufWeight concatenated(std::string name, Shape shape, std::vector<StoredTensor> tensors);
+StoredWeight concatenated(std::string name, Shape shape, std::vector<StoredTensor> tensors);
 
 // For each pair of `tensors`, whose shapes are equal, the entries of the two in turns.
-GgufWeight alternated(std::string name, Shape shape, std::vector<StoredTensor> tensors);
+StoredWeight alternated(std::string name, Shape shape, std::vector<StoredTensor> tensors);
 
 // A matrix or a bias whose entries are stored as paired_rows_format describes. They are whole heads.
-GgufWeight unpaired(std::string name, const StoredTensor& tensor, std::int64_t head_size);
+StoredWeight unpaired(std::string name, const StoredTensor& tensor, std::int64_t head_size);
 
-GgufWeight less_one(std::string name, const StoredTensor& vector);
-
-// The same weight, seen with its last two dimensions exchanged.
-GgufWeight transposed(GgufWeight weight);
+StoredWeight less_one(std::string name, const StoredTensor& vector);
 
 // The same weight, seen in a shape of as many values.
-GgufWeight reshaped(GgufWeight weight, const Shape& shape);
+StoredWeight reshaped(StoredWeight weight, const Shape& shape);
 
 }  // namespace headrace::gguf

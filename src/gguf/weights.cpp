@@ -9,7 +9,6 @@
 #include "gguf/joining.h"
 #include "gguf/model_file.h"
 #include "gguf/rope.h"
-#include "headrace/internal/rearranging.h"
 #include "headrace/text.h"
 
 namespace headrace {
@@ -32,8 +31,8 @@ class Renaming {
     }
   }
 
-  std::vector<GgufWeight> weights() const {
-    std::vector<GgufWeight> all;
+  std::vector<StoredWeight> weights() const {
+    std::vector<StoredWeight> all;
     all.reserve(modules_.size() + stacks_.size());
     for (const auto& [name, target] : modules_) all.push_back(module_weight(name, target));
     for (const auto& [name, target] : stacks_) all.push_back(stack_weight(name, target));
@@ -84,7 +83,7 @@ class Renaming {
     file_.refuse_as_broken(fmt::format("the tensors that make up {} do not fit together", in_quotes(name)));
   }
 
-  GgufWeight module_weight(const std::string& name, const Target& target) const {
+  StoredWeight module_weight(const std::string& name, const Target& target) const {
     const gguf::StoredTensor& first = target.tensors.begin()->second;
     if (family_.pairs_rotary_rows && (target.module == "blk.#.attn_q" || target.module == "blk.#.attn_k")) {
       if (first.shape[0] % file_.head_size() != 0) refuse_parts(name);
@@ -100,12 +99,12 @@ class Renaming {
     }
     // A layer with one output is stored as a vector.
     if (target.module == "blk.#.ffn_gate_inp_shexp" && shape.size() == 1) shape.insert(shape.begin(), 1);
-    GgufWeight weight = gguf::concatenated(name, shape, std::move(tensors));
+    StoredWeight weight = gguf::concatenated(name, shape, std::move(tensors));
     const bool is_transposed = family_.transposes_blocks && target.module.starts_with("blk.") && shape.size() == 2;
-    return is_transposed ? gguf::transposed(std::move(weight)) : weight;
+    return is_transposed ? transposed(std::move(weight)) : weight;
   }
 
-  GgufWeight stack_weight(const std::string& name, const Target& target) const {
+  StoredWeight stack_weight(const std::string& name, const Target& target) const {
     Shape shape = target.tensors.begin()->second.shape;
     std::vector<gguf::StoredTensor> tensors;
     for (const auto& [place, tensor] : target.tensors) {
@@ -117,8 +116,8 @@ class Renaming {
     shape[0] *= tensors_an_expert;
     shape.insert(shape.begin(), std::ssize(tensors) / tensors_an_expert);
     const bool alternates = family_.alternates_gate_and_up && tensors_an_expert == 2;
-    GgufWeight weight = (alternates ? gguf::alternated : gguf::concatenated)(name, shape, std::move(tensors));
-    return family_.alternates_gate_and_up && shape.size() == 3 ? gguf::transposed(std::move(weight)) : weight;
+    StoredWeight weight = (alternates ? gguf::alternated : gguf::concatenated)(name, shape, std::move(tensors));
+    return family_.alternates_gate_and_up && shape.size() == 3 ? transposed(std::move(weight)) : weight;
   }
 
   ModelFile file_;
@@ -129,9 +128,9 @@ class Renaming {
 };
 
 // ComfyUI's converter gives a tensor rows of whole blocks where it has none, and notes its true shape.
-std::vector<GgufWeight> stored_weights(const Checkpoint& checkpoint) {
+std::vector<StoredWeight> stored_weights(const Checkpoint& checkpoint) {
   const gguf::Metadata metadata(checkpoint);
-  std::vector<GgufWeight> weights;
+  std::vector<StoredWeight> weights;
   for (const TensorInfo& tensor : checkpoint.tensors()) {
     weights.push_back(gguf::concatenated(tensor.name, tensor.shape, {gguf::StoredTensor::of(tensor)}));
     const std::string key = "comfy.gguf.orig_shape." + tensor.name;
@@ -156,7 +155,7 @@ bool is_gguf_language_model(const Checkpoint& checkpoint) {
          metadata.find("tokenizer.ggml.model") != nullptr || metadata.text("general.type", "model") != "model";
 }
 
-std::vector<GgufWeight> gguf_weights(const Checkpoint& checkpoint, GgufNames names) {
+std::vector<StoredWeight> gguf_weights(const Checkpoint& checkpoint, GgufNames names) {
   return names == GgufNames::kStored ? stored_weights(checkpoint) : Renaming(checkpoint, names).weights();
 }
 
@@ -176,13 +175,6 @@ GgufNames gguf_names_for(const Checkpoint& checkpoint, const std::vector<std::st
   if (!is_gguf_language_model(checkpoint)) return GgufNames::kStored;
   const auto is_stack = [](const std::string& name) { return name.ends_with("experts.gate_up_proj"); };
   return std::ranges::any_of(own_names, is_stack) ? GgufNames::kModel : GgufNames::kPublished;
-}
-
-Weight shown_values(const GgufWeight& weight, const WeightStore* store) {
-  Weight stored = standalone_record(weight.shape, weight.format, weight.parts);
-  if (!weight.view) return stored;
-  return internal::rearranged(internal::Arrangement::of_source(0, weight.shape).viewed(*weight.view),
-                              {{0, {weight.shape, weight.format, {}, std::move(stored)}}}, weight.dtype, store);
 }
 
 }  // namespace headrace

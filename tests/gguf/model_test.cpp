@@ -15,7 +15,7 @@ bool read_as_model(const std::filesystem::path& path) try {
   gguf_configuration(checkpoint);
   WeightStore store({1 << 20});
   for (const GgufNames names : {GgufNames::kModel, GgufNames::kPublished}) {
-    for (const GgufWeight& weight : gguf_weights(checkpoint, names)) {
+    for (const StoredWeight& weight : gguf_weights(checkpoint, names)) {
       std::vector<float> values(element_count(weight.shape));
       add_record(store, {weight.name, weight.shape, weight.format}, weight.parts)
           .read(0, std::ssize(values), values.data(), DType::kF32, {});

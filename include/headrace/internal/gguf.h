@@ -12,7 +12,7 @@
 
 #include "headrace/checkpoint.h"
 #include "headrace/checkpoint_writer.h"
-#include "headrace/internal/records.h"
+#include "headrace/internal/stored_weight.h"
 
 namespace headrace {
 
@@ -38,30 +38,14 @@ enum class GgufNames : std::uint8_t {
   kPublished,  // Those of the safetensors checkpoints that such files are made from.
 };
 
-// A tensor of a model, and where it rests. Nothing is copied for it.
-struct GgufWeight {
-  std::string name;
-  Shape shape;           // Of the values as they rest.
-  StorageFormat format;  // That of the widest part, or float32 if it is a dtype that does not hold the others.
-  std::vector<StoredRows> parts;
-  DType dtype = DType::kF32;  // One that holds the values exactly.
-  // How the model sees the values, if that is transposed or in another shape.
-  std::optional<View> view{};
-
-  const Shape& shown_shape() const { return view ? view->sizes : shape; }
-};
-
 // These throw CheckpointError. Names other than the stored ones, and the configuration, need a known architecture.
-std::vector<GgufWeight> gguf_weights(const Checkpoint& checkpoint, GgufNames names);
+std::vector<StoredWeight> gguf_weights(const Checkpoint& checkpoint, GgufNames names);
 // The names that suit a model whose own tensors have these: the stored ones if they give it most of those, after
 // `rename` if there is one, or if the model has none.
 GgufNames gguf_names_for(const Checkpoint& checkpoint, const std::vector<std::string>& own_names,
                          const std::function<std::string(const std::string&)>& rename = {});
 // The text of config.json, and of generation_config.json for a model that generates.
 std::map<std::string, std::string> gguf_configuration(const Checkpoint& checkpoint);
-
-// The values as the model sees them, for reading once and in order. `store` is as for `rearranged`.
-Weight shown_values(const GgufWeight& weight, const WeightStore* store = nullptr);
 
 // What convert_checkpoint does with a GGUF file.
 SaveResult convert_gguf(const Checkpoint& source, const std::filesystem::path& folder, const ConvertOptions& options);

@@ -7,7 +7,7 @@ from headrace.checkpoints.stored import Stored
 from headrace.origins import Origin, Viewed
 
 
-def _origin_of(weight: engine.GgufWeight) -> Origin:
+def _origin_of(weight: engine.StoredWeight) -> Origin:
     origin = Origin.of_record(weight.shape, weight.format, weight.parts)
     if weight.shown_strides is None:
         return origin

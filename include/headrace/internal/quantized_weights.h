@@ -1,0 +1,48 @@
+// The weights of a quantized safetensors checkpoint, each made of the tensors that hold its codes, scales and zeros.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "headrace/internal/quantization.h"
+#include "headrace/internal/stored_weight.h"
+
+namespace headrace {
+
+// A contiguous tensor, wherever it lies.
+struct RawTensor {
+  std::string name;
+  StorageFormat format;
+  Shape shape;
+  Extent extent;
+  // The model, or a hook of it, takes the tensor as it is. A weight with such a scale is left as its codes.
+  bool is_taken = false;
+};
+
+struct QuantizedWeight {
+  StoredWeight weight;                    // It has the name and the shown shape that the unquantized model gives it.
+  std::string layout;                     // For people, such as "GPTQ, 4 bits, groups of 128".
+  std::vector<std::string> stored_names;  // The tensors that it stands for, with any scales of its activations.
+};
+
+struct QuantizedWeights {
+  std::vector<QuantizedWeight> weights;
+  std::vector<std::string> unneeded;    // Markers, and scales of the attention cache, which no model asks for.
+  std::optional<DType> original_dtype;  // Of the weights before they were quantized, if the tensors show it.
+};
+
+// The weights in a layout that headrace reads. Other tensors are left out, and find_quantization judges them. It reads
+// only small tensors, such as bitsandbytes' states and GPTQ's groups. `source` names the checkpoint. Throws
+// CheckpointError for a layout that would be misread, and for a scale that is missing or misshapen.
+QuantizedWeights quantized_weights(std::span<const RawTensor> tensors, const std::optional<Quantization>& declared,
+                                   std::string_view source);
+// For a checkpoint with no model.
+QuantizedWeights quantized_weights(const Checkpoint& checkpoint);
+
+// The text of a config.json without what declares quantization, from which a library builds its ordinary layers.
+std::string without_quantization(std::string_view config);
+
+}  // namespace headrace
