@@ -28,6 +28,12 @@ std::int64_t Encoding::column_step() const {
   return step;
 }
 
+std::uint64_t Encoding::shared_bytes(std::int64_t columns) const {
+  std::uint64_t bytes = 0;
+  for (const Plane& plane : planes) bytes += plane.block_rows == kWholeDimension ? plane.stride(columns) : 0;
+  return bytes;
+}
+
 const Encoding& encoding_of(StorageFormat format) {
   if (format.codec != nullptr) return format.codec->encoding();
   return format.scaled ? row_scaled_encoding(format.dtype) : dense_encoding(format.dtype);

@@ -97,7 +97,7 @@ void Codec::multiply_add(const ConstMatrix& x, const EncodedRows& weight, Orient
 }
 
 void Codec::add_integer_product(const RoundedMatrix& x, const EncodedRows& weight, const Matrix& y) const {
-  multiply_add(x.exact(), weight, Orientation::kOutIn, y);
+  multiply_add(x.exact(), weight, integer_inputs().orientation, y);
 }
 
 std::uint64_t Codec::convert(const EncodedRows& source, void* destination, StorageFormat format, int threads,

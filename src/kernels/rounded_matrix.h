@@ -1,4 +1,4 @@
-// Activations that are rounded to 8 bits, for products with weights in block types.
+// Activations that are rounded to 8 bits, for products with quantized weights.
 #pragma once
 
 #include <algorithm>
@@ -26,10 +26,11 @@ class RoundedMatrix {
   static constexpr int kStripGroups = 8;
   static constexpr int kStripValues = kStripGroups * kGroupValues;
 
-  // The columns are whole groups. It refers to `x`, which must outlive it.
-  RoundedMatrix(const ConstMatrix& x, int threads);
+  // The columns are whole groups. It refers to `x`, whose values must outlive it. See IntegerInputs for the order.
+  RoundedMatrix(const ConstMatrix& x, int threads, bool evens_first = false);
 
   const ConstMatrix& exact() const { return exact_; }
+  bool evens_first() const { return evens_first_; }
   std::int64_t rows() const { return exact_.rows; }
   std::int64_t columns() const { return exact_.columns; }
   // The row's first group in the strip that begins at `column`.
@@ -41,14 +42,19 @@ class RoundedMatrix {
   }
 
   ConstMatrix exact_;
+  bool evens_first_;
   std::unique_ptr<RoundedGroup[]> groups_;
 };
 
-// Whether products with whole rows in this format can take rounded activations on this processor.
-bool takes_rounded(const Codec& codec);
+// Whether products with a weight in this format and orientation can take rounded activations on this processor.
+bool takes_rounded(const Codec& codec, Orientation orientation = Orientation::kOutIn);
 
 // As multiply_add for an [out, in] weight whose parts are whole rows. A part that does not take rounded activations
-// gets the exact ones. The bits of an output of any other part do not depend on the other rows of `x` either.
+// in this order gets the exact ones. The bits of an output of any other part do not depend on the other rows of `x`
+// either.
 void multiply_add(const RoundedMatrix& x, std::span<const EncodedRows> parts, const Matrix& y, int threads);
+
+// The same for an [in, out] weight whose parts are whole rows. Each part has inputs of its own, which this rounds.
+void multiply_add_rounding(const ConstMatrix& x, std::span<const EncodedRows> parts, const Matrix& y, int threads);
 
 }  // namespace headrace

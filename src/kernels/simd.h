@@ -10,7 +10,10 @@
 
 namespace headrace {
 class RoundedMatrix;
+struct EncodedRows;
+struct GroupedLayout;
 struct RoundedGroup;
+struct TransposedLayout;
 }  // namespace headrace
 
 namespace headrace::simd {
@@ -39,19 +42,30 @@ inline constexpr int kBytesPerPrefetchedByte = 4;
 // Whether add_cached_rows takes this dtype at least twice as fast as memory delivers it to one core.
 bool outruns_memory(DType dtype);
 
-// Whole rows of a weight in a block type.
-struct BlockMatrix {
-  BlockType type;
+// Whole rows of a weight's codes.
+struct CodeRows {
   const std::byte* data;
   std::int64_t rows;
   std::int64_t stride;          // In bytes.
   const std::int64_t* outputs;  // Each row's column of y. Null if that is the row's own number.
 };
+struct BlockMatrix {
+  BlockType type;
+  CodeRows codes;
+};
 // Reads `count` groups of floats.
-void round_groups(const float* values, std::int64_t count, RoundedGroup* groups);
+void round_groups(const float* values, std::int64_t count, bool evens_first, RoundedGroup* groups);
 // Whether add_rounded_products may be called. It is add_dot_products in integers.
 bool has_integer_kernels();
 void add_rounded_products(const RoundedMatrix& x, const BlockMatrix& weight, const Matrix& y);
+// The same for the layouts whose codecs have an integer product.
+void add_grouped_products(const RoundedMatrix& x, const GroupedLayout& layout, const EncodedRows& weight,
+                          const Matrix& y);
+void add_transposed_products(const RoundedMatrix& x, const TransposedLayout& layout, const EncodedRows& weight,
+                             const Matrix& y);
+// add_weighted_rows for GPTQ's scattered groups, of 2, 4 or 8 bits. The columns are whole words of zeros.
+void add_scattered_products(const ConstMatrix& x, const TransposedLayout& layout, const EncodedRows& weight,
+                            const Matrix& y);
 
 struct AdamFactors {
   float gradient, coupled_decay, kept, first_rate, second_rate, beta2, root_correction, epsilon, step_size;

@@ -1,4 +1,5 @@
 // Rounds activations to 8 bits.
+#include <array>
 #include <bit>
 #include <limits>
 
@@ -51,10 +52,20 @@ HWY_INLINE void round_group(const float* values, RoundedGroup& group) {
   group.sum = group.half_sums[0] + group.half_sums[1];
 }
 
+HWY_INLINE void put_evens_first(RoundedGroup& group) {
+  const auto codes = std::to_array(group.codes);
+  HEADRACE_UNROLLED
+  for (int at = 0; at < kGroupValues; at += 8) {
+    HEADRACE_UNROLLED
+    for (int place = 0; place < 8; ++place) group.codes[at + place] = codes[at + place % 4 * 2 + place / 4];
+  }
+}
+
 }  // namespace
 
-void round_groups(const float* values, std::int64_t count, RoundedGroup* groups) {
+void round_groups(const float* values, std::int64_t count, bool evens_first, RoundedGroup* groups) {
   for (std::int64_t group = 0; group < count; ++group) round_group(values + group * kGroupValues, groups[group]);
+  for (std::int64_t group = 0; evens_first && group < count; ++group) put_evens_first(groups[group]);
 }
 
 }  // namespace headrace::simd::HWY_NAMESPACE
@@ -65,8 +76,8 @@ namespace headrace::simd {
 
 HWY_EXPORT(round_groups);
 
-void round_groups(const float* values, std::int64_t count, RoundedGroup* groups) {
-  HWY_DYNAMIC_DISPATCH(round_groups)(values, count, groups);
+void round_groups(const float* values, std::int64_t count, bool evens_first, RoundedGroup* groups) {
+  HWY_DYNAMIC_DISPATCH(round_groups)(values, count, evens_first, groups);
 }
 
 }  // namespace headrace::simd

@@ -19,6 +19,7 @@ namespace {
 // Larger reads are no faster, and a ring of more than a dozen such panels hides no more.
 constexpr std::uint64_t kLargestPanel = 4 * kMiB;
 constexpr std::uint64_t kPanelsPerBudget = 32;
+constexpr std::uint64_t kOwnBytesPerShared = 32;
 constexpr std::uint64_t kMostPadding = 2 * kDirectAlignment;
 
 }  // namespace
@@ -63,8 +64,13 @@ std::int64_t end_of_panel(const BudgetSplit& split, const WeightLayout& layout, 
     end_row = std::min(end_row, (row / expert_rows + 1) * expert_rows);
   }
   const std::int64_t step = encoding_of(format).row_step();
-  return row +
-         std::min(end_row - row, std::max(step, split.panel_rows(stored_row_bytes(format, columns)) / step * step));
+  const std::uint64_t row_bytes = stored_row_bytes(format, columns);
+  // Each panel repeats the bytes that all rows share, so where those are many it takes up to a quarter of the ring.
+  const std::uint64_t shared_bytes = encoding_of(format).shared_bytes(columns);
+  const std::uint64_t own_bytes =
+      std::min(kOwnBytesPerShared * shared_bytes, minus_or_zero(split.ring_bytes / 4, shared_bytes));
+  const std::int64_t rows = std::max(split.panel_rows(row_bytes), static_cast<std::int64_t>(own_bytes / row_bytes));
+  return row + std::min(end_row - row, std::max(step, rows / step * step));
 }
 
 bool is_small_vector(const WeightLayout& layout) {

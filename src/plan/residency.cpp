@@ -24,7 +24,15 @@ std::uint64_t least_panel_bytes(const WeightLayout& weight) {
   const std::int64_t columns = row_length(weight.format, weight.shape);
   const std::int64_t rows =
       std::min(encoding_of(weight.format).row_step(), element_count(weight.shape) / std::max<std::int64_t>(columns, 1));
-  return std::max<std::int64_t>(rows, 1) * stored_row_bytes(weight.format, columns);
+  const std::vector<Plane>& planes = encoding_of(weight.format).planes;
+  if (planes.size() == 1) return std::max<std::int64_t>(rows, 1) * stored_row_bytes(weight.format, columns);
+  std::uint64_t bytes = 0;
+  for (const Plane& plane : planes) {
+    // A panel that begins inside one of the plane's blocks may need one more of them.
+    const bool is_in_step = plane.block_rows % std::max<std::int64_t>(rows, 1) == 0 || rows % plane.block_rows == 0;
+    bytes += slot_bytes(plane.bytes_of(is_in_step ? 0 : plane.block_rows - 1, rows, columns).bytes);
+  }
+  return bytes;
 }
 
 }  // namespace

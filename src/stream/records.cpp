@@ -20,8 +20,9 @@ WeightLayout standalone_layout(const Shape& shape, StorageFormat format) {
 
 // It has room for two of the smallest panels that the format allows, in any dtype.
 WeightStore standalone_store(const WeightLayout& layout) {
-  const auto least_values = encoding_of(layout.format).row_step() * row_length(layout.format, layout.shape);
-  return WeightStore({8 * kMiB + 16 * least_values});
+  const Encoding& encoding = encoding_of(layout.format);
+  const std::int64_t columns = row_length(layout.format, layout.shape);
+  return WeightStore({8 * kMiB + 16 * (encoding.row_step() * columns + encoding.shared_bytes(columns))});
 }
 
 }  // namespace

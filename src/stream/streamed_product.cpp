@@ -82,12 +82,16 @@ bool add_by_gemm(const ConstMatrix& x, const EncodedRows& part, const Rows& rows
   return true;
 }
 
-bool should_round(WeightState& weight, const Region& region, const Execution& execution) {
-  if (!execution.may_round || weight.store->options().exact) return false;
-  if (region.orientation != Orientation::kOutIn || region.columns < weight.columns) return false;
-  return std::ranges::any_of(weight.panels_of(region.first_row, region.first_row + region.rows), [](const auto& panel) {
-    return panel->format.codec != nullptr && takes_rounded(*panel->format.codec);
-  });
+// What the first of the region's panels that has an integer product takes. None if the product is to be exact.
+std::optional<IntegerInputs> rounding_for(WeightState& weight, const Region& region, const Execution& execution) {
+  if (!execution.may_round || weight.store->options().exact || region.columns < weight.columns) return std::nullopt;
+  const bool out_in = region.orientation == Orientation::kOutIn;
+  if ((out_in ? region.columns : region.first_row | region.rows) % kGroupValues != 0) return std::nullopt;
+  for (const auto& panel : weight.panels_of(region.first_row, region.first_row + region.rows)) {
+    const Codec* const codec = panel->format.codec;
+    if (codec != nullptr && takes_rounded(*codec, region.orientation)) return codec->integer_inputs();
+  }
+  return std::nullopt;
 }
 
 void add_product(WeightState& weight, const ConstMatrix& x, const Region& region, const Matrix& y,
@@ -95,8 +99,8 @@ void add_product(WeightState& weight, const ConstMatrix& x, const Region& region
   const std::int64_t end_row = region.first_row + region.rows;
   const std::int64_t panel_rows =
       std::min(region.rows, weight.store->budget().memory.split().panel_rows(weight.row_bytes));
-  const bool rounds = should_round(weight, region, execution);
-  const bool by_gemm = !rounds && execution.gemm != nullptr &&
+  const std::optional<IntegerInputs> rounding = rounding_for(weight, region, execution);
+  const bool by_gemm = !rounding && execution.gemm != nullptr &&
                        prefers_gemm(x.rows, {nullptr, weight.layout.format.dtype, panel_rows, region.columns});
   const auto needs_widening = [](const auto& panel) { return panel->format != StorageFormat{DType::kF32}; };
   const detail::WalkOptions options{
@@ -105,7 +109,9 @@ void add_product(WeightState& weight, const ConstMatrix& x, const Region& region
       .wants_scratch = by_gemm && std::ranges::any_of(weight.panels_of(region.first_row, end_row), needs_widening),
       .is_light = x.rows <= kMostLightRows,
       .most_run_bytes = by_gemm ? 0 : kMostRunBytes / x.rows};
-  const auto rounded = rounds ? std::optional<RoundedMatrix>(std::in_place, x, execution.threads) : std::nullopt;
+  std::optional<RoundedMatrix> rounded;
+  if (rounding && region.orientation == Orientation::kOutIn)
+    rounded.emplace(x, execution.threads, rounding->evens_first);
   const auto visit = [&](const Rows& rows) {
     std::span<const EncodedRows> parts = rows.parts;
     std::vector<EncodedRows> narrowed;
@@ -118,6 +124,7 @@ void add_product(WeightState& weight, const ConstMatrix& x, const Region& region
     add_share(x, rows.first_row - region.first_row, count, region.orientation, y,
               [&](const ConstMatrix& inputs, const Matrix& outputs) {
                 if (rounded) return multiply_add(*rounded, parts, outputs, rows.threads);
+                if (rounding) return multiply_add_rounding(inputs, parts, outputs, rows.threads);
                 if (by_gemm && add_by_gemm(inputs, parts.front(), rows, region.orientation, outputs, *execution.gemm)) {
                   return;
                 }

@@ -30,6 +30,15 @@ struct EncodedRows {
   EncodedRows with_columns(std::int64_t first, std::int64_t count) const;
 };
 
+// What a codec's integer product takes.
+struct IntegerInputs {
+  Orientation orientation = Orientation::kOutIn;
+  // Of every eight activations the four even ones come first, as in a word whose low half-bytes are taken first.
+  bool evens_first = false;
+
+  friend bool operator==(const IntegerInputs&, const IntegerInputs&) = default;
+};
+
 // A codec is immutable, is called from several threads at once, and must outlive every weight in its format.
 class Codec {
  public:
@@ -49,9 +58,11 @@ class Codec {
   virtual void multiply_add(const ConstMatrix& x, const EncodedRows& weight, Orientation orientation,
                             const Matrix& y) const;
 
-  // A codec may have a faster product for activations that are rounded to 8 bits. It takes whole [out, in] rows, and is
-  // otherwise as `multiply_add`, which it is by default. An output's bits must not depend on the other rows of `x`.
+  // A codec may have a faster product for activations that are rounded to 8 bits. It takes all of a block's inputs,
+  // which are whole groups of 32, and is otherwise as `multiply_add`, which it is by default. An output's bits must not
+  // depend on the other rows of `x`.
   virtual bool has_integer_product() const { return false; }
+  virtual IntegerInputs integer_inputs() const { return {}; }
   virtual void add_integer_product(const RoundedMatrix& x, const EncodedRows& weight, const Matrix& y) const;
 
   // Writes any block's values as rows that lie one after another in `format`. Returns how many were clamped.

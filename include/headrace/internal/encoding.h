@@ -10,7 +10,7 @@
 
 namespace headrace {
 
-inline constexpr std::size_t kMostPlanes = 4;
+inline constexpr std::size_t kMostPlanes = 8;
 // As the size of a block: all the rows, or all the columns.
 inline constexpr std::int64_t kWholeDimension = std::int64_t{1} << 62;
 
@@ -42,6 +42,8 @@ struct Encoding {
   std::int64_t row_step() const;
   // Decoding begins at multiples of this many columns.
   std::int64_t column_step() const;
+  // The bytes of the planes that every row needs whole, and of which each panel therefore has a copy.
+  std::uint64_t shared_bytes(std::int64_t columns) const;
   // Whether each row is one run of bytes that no other row needs.
   bool is_row_by_row() const { return planes.size() == 1 && planes[0].block_rows == 1; }
 };

@@ -34,7 +34,7 @@ class BlockCodec final : public Codec {
   }
 
   simd::BlockMatrix matrix_of(const EncodedRows& block, const std::int64_t* outputs) const {
-    return {layout_.type, block.planes[0], block.rows, bytes_of(block.row_length), outputs};
+    return {layout_.type, {block.planes[0], block.rows, bytes_of(block.row_length), outputs}};
   }
 
  private:

@@ -12,6 +12,7 @@
 #include "headrace/internal/formats.h"
 #include "headrace/text.h"
 #include "kernels/codecs/blocks.h"
+#include "kernels/codecs/interned.h"
 #include "kernels/split.h"
 #include "kernels/stored_matrix.h"
 
@@ -154,25 +155,6 @@ class AlternatingCodec final : public Codec {
   std::array<const Codec*, 2> inner_;
 };
 
-// The one codec of this name, which is made from the arguments at its first use. The list takes no lock, so that a
-// process may fork at any moment.
-template <typename Made, typename... Arguments>
-StorageFormat interned(const std::string& name, Arguments... arguments) {
-  struct Entry {
-    Made codec;
-    Entry* next;
-  };
-  static std::atomic<Entry*> newest = nullptr;
-  for (Entry* first = newest;;) {
-    for (const Entry* entry = first; entry != nullptr; entry = entry->next) {
-      if (entry->codec.encoding().name == name) return entry->codec.format();
-    }
-    auto* const entry = new Entry{Made(name, arguments...), first};
-    if (newest.compare_exchange_strong(first, entry)) return entry->codec.format();
-    delete entry;
-  }
-}
-
 std::optional<StorageFormat> simple_format_named(std::string_view name) {
   for (const BlockLayout& layout : kBlockLayouts) {
     if (layout.name == name) return block_format(layout.type);
@@ -204,6 +186,8 @@ StorageFormat alternating_rows_format(StorageFormat even, StorageFormat odd) {
 
 StorageFormat format_named(std::string_view name) {
   if (const auto format = simple_format_named(name)) return *format;
+  if (const auto format = grouped_format_named(name)) return *format;
+  if (const auto format = transposed_format_named(name)) return *format;
   if (const std::size_t at = name.find(kPairedInfix); at != std::string_view::npos) {
     const auto stored = simple_format_named(name.substr(0, at));
     const std::string_view digits = name.substr(at + kPairedInfix.size());
