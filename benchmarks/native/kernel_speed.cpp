@@ -3,10 +3,12 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "base/parallel.h"
 #include "headrace/internal/formats.h"
+#include "headrace/internal/grouped_formats.h"
 #include "headrace/kernels.h"
 #include "io/huge_pages.h"
 #include "kernels/rounded_matrix.h"
@@ -96,6 +98,70 @@ void integer(benchmark::State& state, BlockType type) {
 }
 BENCHMARK_CAPTURE(integer, Q4_K, BlockType::kQ4K)->UseRealTime();
 BENCHMARK_CAPTURE(integer, Q6_K, BlockType::kQ6K)->UseRealTime();
+
+// A matrix a call, as for a resident model. The arguments are the rows of x and the weight's inputs and outputs.
+void layout(benchmark::State& state, StorageFormat format, Orientation orientation) {
+  const std::int64_t x_rows = state.range(0);
+  const std::int64_t inputs = state.range(1);
+  const std::int64_t outputs = state.range(2);
+  const std::int64_t rows = orientation == Orientation::kOutIn ? outputs : inputs;
+  const std::int64_t columns = inputs + outputs - rows;
+  const std::uint64_t bytes = stored_bytes(format, {rows, columns});
+  const std::uint64_t matrices = kBytes / bytes / (x_rows > 16 ? 16 : 1);
+  const std::vector<Plane>& planes = encoding_of(format).planes;
+  // Only scattered groups have a plane that takes four bytes a row.
+  std::vector<std::int32_t> groups(rows);
+  for (std::int64_t row = 0; row < rows; ++row) groups[row] = static_cast<std::int32_t>(row * 7 % 16);
+  const std::vector<float> values(x_rows * inputs, 1.0F);
+  std::vector<float> sums(x_rows * outputs);
+  const ConstMatrix x{values.data(), x_rows, inputs, inputs};
+  const Matrix y{sums.data(), x_rows, outputs, outputs};
+  while (state.KeepRunning()) {
+    const std::byte* data = weights();
+    for (std::uint64_t matrix = 0; matrix < matrices; ++matrix) {
+      EncodedRows all{format.codec, {}, columns, 0, rows, 0, columns};
+      for (std::size_t plane = 0; plane < planes.size(); ++plane) {
+        all.planes[plane] = std::exchange(data, data + planes[plane].bytes_of(0, rows, columns).bytes);
+      }
+      if (orientation == Orientation::kInOut) {
+        all.planes[3] = reinterpret_cast<const std::byte*>(groups.data());
+        multiply_add_rounding(x, {&all, 1}, y, usable_cores());
+      } else if (takes_rounded(*format.codec)) {
+        multiply_add(RoundedMatrix(x, usable_cores(), format.codec->integer_inputs().evens_first), {&all, 1}, y,
+                     usable_cores());
+      } else {
+        multiply_add(x, {&all, 1}, orientation, y, usable_cores());
+      }
+    }
+  }
+  state.SetBytesProcessed(state.iterations() * matrices * bytes);
+  state.counters["products"] = {static_cast<double>(matrices * x_rows * inputs * outputs),
+                                benchmark::Counter::kIsIterationInvariantRate};
+}
+
+const bool kHasLayouts = [] {
+  using enum Codes;
+  using enum DType;
+  const auto add = [](const char* name, StorageFormat format, Orientation orientation = Orientation::kOutIn) {
+    benchmark::RegisterBenchmark(name, layout, format, orientation)
+        ->Args({1, 2048, 8192})
+        ->Args({1, 8192, 2048})
+        ->Args({128, 2048, 8192})
+        ->UseRealTime();
+  };
+  add("layout/Q4_K", block_format(BlockType::kQ4K));
+  add("layout/block_fp8", grouped_format({kFloat8E4M3, 8, kF32, 128, 128}));
+  add("layout/row_fp8", grouped_format({kFloat8E4M3, 8, kBF16}));
+  add("layout/int8", grouped_format({kInt8, 8, kBF16}));
+  add("layout/packed", grouped_format({kPacked, 4, kBF16, 1, 128}));
+  add("layout/MXFP4", grouped_format({kE2M1, 4, kF8E8M0, 1, 32}));
+  add("layout/NVFP4", grouped_format({kE2M1, 4, kF8E4M3, 1, 16, Zeros::kNone, Factor::kDivisor}));
+  add("layout/NF4", grouped_format({kNormalFloat4, 4, kF32, 1, 64}));
+  add("layout/GPTQ", transposed_format({}), Orientation::kInOut);
+  add("layout/act_order", transposed_format({Packing::kGptq, 4, kF16, kWholeDimension, 16}), Orientation::kInOut);
+  add("layout/AWQ", transposed_format({Packing::kAwq}), Orientation::kInOut);
+  return true;
+}();
 
 }  // namespace
 
