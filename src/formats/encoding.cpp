@@ -18,7 +18,9 @@ ByteRange Plane::bytes_of(std::int64_t first_row, std::int64_t rows, std::int64_
   return {first * stride(columns), (end - first) * stride(columns)};
 }
 
-std::int64_t Encoding::row_step() const { return planes[0].block_rows; }
+std::int64_t Encoding::row_step() const {
+  return rows_together == 1 ? planes[0].block_rows : std::lcm(planes[0].block_rows, rows_together);
+}
 
 std::int64_t Encoding::column_step() const {
   std::int64_t step = 1;

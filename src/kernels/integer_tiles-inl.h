@@ -84,10 +84,10 @@ HWY_INLINE void add_outputs(Floats sums, const CodeRows& weight, std::int64_t fi
 
 // A tile reads a little of each of its rows in turn, which no processor foresees well. So while it is used, the bytes
 // that follow it are prefetched in the order in which they lie. This does one group's share.
-template <int kShareBytes>
+template <int kShareBytes, Cache kCache = Cache::kFirstLevel>
 HWY_INLINE void prefetch_share(const std::byte* base, std::int64_t& offset) {
   HEADRACE_UNROLLED
-  for (int line = 0; line < kShareBytes; line += kCacheLine) prefetch<Cache::kFirstLevel>(base, offset + line);
+  for (int line = 0; line < kShareBytes; line += kCacheLine) prefetch<kCache>(base, offset + line);
   offset += kShareBytes;
 }
 
@@ -102,26 +102,33 @@ HWY_INLINE void keep(const WeightGroup& group, WeightGroup& kept) {
   }
 }
 
-template <typename Codes, typename Dot, int kRows>
+// The sums run on from the totals, or with kApart are made from zero and then added to them.
+template <typename Codes, typename Dot, int kRows, bool kApart>
 HWY_INLINE void multiply_tile(const RoundedGroup* x, const Strip& strip, std::int64_t groups,
                               Floats (*totals)[kTiles]) {
   Floats sums[kRows][kTiles];
   HEADRACE_UNROLLED
-  for (int at = 0; at < kRows * kTiles; ++at) sums[at / kTiles][at % kTiles] = totals[at / kTiles][at % kTiles];
+  for (int at = 0; at < kRows * kTiles; ++at) {
+    sums[at / kTiles][at % kTiles] = kApart ? hn::Zero(kFloats) : totals[at / kTiles][at % kTiles];
+  }
   for (std::int64_t group = 0; group < groups; ++group) add_group<Codes, Dot>(x + group, strip[group], sums);
   HEADRACE_UNROLLED
-  for (int at = 0; at < kRows * kTiles; ++at) totals[at / kTiles][at % kTiles] = sums[at / kTiles][at % kTiles];
+  for (int at = 0; at < kRows * kTiles; ++at) {
+    Floats& total = totals[at / kTiles][at % kTiles];
+    total = kApart ? hn::Add(total, sums[at / kTiles][at % kTiles]) : sums[at / kTiles][at % kTiles];
+  }
 }
 
-template <typename Codes, typename Dot>
+template <typename Codes, typename Dot, bool kApart = false>
 HWY_FLATTEN HWY_NOINLINE void multiply_strip(const RoundedGroup* x, std::int64_t rows, const Strip& strip,
                                              std::int64_t groups, Floats (*totals)[kTiles]) {
   std::int64_t row = 0;
   for (; row + kTileRows <= rows; row += kTileRows) {
-    multiply_tile<Codes, Dot, kTileRows>(x + row * kStripGroups, strip, groups, totals + row);
+    multiply_tile<Codes, Dot, kTileRows, kApart>(x + row * kStripGroups, strip, groups, totals + row);
   }
-  for (; row + 2 <= rows; row += 2) multiply_tile<Codes, Dot, 2>(x + row * kStripGroups, strip, groups, totals + row);
-  if (row < rows) multiply_tile<Codes, Dot, 1>(x + row * kStripGroups, strip, groups, totals + row);
+  for (; row + 2 <= rows; row += 2)
+    multiply_tile<Codes, Dot, 2, kApart>(x + row * kStripGroups, strip, groups, totals + row);
+  if (row < rows) multiply_tile<Codes, Dot, 1, kApart>(x + row * kStripGroups, strip, groups, totals + row);
 }
 
 using MultiplyStrip = void (*)(const RoundedGroup*, std::int64_t, const Strip&, std::int64_t, Floats (*)[kTiles]);

@@ -22,7 +22,6 @@ namespace {
 constexpr std::int64_t kOutInStep = 12;
 constexpr std::int64_t kInOutStep = 64;
 constexpr std::int64_t kIntegerStep = 32;
-constexpr std::int64_t kIntegerInOutStep = 128;
 // Each call of an integer kernel reads all of x. More rows than this would come from memory each time.
 constexpr std::int64_t kMostCachedRows = 256;
 
@@ -160,30 +159,6 @@ void multiply_add(const RoundedMatrix& x, std::span<const EncodedRows> parts, co
   const auto add_outputs = [&](std::int64_t begin, std::int64_t end) { add_outputs_of_rows(x, parts, begin, end, y); };
   if (x.rows() > kMostCachedRows) return split_over_threads(y.columns, step, cost, threads, add_outputs);
   share_between_threads(y.columns, step, cost, threads, add_outputs);
-}
-
-void multiply_add_rounding(const ConstMatrix& x, std::span<const EncodedRows> parts, const Matrix& y, int threads) {
-  std::vector<ConstMatrix> inputs;
-  std::vector<std::optional<RoundedMatrix>> rounded(parts.size());
-  for (std::int64_t row = 0; const EncodedRows& part : parts) {
-    const ConstMatrix& own = inputs.emplace_back(ConstMatrix{x.data + row, x.rows, part.rows, x.row_stride});
-    if (takes_rounded(*part.codec, Orientation::kInOut) && (part.first_row | part.rows) % kGroupValues == 0) {
-      rounded[inputs.size() - 1].emplace(own, threads, part.codec->integer_inputs().evens_first);
-    }
-    row += part.rows;
-  }
-  const auto add_outputs = [&](std::int64_t begin, std::int64_t end) {
-    const Matrix outputs{y.data + begin, y.rows, end - begin, y.row_stride};
-    for (std::size_t i = 0; i < parts.size(); ++i) {
-      const EncodedRows share = parts[i].with_columns(begin, end - begin);
-      if (const std::optional<RoundedMatrix>& own = rounded[i]) {
-        share.codec->add_integer_product(*own, share, outputs);
-      } else {
-        share.codec->multiply_add(inputs[i], share, Orientation::kInOut, outputs);
-      }
-    }
-  };
-  split_over_threads(y.columns, kIntegerInOutStep, x.rows * x.columns * y.columns / 4, threads, add_outputs);
 }
 
 bool prefers_gemm(std::int64_t x_rows, const StoredMatrix& weight) {

@@ -11,6 +11,8 @@
 namespace headrace {
 
 inline constexpr int kGroupValues = 32;
+// An integer product with an [in, out] weight sums each band of this many rows from zero, and adds the bands in order.
+inline constexpr int kBandRows = 128;
 
 // Consecutive values of one row, each of which is about `scale * code`. If one is not finite, the scale is NaN.
 struct alignas(16) RoundedGroup {

@@ -57,6 +57,16 @@ class TableDot {
   Dot<Coding<kDigitBits, kGroupValues, false>> low_;
 };
 
+// A tile's scales are loaded this many at a time, so that they stay in the first-level cache.
+constexpr std::int64_t kLoadedScales = 32;
+
+struct Factors {
+  HWY_INLINE Factors() {}
+
+  Floats scales[kLoadedScales];
+  Floats offsets[kLoadedScales];
+};
+
 // The rows of a plane of scales or zeros. Whole pieces may be read from them: the last few are copies, with padding.
 class PaddedRows {
  public:
@@ -73,14 +83,16 @@ class PaddedRows {
     std::copy(data_ + tail_offset_, data_ + bytes, tail_.begin());
   }
 
-  // Finds them for the tile from the weight's row `first` on, and prefetches those of the next.
-  HWY_INLINE void find(std::int64_t first, const std::byte** rows) const {
+  // Finds element `start` for the tile from the weight's row `first` on, and prefetches a share of the next tile's.
+  HWY_INLINE void find(std::int64_t first, std::int64_t start, const std::byte** rows) const {
+    const auto width = static_cast<std::int64_t>(grid_.block_bytes);
     for (int lane = 0; lane < kLanes; ++lane) {
       const std::int64_t offset = offset_of(std::min(first + lane, last_row_));
-      rows[lane] = offset < tail_offset_ ? data_ + offset : &tail_[offset - tail_offset_];
+      rows[lane] = (offset < tail_offset_ ? data_ + offset : &tail_[offset - tail_offset_]) + start * width;
     }
-    const std::int64_t end = offset_of(first + 2 * kLanes);
-    for (std::int64_t at = offset_of(first + kLanes); at <= end; at += kCacheLine) {
+    const std::int64_t begin = offset_of(first + kLanes) + start * width * kLanes;
+    const std::int64_t end = std::min(offset_of(first + 2 * kLanes), begin + kLoadedScales * width * kLanes);
+    for (std::int64_t at = begin; at <= end; at += kCacheLine) {
       prefetch<Cache::kSecondLevel>(data_, at);
     }
   }
@@ -99,7 +111,7 @@ class PaddedRows {
   std::vector<std::byte> tail_;
 };
 
-// A weight, and the scales and offsets of the tiles of it that are in use.
+// A weight's scales and zeros.
 class Source {
  public:
   // The integers of the products are `unit` times the values that the codes stand for.
@@ -107,9 +119,7 @@ class Source {
       : layout_(layout),
         first_row_(weight.first_row),
         count_(pieces(weight.row_length, layout.group_columns)),
-        room_(count_ + kPieceBytes),
         scale_rows_(weight, kScalesPlane),
-        vectors_(2 * kTiles * room_),
         groups_a_scale(std::max<std::int64_t>(1, layout.group_columns / kGroupValues)),
         flipped_bits(layout.codes == Codes::kInt8 ? 0x80 : 0) {
     const ScaleFactor factor = scale_factor(layout, weight);
@@ -117,26 +127,25 @@ class Source {
     if (layout.zeros != Zeros::kNone) zero_rows_.emplace(weight, kZerosPlane);
   }
 
-  HWY_INLINE Floats* scales(int tile) const { return vectors_.data() + 2 * tile * room_; }
-  HWY_INLINE Floats* offsets(int tile) const { return scales(tile) + room_; }
-
-  HWY_FLATTEN HWY_NOINLINE void load_tile(int tile, std::int64_t first) const {
+  // Loads the rows' factors from number `start` on, for the tile that begins at the weight's row `first`.
+  HWY_FLATTEN HWY_NOINLINE void load(std::int64_t first, std::int64_t start, Factors& out) const {
+    const std::int64_t count = std::min(kLoadedScales, count_ - start);
     const std::byte* rows[kLanes];
-    scale_rows_.find(first, rows);
-    load_scales(layout_.scale, rows, count_, factor_, scales(tile));
+    scale_rows_.find(first, start, rows);
+    load_scales(layout_.scale, rows, count, factor_, out.scales);
     if (!zero_rows_) return;
-    zero_rows_->find(first, rows);
-    const auto put = [&, own = scales(tile), out = offsets(tile)](std::int64_t index, Ints zeros) {
-      out[index] = hn::Neg(times(own[index], zeros));
+    zero_rows_->find(first, start, rows);
+    const auto put = [&](std::int64_t index, Ints zeros) {
+      out.offsets[index] = index < count ? hn::Neg(times(out.scales[index], zeros)) : hn::Zero(kFloats);
     };
     if (layout_.zeros == Zeros::kInt8) {
-      return for_each_element<1>(rows, count_, [&](std::int64_t index, Ints words, int bit) {
+      return for_each_element<1>(rows, count, [&](std::int64_t index, Ints words, int bit) {
         put(index, hn::Xor(field(words, bit, 8), hn::Set(kInts, flipped_bits)));
       });
     }
     const Ints first_bits = hn::Mul(hn::Iota(kInts, (first_row_ + first) % 32), hn::Set(kInts, layout_.bits));
     const Ints shifts = hn::And(first_bits, hn::Set(kInts, 31));
-    for_each_element<4>(rows, count_, [&](std::int64_t index, Ints words, int /*bit*/) {
+    for_each_element<4>(rows, count, [&](std::int64_t index, Ints words, int /*bit*/) {
       put(index, field(words >> shifts, 0, layout_.bits));
     });
   }
@@ -145,120 +154,154 @@ class Source {
   const GroupedLayout& layout_;
   std::int64_t first_row_;
   std::int64_t count_;
-  std::int64_t room_;
   float factor_;
   PaddedRows scale_rows_;
   std::optional<PaddedRows> zero_rows_;
-  Vectors vectors_;
 
  public:
   const std::int64_t groups_a_scale;
   const std::uint8_t flipped_bits;  // They make signed codes unsigned.
 };
 
+// Goes through the groups of one tile's rows, in order.
 template <typename Summed, Codes kCodes, int kStoredBits>
-struct Kind {
+class Reader {
+ public:
   using Sums = Summed;
-  static constexpr int kGroupBytes = kGroupValues * kStoredBits / 8;
 
-  // Goes through the groups of one tile's rows, from `column` on.
-  class Reader {
-   public:
-    HWY_INLINE Reader(const Source& source, int tile, const std::byte* const* rows, std::int64_t column)
-        : block_{rows, column / kGroupValues * kGroupBytes},
-          span_(source.groups_a_scale),
-          left_(span_ - column / kGroupValues % span_),
-          scales_(source.scales(tile) + column / kGroupValues / span_ * Sums::kRuns),
-          offsets_(source.offsets(tile) + column / kGroupValues / span_),
-          flipped_(hn::BitCast(kInts, hn::Set(kBytes, source.flipped_bits))) {}
+  HWY_INLINE Reader() {}
 
-    HWY_INLINE void read(WeightGroup& group) {
-      const auto stored = block_.load<kGroupBytes / 4>(0);
+  HWY_INLINE void begin(const Source& source, std::int64_t first) {
+    source_ = &source;
+    first_ = first;
+    next_scale_ = 0;
+    left_ = source.groups_a_scale;
+  }
+
+  // Calls `visit(index, group)` for a strip's groups. It prefetches as many bytes as it reads, from `ahead` on.
+  template <typename Visit>
+  HWY_INLINE void read(const std::byte* const* rows, std::int64_t column, std::int64_t groups, std::int64_t& ahead,
+                       const Visit& visit) {
+    if (next_scale_ % kLoadedScales == 0 && left_ == source_->groups_a_scale)
+      source_->load(first_, next_scale_, factors_);
+    std::int64_t scale = next_scale_;
+    std::int64_t left = left_;
+    const Ints flipped = hn::BitCast(kInts, hn::Set(kBytes, source_->flipped_bits));
+    const auto use = [&](std::int64_t index, const Words<4>* pieces) {
+      prefetch_share<kLanes * kGroupBytes, Cache::kSecondLevel>(rows[0], ahead);
+      WeightGroup group;
       HEADRACE_UNROLLED
       for (int word = 0; word < kGroupWords; ++word) {
-        if constexpr (kStoredBits == 8) {
-          group.words[word] = hn::Xor(stored[word], flipped_);
-        } else {
-          constexpr bool kHighFirst = kCodes == Codes::kNormalFloat4 || kCodes == Codes::kFloat4;
-          const Ints codes = byte_fields(stored[word / 2], (word % 2 == 0) == kHighFirst ? 4 : 0, 4);
-          group.words[word] = kCodes == Codes::kE2M1 ? looked_up(kDoubledE2M1Values, Sums::kZero, codes) : codes;
-        }
+        group.words[word] =
+            kStoredBits == 8 ? hn::Xor(pieces[word / 4][word % 4], flipped) : nibbles_of(pieces[0], word);
       }
       HEADRACE_UNROLLED
-      for (int run = 0; run < Sums::kRuns; ++run) group.scales[run] = scales_[run];
-      if constexpr (Sums::kHasOffsets) group.offsets[0] = *offsets_;
-      block_.offset += kGroupBytes;
-      if (--left_ > 0) return;
-      left_ = span_;
-      scales_ += Sums::kRuns;
-      ++offsets_;
+      for (int run = 0; run < Sums::kRuns; ++run) group.scales[run] = factors_.scales[scale % kLoadedScales + run];
+      if constexpr (Sums::kHasOffsets) group.offsets[0] = factors_.offsets[scale % kLoadedScales];
+      visit(index, group);
+      scale += --left == 0 ? Sums::kRuns : 0;
+      left = left == 0 ? source_->groups_a_scale : left;
+    };
+    TileBlock block{rows, column / kGroupValues * kGroupBytes};
+    std::int64_t index = 0;
+    // Rows that lie a multiple of 4 KiB apart evict each other, so a cache line's worth of each is taken at once.
+    for (; index + kLineGroups <= groups; index += kLineGroups, block.offset += kCacheLine) {
+      Words<4> pieces[kLinePieces];
+      block.load_pieces(pieces);
+      HEADRACE_UNROLLED
+      for (int at = 0; at < kLineGroups; ++at) use(index + at, pieces + at * kGroupPieces);
     }
+    for (; index < groups; ++index, block.offset += kGroupBytes) {
+      Words<4> pieces[kGroupPieces];
+      block.load_pieces(pieces);
+      use(index, pieces);
+    }
+    next_scale_ = scale;
+    left_ = left;
+  }
 
-   private:
-    TileBlock block_;
-    std::int64_t span_;
-    std::int64_t left_;  // Groups that the present scale has yet to serve.
-    const Floats* scales_;
-    const Floats* offsets_;
-    Ints flipped_;
-  };
+ private:
+  static constexpr int kGroupBytes = kGroupValues * kStoredBits / 8;
+  static constexpr int kGroupPieces = kGroupBytes / kPieceBytes;
+  static constexpr int kLineGroups = kCacheLine / kGroupBytes;
+  static constexpr int kLinePieces = kCacheLine / kPieceBytes;
+
+  static HWY_INLINE Ints nibbles_of(const Words<4>& stored, int word) {
+    constexpr bool kHighFirst = kCodes == Codes::kNormalFloat4 || kCodes == Codes::kFloat4;
+    const Ints codes = byte_fields(stored[word / 2], (word % 2 == 0) == kHighFirst ? 4 : 0, 4);
+    return kCodes == Codes::kE2M1 ? looked_up(kDoubledE2M1Values, Sums::kZero, codes) : codes;
+  }
+
+  Factors factors_;
+  const Source* source_ = nullptr;
+  std::int64_t first_ = 0;
+  std::int64_t next_scale_ = 0;
+  std::int64_t left_ = 0;  // Groups that this scale has yet to serve.
 };
 
-template <typename Kind, typename Dot>
+template <typename Reader, typename Dot>
 HWY_FLATTEN HWY_NOINLINE void multiply_one_row(const RoundedMatrix& x, const Source& source, const CodeRows& weight,
                                                float* y) {
   const std::byte* rows[kLanes];
+  Reader reader;
   for (std::int64_t first = 0; first < weight.rows; first += kLanes) {
-    source.load_tile(0, first);
+    reader.begin(source, first);
     find_rows(weight, first, kLanes, rows);
-    std::int64_t ahead = (first + kLanes) * weight.stride;
-    typename Kind::Reader reader(source, 0, rows, 0);
+    std::int64_t ahead = kLanes * weight.stride;
     Floats sums[1][1] = {{hn::Zero(kFloats)}};
-    for (const RoundedGroup& inputs : std::span(x.groups(0, 0), x.columns() / kGroupValues)) {
-      prefetch_share<kLanes * Kind::kGroupBytes>(weight.data, ahead);
-      WeightGroup group;
-      reader.read(group);
-      add_group<typename Kind::Sums, Dot>(&inputs, &group, sums);
+    for (std::int64_t column = 0; column < x.columns(); column += kStripValues) {
+      const RoundedGroup* const inputs = x.groups(0, column);
+      const std::int64_t groups = std::min<std::int64_t>(kStripValues, x.columns() - column) / kGroupValues;
+      reader.read(rows, column, groups, ahead, [&](std::int64_t index, const WeightGroup& group) {
+        add_group<typename Reader::Sums, Dot>(inputs + index, &group, sums);
+        // Otherwise GCC puts several groups' prefetches first, and memory idles during the arithmetic.
+        asm volatile("" : "+r"(ahead), "+" HEADRACE_VECTOR(sums[0][0].raw));
+      });
     }
     add_outputs(sums[0][0], weight, first, y);
   }
 }
 
-template <typename Kind>
-HWY_FLATTEN HWY_NOINLINE void unpack_strip(void* untyped, std::int64_t first, const std::byte* const* rows,
-                                           std::int64_t column, std::int64_t groups, std::int64_t& ahead,
-                                           Strip& strip) {
-  const Source& source = *static_cast<const Source*>(untyped);
-  std::int64_t next = ahead;
-  for (int tile = 0; tile < kTiles; ++tile) {
-    if (column == 0) source.load_tile(tile, first + tile * kLanes);
-    typename Kind::Reader reader(source, tile, rows + tile * kLanes, column);
-    for (std::int64_t group = 0; group < groups; ++group) {
-      prefetch_share<kLanes * Kind::kGroupBytes>(rows[0], next);
-      reader.read(strip[group][tile]);
+template <typename Reader>
+struct StripReaders {
+  static HWY_FLATTEN HWY_NOINLINE void unpack(void* untyped, std::int64_t first, const std::byte* const* rows,
+                                              std::int64_t column, std::int64_t groups, std::int64_t& ahead,
+                                              Strip& strip) {
+    StripReaders& all = *static_cast<StripReaders*>(untyped);
+    for (int tile = 0; tile < kTiles; ++tile) {
+      if (column == 0) all.readers[tile].begin(all.source, first + tile * kLanes);
+      std::int64_t next = ahead - (rows[tile * kLanes] - rows[0]);
+      all.readers[tile].read(rows + tile * kLanes, column, groups, next,
+                             [&](std::int64_t index, const WeightGroup& group) {
+                               keep<typename Reader::Sums>(group, strip[index][tile]);
+                             });
+      ahead = next + (rows[tile * kLanes] - rows[0]);
     }
   }
-  ahead = next;
-}
 
-template <typename Kind, typename Dot>
+  const Source& source;
+  Reader readers[kTiles];
+};
+
+template <typename Reader, typename Dot>
 void multiply_as(const RoundedMatrix& x, const GroupedLayout& layout, const EncodedRows& weight, const Matrix& y,
                  float unit) {
-  Source source(layout, weight, unit);
+  const Source source(layout, weight, unit);
   const CodeRows codes{weight.planes[kCodesPlane], weight.rows, weight.row_length * layout.bits / 8, nullptr};
-  if (x.rows() == 1) return multiply_one_row<Kind, Dot>(x, source, codes, y.data);
-  multiply_in_strips(x, codes, y, &source, unpack_strip<Kind>, multiply_strip<typename Kind::Sums, Dot>);
+  if (x.rows() == 1) return multiply_one_row<Reader, Dot>(x, source, codes, y.data);
+  StripReaders<Reader> readers{source};
+  multiply_in_strips(x, codes, y, &readers, StripReaders<Reader>::unpack, multiply_strip<typename Reader::Sums, Dot>);
 }
 
 template <template <typename> class Dot>
 void multiply(const RoundedMatrix& x, const GroupedLayout& layout, const EncodedRows& weight, const Matrix& y) {
   const auto with_integers = [&]<typename Sums>(Sums) {
-    multiply_as<Kind<Sums, Codes::kPacked, Sums::kBits>, Dot<Sums>>(x, layout, weight, y, 1);
+    multiply_as<Reader<Sums, Codes::kPacked, Sums::kBits>, Dot<Sums>>(x, layout, weight, y, 1);
   };
   const auto with_e2m1 = [&]<typename Sums>(Sums) {
-    multiply_as<Kind<Sums, Codes::kE2M1, 4>, Dot<Sums>>(x, layout, weight, y, 2);
+    multiply_as<Reader<Sums, Codes::kE2M1, 4>, Dot<Sums>>(x, layout, weight, y, 2);
   };
-  using OfTable = Kind<Coding<2 * kDigitBits, 32, false>, Codes::kNormalFloat4, 4>;
+  using OfTable = Reader<Coding<2 * kDigitBits, 32, false>, Codes::kNormalFloat4, 4>;
   const bool has_zeros = layout.zeros != Zeros::kNone;
   switch (layout.codes) {
     case Codes::kE2M1:

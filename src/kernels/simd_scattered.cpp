@@ -21,40 +21,30 @@ HWY_BEFORE_NAMESPACE();
 namespace headrace::simd::HWY_NAMESPACE {
 namespace {
 
-constexpr int kMostRows = 3;
-constexpr int kVectors = kHas32Registers ? 8 : 3;
+constexpr int kMostRows = kHas32Registers ? 4 : 2;
+constexpr int kVectors = 4;
 constexpr std::int64_t kBlockOutputs = kVectors * kLanes;
-// A block's scales and offsets come into the first-level cache for this many rows of the weight.
-constexpr std::int64_t kDepth = 128;
+// A block's scales and offsets come into the first-level cache for this many rows of the weight for each group.
+constexpr std::int64_t kRowsPerGroup = 16;
 // Those of a range of outputs stay in the second-level cache.
 constexpr std::int64_t kMostFactors = 1 << 16;
 
+// Some lines of the weight, and what meets their rows.
+struct Band {
+  ConstMatrix x;
+  const std::int32_t* factors;  // For each row, where its group's begin among a block's.
+  const std::byte* lines;
+  std::int64_t line_bytes;
+};
+
 // A code under the exponent of 2^bits is the float 2^bits + code, which takes fewer instructions than converting it.
-class Codes {
- public:
-  HWY_INLINE explicit Codes(int bits)
-      : bits_(bits),
-        mask_(hn::Set(kInts, ((1 << bits) - 1) << (23 - bits))),
-        exponent_(hn::Set(kInts, (127 + bits) << 23)) {}
-
-  // By how much a code at bit `first` must move to the left.
-  HWY_INLINE int shift_for(int first) const { return 23 - bits_ - first; }
-  HWY_INLINE Floats as_floats(Ints shifted) const {
-    return hn::BitCast(kFloats, hn::Or(hn::And(shifted, mask_), exponent_));
-  }
-
- private:
-  int bits_;
-  Ints mask_;
-  Ints exponent_;
-};
-
-// What is needed of one of the weight's rows.
-struct Row {
-  std::int64_t line;     // In bytes, from the first row's.
-  std::int64_t factors;  // In floats, from the block's first.
-  int shift;
-};
+template <int kBits>
+HWY_INLINE Floats raised_codes(Ints words, int first_bit) {
+  const int left = 23 - kBits - first_bit;
+  const Ints moved = left >= 0 ? hn::ShiftLeftSame(words, left) : hn::ShiftRightSame(words, -left);
+  const Ints mask = hn::Set(kInts, ((1 << kBits) - 1) << (23 - kBits));
+  return hn::BitCast(kFloats, hn::OrAnd(hn::Set(kInts, (127 + kBits) << 23), moved, mask));
+}
 
 // For each block of outputs and each group, the block's scales and then its offsets.
 class Factors {
@@ -89,97 +79,92 @@ class Factors {
   hwy::AlignedFreeUniquePtr<float[]> values_;
 };
 
-// Adds a block's terms for some rows of the weight.
-template <int kRows>
-HWY_INLINE void add_block(const float* x, std::int64_t x_stride, std::span<const Row> rows, const std::byte* lines,
-                          const float* factors, int bits, float* y, std::int64_t y_stride, Lookahead& ahead) {
-  const Codes codes(bits);
+// Adds a block's terms for kRows of x, from `first` on.
+template <int kBits, int kRows>
+HWY_INLINE void add_tile(const Band& band, std::int64_t first, const float* factors, const Matrix& y,
+                         Lookahead& ahead) {
+  constexpr int kLineRows = 32 / kBits;
+  const float* const x = band.x.data + first * band.x.row_stride;
+  const auto output = [&](int at) { return y.data + (first + at / kVectors) * y.row_stride + at % kVectors * kLanes; };
   Floats sums[kRows][kVectors];
   HEADRACE_UNROLLED
-  for (int at = 0; at < kRows * kVectors; ++at) {
-    sums[at / kVectors][at % kVectors] = hn::LoadU(kFloats, y + at / kVectors * y_stride + at % kVectors * kLanes);
-  }
-  for (const Row& row : rows) {
+  for (int at = 0; at < kRows * kVectors; ++at) sums[at / kVectors][at % kVectors] = hn::LoadU(kFloats, output(at));
+  const std::byte* line = band.lines;
+  for (std::int64_t start = 0; start < band.x.columns; start += kLineRows, line += band.line_bytes) {
     ahead.advance();
-    const float* const own = factors + row.factors;
-    const auto add_terms = [&](const auto& move) {
+    Ints words[kVectors];
+    HEADRACE_UNROLLED
+    for (int vector = 0; vector < kVectors; ++vector) words[vector] = load_bytes(kInts, line + vector * kLanes * 4);
+    HEADRACE_UNROLLED
+    for (int row = 0; row < kLineRows; ++row) {
+      const float* const own = factors + band.factors[start + row];
       HEADRACE_UNROLLED
       for (int vector = 0; vector < kVectors; ++vector) {
-        const Ints words = load_bytes(kInts, lines + row.line + vector * kLanes * sizeof(std::int32_t));
-        const Floats values = hn::MulAdd(codes.as_floats(move(words)), hn::Load(kFloats, own + vector * kLanes),
-                                         hn::Load(kFloats, own + kBlockOutputs + vector * kLanes));
+        const Floats values =
+            hn::MulAdd(raised_codes<kBits>(words[vector], row * kBits), hn::Load(kFloats, own + vector * kLanes),
+                       hn::Load(kFloats, own + kBlockOutputs + vector * kLanes));
         HEADRACE_UNROLLED
-        for (int i = 0; i < kRows; ++i)
-          sums[i][vector] = hn::MulAdd(hn::Set(kFloats, x[i * x_stride]), values, sums[i][vector]);
+        for (int i = 0; i < kRows; ++i) {
+          sums[i][vector] =
+              hn::MulAdd(hn::Set(kFloats, x[i * band.x.row_stride + start + row]), values, sums[i][vector]);
+        }
       }
-    };
-    if (const int left = codes.shift_for(row.shift); left >= 0) {
-      add_terms([&](Ints words) { return hn::ShiftLeftSame(words, left); });
-    } else {
-      add_terms([&](Ints words) { return hn::ShiftRightSame(words, -left); });
     }
-    ++x;
   }
   HEADRACE_UNROLLED
-  for (int at = 0; at < kRows * kVectors; ++at) {
-    hn::StoreU(sums[at / kVectors][at % kVectors], kFloats, y + at / kVectors * y_stride + at % kVectors * kLanes);
-  }
+  for (int at = 0; at < kRows * kVectors; ++at) hn::StoreU(sums[at / kVectors][at % kVectors], kFloats, output(at));
 }
 
-HWY_FLATTEN HWY_NOINLINE void add_whole_block(const ConstMatrix& x, std::span<const Row> rows, const std::byte* lines,
-                                              const float* factors, int bits, float* y, std::int64_t y_stride,
+template <int kBits>
+HWY_FLATTEN HWY_NOINLINE void add_whole_block(const Band& band, const float* factors, const Matrix& y,
                                               Lookahead& lookahead) {
   Lookahead ahead = lookahead;  // A copy stays in registers.
-  for (std::int64_t row = 0; row < x.rows; row += kMostRows) {
-    with_constant<kMostRows>(x.rows - row, [&](auto count) {
-      add_block<count>(x.data + row * x.row_stride, x.row_stride, rows, lines, factors, bits, y + row * y_stride,
-                       y_stride, ahead);
-    });
-  }
+  std::int64_t row = 0;
+  for (; row + kMostRows <= y.rows; row += kMostRows) add_tile<kBits, kMostRows>(band, row, factors, y, ahead);
+  for (; row < y.rows; ++row) add_tile<kBits, 1>(band, row, factors, y, ahead);
   lookahead = ahead;
 }
 
-// The weight ends inside this block, so it works on padded copies.
-void add_last_block(const ConstMatrix& x, std::vector<Row> rows, const std::byte* lines, const float* factors, int bits,
-                    const Matrix& y, Lookahead& ahead) {
-  std::vector<std::int32_t> words(rows.size() * kBlockOutputs);
-  for (std::size_t at = 0; at < rows.size(); ++at) {
-    std::memcpy(&words[at * kBlockOutputs], lines + rows[at].line, y.columns * sizeof(std::int32_t));
-    rows[at].line = static_cast<std::int64_t>(at * kBlockOutputs * sizeof(std::int32_t));
+// If the weight ends inside the block, this works on padded copies.
+void add_block(int bits, Band band, const float* factors, const Matrix& y, Lookahead& ahead) {
+  const auto add = bits == 2 ? add_whole_block<2> : bits == 4 ? add_whole_block<4> : add_whole_block<8>;
+  if (y.columns == kBlockOutputs) return add(band, factors, y, ahead);
+  const std::int64_t lines = band.x.columns * bits / 32;
+  std::vector<std::int32_t> words(lines * kBlockOutputs);
+  for (std::int64_t line = 0; line < lines; ++line) {
+    std::memcpy(&words[line * kBlockOutputs], band.lines + line * band.line_bytes, y.columns * sizeof(std::int32_t));
   }
+  band.lines = reinterpret_cast<const std::byte*>(words.data());
+  band.line_bytes = kBlockOutputs * sizeof(std::int32_t);
   std::vector<float> sums(y.rows * kBlockOutputs);
-  for (std::int64_t row = 0; row < y.rows; ++row)
-    std::copy_n(y.data + row * y.row_stride, y.columns, &sums[row * kBlockOutputs]);
-  add_whole_block(x, rows, reinterpret_cast<const std::byte*>(words.data()), factors, bits, sums.data(), kBlockOutputs,
-                  ahead);
-  for (std::int64_t row = 0; row < y.rows; ++row)
-    std::copy_n(&sums[row * kBlockOutputs], y.columns, y.data + row * y.row_stride);
+  for (std::int64_t i = 0; i < y.rows; ++i) std::copy_n(y.data + i * y.row_stride, y.columns, &sums[i * kBlockOutputs]);
+  add(band, factors, {sums.data(), y.rows, kBlockOutputs, kBlockOutputs}, ahead);
+  for (std::int64_t i = 0; i < y.rows; ++i) std::copy_n(&sums[i * kBlockOutputs], y.columns, y.data + i * y.row_stride);
 }
 
 void add_range(const ConstMatrix& x, const TransposedLayout& layout, const EncodedRows& weight, const Matrix& y) {
   const TransposedPlanes planes(layout, weight);
   const Factors factors(layout, planes, weight);
   const std::int64_t blocks = pieces(weight.columns, kBlockOutputs);
-  const std::int64_t depth_lines = kDepth * layout.bits / 32;
-  std::vector<Row> rows;
-  for (std::int64_t first = 0; first < weight.rows; first += kDepth) {
-    rows.resize(std::min(kDepth, weight.rows - first));
-    for (std::int64_t at = 0; at < std::ssize(rows); ++at) {
-      rows[at] = {planes.line(first + at) - planes.line(first), 2 * kBlockOutputs * planes.group_of(first + at),
-                  planes.shift(first + at)};
+  const std::int64_t depth = kRowsPerGroup * layout.scattered_groups;
+  const std::int64_t lines = depth * layout.bits / 32;
+  std::vector<std::int32_t> places(std::min(depth, weight.rows));
+  for (std::int64_t first = 0; first < weight.rows; first += depth) {
+    const std::int64_t rows = std::min(depth, weight.rows - first);
+    for (std::int64_t row = 0; row < rows; ++row) {
+      places[row] = static_cast<std::int32_t>(2 * kBlockOutputs * planes.group_of(first + row));
     }
-    const ConstMatrix inputs{x.data + first, x.rows, std::ssize(rows), x.row_stride};
-    const std::byte* const lines = planes.line(first) + weight.first_column * sizeof(std::int32_t);
-    Lookahead ahead(lines, depth_lines * planes.line_bytes(), depth_lines, weight.columns * 4, planes.line_bytes(),
-                    blocks * kDepth);
-    for (std::int64_t block = 0, column = 0; block < blocks; ++block, column += kBlockOutputs) {
-      const std::byte* const own = lines + column * sizeof(std::int32_t);
-      if (const std::int64_t left = weight.columns - column; left < kBlockOutputs) {
-        add_last_block(inputs, rows, own, factors.of_block(block), layout.bits,
-                       {y.data + column, y.rows, left, y.row_stride}, ahead);
-      } else {
-        add_whole_block(inputs, rows, own, factors.of_block(block), layout.bits, y.data + column, y.row_stride, ahead);
-      }
+    Band band{{x.data + first, x.rows, rows, x.row_stride},
+              places.data(),
+              planes.line(first) + weight.first_column * 4,
+              planes.line_bytes()};
+    // After the last band comes the first of the next range.
+    const std::int64_t next = first + depth < weight.rows ? lines * band.line_bytes
+                                                          : planes.line(0) - planes.line(first) + weight.columns * 4;
+    Lookahead ahead(band.lines, next, lines, weight.columns * 4, band.line_bytes, blocks * lines);
+    for (std::int64_t column = 0; column < weight.columns; column += kBlockOutputs, band.lines += kBlockOutputs * 4) {
+      const Matrix outputs{y.data + column, y.rows, std::min(kBlockOutputs, weight.columns - column), y.row_stride};
+      add_block(layout.bits, band, factors.of_block(column / kBlockOutputs), outputs, ahead);
     }
   }
 }

@@ -1,7 +1,7 @@
 // y += x @ weight, for rounded activations and a weight of GPTQ or AWQ.
 //
-// Neighbouring outputs lie side by side in these, so a vector of words is a tile as it is. The sums run on from the
-// values in y, so an output's bits do not depend on where the weight's rows are divided among calls.
+// Neighbouring outputs lie side by side in these, so a vector of words is a tile as it is. The weight's first row
+// begins a band (see kBandRows).
 #include <stdexcept>
 
 #include "kernels/codecs/grouped.h"
@@ -165,35 +165,46 @@ class RangeProduct {
  public:
   using Sums = typename Packing::Sums;
 
-  RangeProduct(const TransposedLayout& layout, const EncodedRows& weight, const Matrix& y, MultiplyStrip multiply)
+  RangeProduct(const TransposedLayout& layout, const EncodedRows& weight, const Matrix& y, MultiplyStrip running,
+               MultiplyStrip apart)
       : layout_(layout),
         weight_(weight),
         planes_(layout, weight),
         y_(y),
-        multiply_(multiply),
+        multiply_(y.rows <= kTileRows ? running : apart),
         blocks_(pieces(weight.columns, kBlockOutputs)),
-        depth_(y.rows == 1           ? 1
-               : y.rows <= kTileRows ? 2
-                                     : kMostDepth),
+        depth_(y.rows <= kTileRows ? 1 : kMostDepth),
         sums_(blocks_ * kBlockTiles * y.rows),
         factors_(depth_ * blocks_ * 2 * kBlockTiles) {}
 
   HWY_FLATTEN HWY_NOINLINE void add(const RoundedMatrix& x, std::int64_t slab) {
-    std::memset(static_cast<void*>(sums_.data()), 0, blocks_ * kBlockTiles * y_.rows * sizeof(Floats));
-    for_each_sum([](float& sum, const float& output) { sum = output; });
+    clear_sums();
+    // With few rows of x the groups are taken one at a time, and each band's sums go to y.
+    if (depth_ > 1) for_each_sum([](float& sum, const float& output) { sum = output; });
     for (std::int64_t row = 0; row < weight_.rows; row += depth_ * kGroupValues) {
+      if (depth_ == 1 && row % kBandRows == 0 && row > 0) {
+        add_sums_to_outputs();
+        clear_sums();
+      }
       const RoundedGroup* const inputs = x.groups(slab, row / kStripValues * kStripValues);
       add_rows(inputs + row % kStripValues / kGroupValues, row, std::min(depth_, (weight_.rows - row) / kGroupValues));
     }
+    if (depth_ == 1) return add_sums_to_outputs();
     for_each_sum([](const float& sum, float& output) { output = sum; });
   }
 
  private:
   // The most groups that are unpacked at a time, which for a block fill half of the first-level cache.
-  static constexpr std::int64_t kMostDepth = 4;
+  static constexpr std::int64_t kMostDepth = kBandRows / kGroupValues;
 
   HWY_INLINE Floats (*sums_of(std::int64_t block, int strip) const)[kTiles] {
     return reinterpret_cast<Floats(*)[kTiles]>(sums_.data()) + (block * kBlockStrips + strip) * y_.rows;
+  }
+
+  HWY_INLINE void clear_sums() const { std::fill_n(sums_.data(), blocks_ * kBlockTiles * y_.rows, hn::Zero(kFloats)); }
+
+  HWY_NOINLINE void add_sums_to_outputs() const {
+    for_each_sum([](const float& sum, float& output) { output += sum; });
   }
 
   HWY_INLINE std::int64_t outputs_of(std::int64_t block) const {
@@ -206,16 +217,23 @@ class RangeProduct {
       for (std::int64_t block = 0; block < blocks_; ++block) {
         float* const outputs = y_.data + row * y_.row_stride + block * kBlockOutputs;
         const std::int64_t count = outputs_of(block);
-        for (int tile = 0; tile < kBlockTiles; ++tile) {
-          auto* const sums = reinterpret_cast<float*>(&sums_of(block, tile / kTiles)[row][tile % kTiles]);
-          if (count == kBlockOutputs) {
-            for (int lane = 0; lane < kLanes; ++lane) visit(sums[lane], outputs[Packing::output_of(tile, lane)]);
-            continue;
+        // Whole blocks go through an array in a fixed order, for which the compiler finds vector instructions.
+        HWY_ALIGN float sums[kBlockOutputs];
+        HWY_ALIGN float in_order[kBlockOutputs];
+        const auto tile_of = [&](int tile) -> Floats& { return sums_of(block, tile / kTiles)[row][tile % kTiles]; };
+        for (int tile = 0; tile < kBlockTiles; ++tile) hn::Store(tile_of(tile), kFloats, sums + tile * kLanes);
+        const auto for_each_lane = [&](const auto& pair) {
+          for (int lane = 0; lane < kLanes; ++lane) {
+            HEADRACE_UNROLLED
+            for (int tile = 0; tile < kBlockTiles; ++tile)
+              pair(sums[tile * kLanes + lane], in_order[Packing::output_of(tile, lane)]);
           }
-          for (int lane = 0; lane < kLanes && Packing::output_of(tile, lane) < count; ++lane) {
-            visit(sums[lane], outputs[Packing::output_of(tile, lane)]);
-          }
-        }
+        };
+        for_each_lane([](const float& sum, float& ordered) { ordered = sum; });
+        for (std::int64_t at = 0; at < count; ++at) visit(in_order[at], outputs[at]);
+        if constexpr (std::is_invocable_v<Visit, const float&, float&>) continue;
+        for_each_lane([](float& sum, const float& ordered) { sum = ordered; });
+        for (int tile = 0; tile < kBlockTiles; ++tile) tile_of(tile) = hn::Load(kFloats, sums + tile * kLanes);
       }
     }
   }
@@ -294,7 +312,9 @@ void multiply_as(const RoundedMatrix& x, const TransposedLayout& layout, const E
       const EncodedRows columns = weight.with_columns(first, std::min(range, weight.columns - first));
       const Matrix outputs{y.data + slab * y.row_stride + first, std::min(slab_rows, x.rows() - slab), columns.columns,
                            y.row_stride};
-      RangeProduct<Packing>(layout, columns, outputs, multiply_strip<Sums, Dot<Sums>>).add(x, slab);
+      RangeProduct<Packing>(layout, columns, outputs, multiply_strip<Sums, Dot<Sums>>,
+                            multiply_strip<Sums, Dot<Sums>, true>)
+          .add(x, slab);
     }
   }
 }

@@ -55,23 +55,37 @@ struct TileBlock {
   // The bytes from `first` on.
   template <int kCount = 4>
   HWY_INLINE Words<kCount> load(int first) const {
-    const hn::Repartition<std::int64_t, IntTag> pairs;
     Words<kCount> words;
     HEADRACE_UNROLLED
     for (int word = 0; word < kCount; word += 4) {
-      Ints in[4];
       HEADRACE_UNROLLED
-      for (int row = 0; row < 4; ++row) in[row] = every_fourth_row(row, first + 4 * word);
-      const auto low01 = hn::BitCast(pairs, hn::InterleaveLower(kInts, in[0], in[1]));
-      const auto low23 = hn::BitCast(pairs, hn::InterleaveLower(kInts, in[2], in[3]));
-      const auto high01 = hn::BitCast(pairs, hn::InterleaveUpper(kInts, in[0], in[1]));
-      const auto high23 = hn::BitCast(pairs, hn::InterleaveUpper(kInts, in[2], in[3]));
-      words.at[word] = hn::BitCast(kInts, hn::InterleaveLower(pairs, low01, low23));
-      words.at[word + 1] = hn::BitCast(kInts, hn::InterleaveUpper(pairs, low01, low23));
-      words.at[word + 2] = hn::BitCast(kInts, hn::InterleaveLower(pairs, high01, high23));
-      words.at[word + 3] = hn::BitCast(kInts, hn::InterleaveUpper(pairs, high01, high23));
+      for (int row = 0; row < 4; ++row) words.at[word + row] = every_fourth_row(row, first + 4 * word);
+      transpose(words.at + word);
     }
     return words;
+  }
+
+  // The first bytes, 16 to a piece. It is done with each row before it goes on to others.
+  template <int kCount>
+  HWY_INLINE void load_pieces(Words<4> (&pieces)[kCount]) const {
+    HEADRACE_UNROLLED
+    for (int at = 0; at < 4 * kCount; ++at)
+      pieces[at % kCount].at[at / kCount] = every_fourth_row(at / kCount, at % kCount * 16);
+    HEADRACE_UNROLLED
+    for (Words<4>& piece : pieces) transpose(piece.at);
+  }
+
+  // Four vectors, as a matrix of words in each 128 bits.
+  static HWY_INLINE void transpose(Ints* four) {
+    const hn::Repartition<std::int64_t, IntTag> pairs;
+    const auto low01 = hn::BitCast(pairs, hn::InterleaveLower(kInts, four[0], four[1]));
+    const auto low23 = hn::BitCast(pairs, hn::InterleaveLower(kInts, four[2], four[3]));
+    const auto high01 = hn::BitCast(pairs, hn::InterleaveUpper(kInts, four[0], four[1]));
+    const auto high23 = hn::BitCast(pairs, hn::InterleaveUpper(kInts, four[2], four[3]));
+    four[0] = hn::BitCast(kInts, hn::InterleaveLower(pairs, low01, low23));
+    four[1] = hn::BitCast(kInts, hn::InterleaveUpper(pairs, low01, low23));
+    four[2] = hn::BitCast(kInts, hn::InterleaveLower(pairs, high01, high23));
+    four[3] = hn::BitCast(kInts, hn::InterleaveUpper(pairs, high01, high23));
   }
 
   HWY_INLINE Ints every_fourth_row(int row, int first) const {

@@ -34,10 +34,10 @@ std::deque<Case>& cases() {
   grouped(false, {kFloat8E4M3, 8, kF16, 1, 64});
   grouped(true, {kInt8, 8, kF32, 1, kAll, Zeros::kNone, Factor::kOver127});
   grouped(true, {kInt8, 8, kBF16, 1, 128, Zeros::kInt8});
-  grouped(true, {kInt8, 8, kF16, 5, 96});
+  grouped(true, {kInt8, 8, kF16, 5, 96}, 3200);
   grouped(true, {kInt8, 8, kF32, kAll, kAll, Zeros::kInt8});
   grouped(true, {kPacked, 4, kBF16, 1, 128});
-  grouped(true, {kPacked, 4, kF16, 1, 32, Zeros::kPacked});
+  grouped(true, {kPacked, 4, kF16, 1, 32, Zeros::kPacked}, 1120);
   grouped(true, {kPacked, 8, kF32, 1, 64, Zeros::kPacked});
   grouped(true, {kPacked, 8, kF16, 1, kAll});
   grouped(false, {kPacked, 2, kF16, 1, 16, Zeros::kPacked}, 1100);
@@ -46,7 +46,7 @@ std::deque<Case>& cases() {
   grouped(false, {kPacked, 4, kBF16, 1, kAll, Zeros::kPacked, Factor::kNone, 11});
   grouped(true, {kE2M1, 4, kF8E8M0, 1, 32});
   grouped(true, {kE2M1, 4, kF8E4M3, 1, 16, Zeros::kNone, Factor::kDivisor});
-  grouped(true, {kE2M1, 4, kF8E4M3, 1, 16, Zeros::kNone, Factor::kMultiplier}, 256);
+  grouped(true, {kE2M1, 4, kF8E4M3, 1, 16, Zeros::kNone, Factor::kMultiplier}, 768);
   grouped(true, {kNormalFloat4, 4, kF32, 1, 64}, 320);
   grouped(true, {kFloat4, 4, kF32, 1, 32});
   grouped(false, {kNormalFloat4, 4, kF32, 1, 1}, 37);
@@ -54,7 +54,7 @@ std::deque<Case>& cases() {
                               std::int64_t rows = 288) {
     all.emplace_back(Case{{layout, rows, columns}, Orientation::kInOut, rounds});
   };
-  transposed(true, {kGptq, 4, kF16, 128}, 168);
+  transposed(true, {kGptq, 4, kF16, 128}, 616, 672);
   transposed(true, {kGptqV2, 4, kF32, 32}, 24);
   transposed(true, {kGptq, 8, kBF16, kAll}, 140);
   transposed(false, {kGptq, 2, kF16, 16}, 48);
@@ -64,12 +64,12 @@ std::deque<Case>& cases() {
   transposed(false, {kGptqV2, 8, kBF16, kAll, 3}, 28);
   transposed(false, {kGptq, 2, kF32, kAll, 250}, 272);
   transposed(false, {kGptqV2, 3, kF16, kAll, 3}, 32);
-  transposed(true, {kAwq, 4, kF16, 128}, 168);
+  transposed(true, {kAwq, 4, kF16, 128}, 616, 672);
   transposed(true, {kAwq, 4, kF32, 32}, 136);
   transposed(true, {kAwq, 4, kBF16, 96}, 8);
   transposed(false, {kAwq, 4, kF16, 16, 0, false}, 24, 45);
   const auto beside = [&](bool rounds, const TransposedLayout& left, const TransposedLayout& right) {
-    all.emplace_back(Case{{{left, 96, 88}, {right, 96, 88}}, Orientation::kInOut, rounds});
+    all.emplace_back(Case{{{left, 160, 88}, {right, 160, 88}}, Orientation::kInOut, rounds});
   };
   beside(true, {kAwq, 4, kF16, 32}, {kAwq, 4, kF32, 64});
   beside(false, {kGptq, 4, kF16, kAll, 3}, {kGptq, 8, kF16, 32});
@@ -167,7 +167,8 @@ TEST_P(Grouped, AnOutputHasTheSameBitsWhateverTheThreadsAndTheCuts) {
   for (auto& [weight, orientation, has_integers] : cases()) {
     const std::int64_t inputs = orientation == Orientation::kOutIn ? weight.columns : weight.rows;
     const EncodedRows all = weight.guarded();
-    const std::int64_t cut = orientation == Orientation::kOutIn ? 19 : 32;
+    const std::int64_t step = std::max<std::int64_t>(32, encoding_of(weight.format).row_step());
+    const std::int64_t cut = orientation == Orientation::kOutIn ? 19 : step;
     const EncodedRows parts[] = {all.with_rows(0, cut), all.with_rows(cut, weight.rows - cut)};
     const std::vector<float> x = random_floats(133 * inputs, 3);
     const std::span few = std::span(x).first(5 * inputs);
@@ -177,8 +178,9 @@ TEST_P(Grouped, AnOutputHasTheSameBitsWhateverTheThreadsAndTheCuts) {
     const std::vector<float> together = product(x, parts, orientation, true, 3);
     const std::int64_t outputs = std::ssize(together) / 133;
     for (const std::int64_t row : {0, 66, 132}) {
-      EXPECT_TRUE(std::ranges::equal(product(std::span(x).subspan(row * inputs, inputs), {&all, 1}, orientation, true),
-                                     std::span(together).subspan(row * outputs, outputs)))
+      EXPECT_TRUE(std::ranges::equal(
+          product(std::span(x).subspan(row * inputs, inputs), {&all, 1}, orientation, true, 1 + row % 5),
+          std::span(together).subspan(row * outputs, outputs)))
           << encoding_of(weight.format).name;
     }
   }

@@ -35,10 +35,11 @@ struct Plane {
 };
 
 struct Encoding {
-  std::string name;           // For messages.
-  std::vector<Plane> planes;  // The largest comes first. There are at most kMostPlanes.
+  std::string name;                // For messages.
+  std::vector<Plane> planes;       // The largest comes first. There are at most kMostPlanes.
+  std::int64_t rows_together = 1;  // A product sums this many rows apart from the others, so no cut may divide them.
 
-  // Panels are cut at multiples of this many rows, so that they share no block of the first plane.
+  // Panels are cut at multiples of this many rows, so that they share no block of the first plane either.
   std::int64_t row_step() const;
   // Decoding begins at multiples of this many columns.
   std::int64_t column_step() const;

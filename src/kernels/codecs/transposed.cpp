@@ -32,10 +32,15 @@ bool is_valid(const TransposedLayout& layout) {
       layout.bits == 4 || (layout.packing != Packing::kAwq &&
                            (layout.bits == 2 || layout.bits == 8 || (layout.bits == 3 && layout.has_rows_in_32s)));
   const bool groups_fit = layout.group_rows == kWholeDimension
-                              ? layout.scattered_groups >= 0 && layout.scattered_groups <= 1 << 24
+                              ? layout.scattered_groups >= 0 && layout.scattered_groups <= 1 << 20
                               : layout.scattered_groups == 0 && layout.group_rows > 0 && layout.group_rows <= 1 << 30;
   return bits_fit && groups_fit &&
          (layout.scale == DType::kF16 || layout.scale == DType::kBF16 || layout.scale == DType::kF32);
+}
+
+bool suits_integers(const TransposedLayout& layout) {
+  return layout.bits % 4 == 0 && layout.has_rows_in_32s && layout.scattered_groups == 0 &&
+         layout.group_rows % kGroupValues == 0;
 }
 
 std::vector<Plane> planes_of(const TransposedLayout& layout) {
@@ -72,7 +77,7 @@ void widen_gptq_codes(const TransposedPlanes& planes, int bits, std::int64_t row
 class TransposedCodec final : public Codec {
  public:
   TransposedCodec(std::string name, const TransposedLayout& layout)
-      : Codec({std::move(name), planes_of(layout)}), layout_(layout) {}
+      : Codec({std::move(name), planes_of(layout), suits_integers(layout) ? kBandRows : 1}), layout_(layout) {}
 
   void decode(const EncodedRows& tile, const Matrix& values) const override {
     const TransposedPlanes planes(layout_, tile);
@@ -101,7 +106,7 @@ class TransposedCodec final : public Codec {
   void multiply_add(const ConstMatrix& x, const EncodedRows& weight, Orientation orientation,
                     const Matrix& y) const override {
     const std::int64_t step = encoding().column_step();
-    const bool is_whole_words = weight.first_column % step == 0 && weight.columns % step == 0;
+    const bool is_whole_words = (weight.first_column | weight.columns | weight.first_row | weight.rows) % step == 0;
     if (orientation == Orientation::kInOut && layout_.scattered_groups > 0 && layout_.packing != Packing::kAwq &&
         layout_.bits != 3 && is_whole_words) {
       return simd::add_scattered_products(x, layout_, weight, y);
@@ -109,10 +114,7 @@ class TransposedCodec final : public Codec {
     Codec::multiply_add(x, weight, orientation, y);
   }
 
-  bool has_integer_product() const override {
-    return layout_.bits % 4 == 0 && layout_.has_rows_in_32s && layout_.scattered_groups == 0 &&
-           layout_.group_rows % kGroupValues == 0;
-  }
+  bool has_integer_product() const override { return suits_integers(layout_); }
 
   IntegerInputs integer_inputs() const override {
     return {Orientation::kInOut, layout_.packing != Packing::kAwq && layout_.bits == 4};
@@ -137,7 +139,8 @@ std::vector<Plane> planes_side_by_side(const Codec& left, const Codec& right) {
 class SideBySideCodec final : public Codec {
  public:
   SideBySideCodec(std::string name, const Codec* left, const Codec* right)
-      : Codec({std::move(name), planes_side_by_side(*left, *right)}), halves_{left, right} {}
+      : Codec({std::move(name), planes_side_by_side(*left, *right), left->encoding().rows_together}),
+        halves_{left, right} {}
 
   void decode(const EncodedRows& tile, const Matrix& values) const override {
     for_each_half(tile, [&](std::int64_t column, const EncodedRows& half) {
@@ -200,7 +203,7 @@ TransposedPlanes::TransposedPlanes(const TransposedLayout& layout, const Encoded
       line_bytes_(block.row_length * 4 * layout.bits / bits_a_row_),
       scales_bytes_(block.row_length * element_bytes(layout.scale)),
       zeros_bytes_(block.row_length * layout.bits / 8),
-      first_in_block_(block.first_row % block.codec->encoding().row_step()),
+      first_in_block_(block.first_row % block.codec->encoding().planes[kCodesPlane].block_rows),
       first_in_group_(block.first_row % layout.group_rows) {}
 
 void TransposedPlanes::widen_zeros(std::int64_t group, std::int64_t first, std::int64_t count, float* values) const {
@@ -228,7 +231,8 @@ StorageFormat side_by_side_format(StorageFormat left, StorageFormat right) {
   const auto is_transposed = [](StorageFormat half) {
     return dynamic_cast<const TransposedCodec*>(half.codec) != nullptr;
   };
-  if (is_transposed(left) && is_transposed(right) && encoding_of(left).row_step() == encoding_of(right).row_step()) {
+  if (is_transposed(left) && is_transposed(right) &&
+      encoding_of(left).planes[kCodesPlane].block_rows == encoding_of(right).planes[kCodesPlane].block_rows) {
     return interned<SideBySideCodec>(name, left.codec, right.codec);
   }
   throw ArgumentError(fmt::format("No codec reads {}. Use the model's unquantized weights.", name));
