@@ -26,9 +26,9 @@ inline constexpr std::int64_t kSlabRows = 128;
 
 using Strip = WeightGroup[kStripGroups][kTiles];
 
-// Adds the terms of one group. The rows of `x` are those of a strip.
-template <typename Codes, typename Dot, int kRows, int kWide>
-HWY_INLINE void add_group(const RoundedGroup* x, const WeightGroup* weights, Floats (&sums)[kRows][kWide]) {
+// Adds the terms of one group. The rows of `x` are those of a strip. `weights[tile]` is as a WeightGroup.
+template <typename Codes, typename Dot, int kRows, int kWide, typename Tiles>
+HWY_INLINE void add_group(const RoundedGroup* x, const Tiles& weights, Floats (&sums)[kRows][kWide]) {
   Floats terms[kRows][kWide];
   HEADRACE_UNROLLED
   for (int run = 0; run < Codes::kRuns; ++run) {

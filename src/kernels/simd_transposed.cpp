@@ -31,29 +31,34 @@ constexpr std::int64_t kBlockOutputs = kBlockTiles * kLanes;
 constexpr std::int64_t kMostSums = 1 << 15;
 constexpr std::int64_t kMostRangeOutputs = 1 << 13;
 
-// Some lines of a block's bytes, of which all can be read even if the weight ends inside the block.
-template <int kLines, int kBlockBytes>
-class Lines {
- public:
-  HWY_INLINE Lines(const std::byte* first, std::int64_t stride, std::int64_t bytes) : first_(first), stride_(stride) {
-    if (HWY_UNLIKELY(bytes < kBlockBytes)) pad(bytes);
-  }
-  HWY_INLINE const std::byte* data() const { return first_; }
+// A block's part of some lines.
+struct Window {
   HWY_INLINE Ints words(int line, int vector = 0) const {
-    return load_bytes(kInts, first_ + line * stride_ + vector * sizeof(Ints));
+    return load_bytes(kInts, first + line * stride + vector * sizeof(Ints));
+  }
+
+  const std::byte* first;
+  std::int64_t stride;
+};
+
+// Lets a whole block be read where the weight ends inside it.
+template <int kLines, int kBlockBytes>
+class Padding {
+ public:
+  HWY_INLINE Window around(Window lines, std::int64_t outputs) {
+    if (HWY_LIKELY(outputs == kBlockOutputs)) return lines;
+    copy(lines, outputs * kBlockBytes / kBlockOutputs);
+    return {bytes_, kBlockBytes};
   }
 
  private:
-  HWY_INLINE void pad(std::int64_t bytes) {
-    std::memset(padded_, 0, sizeof padded_);
-    for (int line = 0; line < kLines; ++line) std::memcpy(padded_ + line * kBlockBytes, first_ + line * stride_, bytes);
-    first_ = padded_;
-    stride_ = kBlockBytes;
+  HWY_NOINLINE void copy(Window lines, std::int64_t bytes) {
+    std::memset(bytes_, 0, sizeof bytes_);
+    for (int line = 0; line < kLines; ++line)
+      std::memcpy(bytes_ + line * kBlockBytes, lines.first + line * lines.stride, bytes);
   }
 
-  const std::byte* first_;
-  std::int64_t stride_;
-  std::byte padded_[kLines * kBlockBytes];
+  std::byte bytes_[kLines * kBlockBytes];
 };
 
 // A group's scales for a block, and what its zeros add to the values.
@@ -97,17 +102,8 @@ struct Gptq {
     }
   }
 
-  // Calls `put(tile, word, codes)`, and `step()` once for each tile's worth.
-  template <typename Put, typename Step>
-  static HWY_INLINE void read_codes(const Lines<kLines, kBlockBytes>& lines, const Put& put, const Step& step) {
-    for (int tile = 0; tile < kBlockTiles; ++tile) {
-      step();
-      HEADRACE_UNROLLED
-      for (int word = 0; word < kGroupWords; ++word) {
-        put(tile, word,
-            kBits == 8 ? lines.words(word, tile) : byte_fields(lines.words(word / 2, tile), word % 2 * 4, 4));
-      }
-    }
+  static HWY_INLINE Ints codes(const Window& lines, int tile, int word) {
+    return kBits == 8 ? lines.words(word, tile) : byte_fields(lines.words(word / 2, tile), word % 2 * 4, 4);
   }
 };
 
@@ -133,20 +129,16 @@ struct Awq {
     }
   }
 
-  template <typename Put, typename Step>
-  static HWY_INLINE void read_codes(const Lines<kLines, kBlockBytes>& lines, const Put& put, const Step& step) {
-    for (int word = 0; word < kGroupWords; ++word) {
-      step();
-      Ints bytes[4] = {lines.words(4 * word), lines.words(4 * word + 1), lines.words(4 * word + 2),
-                       lines.words(4 * word + 3)};
-      // These transpose each lane's four by four bytes.
-      exchange<16>(bytes[0], bytes[2]);
-      exchange<16>(bytes[1], bytes[3]);
-      exchange<8>(bytes[0], bytes[1]);
-      exchange<8>(bytes[2], bytes[3]);
-      HEADRACE_UNROLLED
-      for (int tile = 0; tile < kBlockTiles; ++tile) put(tile, word, byte_fields(bytes[tile / 2], tile % 2 * 4, 4));
-    }
+  // The compiler shares the work among the tiles of a word.
+  static HWY_INLINE Ints codes(const Window& lines, int tile, int word) {
+    Ints bytes[4] = {lines.words(4 * word), lines.words(4 * word + 1), lines.words(4 * word + 2),
+                     lines.words(4 * word + 3)};
+    // These transpose each lane's four by four bytes.
+    exchange<16>(bytes[0], bytes[2]);
+    exchange<16>(bytes[1], bytes[3]);
+    exchange<8>(bytes[0], bytes[1]);
+    exchange<8>(bytes[2], bytes[3]);
+    return byte_fields(bytes[tile / 2], tile % 2 * 4, 4);
   }
 
   // Exchanges the odd fields of `first` with the even ones of `second`.
@@ -159,37 +151,93 @@ struct Awq {
   }
 };
 
-// The product of a slab of x with a range of the weight's columns.
+// A group of a block's tiles, whose codes are unpacked as they are asked for. Each word prefetches its share.
 template <typename Packing>
+struct PackedTiles {
+  struct Codes {
+    HWY_INLINE Ints operator[](int word) const {
+      if (tile == 0) all.ahead.advance();
+      return Packing::codes(all.lines, tile, word);
+    }
+
+    const PackedTiles& all;
+    int tile;
+  };
+  struct Tile {
+    Codes words;
+    const Floats* scales;
+    const Floats* offsets;
+  };
+
+  HWY_INLINE Tile operator[](int tile) const { return {{*this, tile}, factors.scales + tile, factors.offsets + tile}; }
+
+  Window lines;
+  const BlockFactors& factors;
+  Lookahead& ahead;
+};
+
+// The product of a slab of x with a range of the weight's columns.
+template <typename Packing, typename Dot>
 class RangeProduct {
  public:
   using Sums = typename Packing::Sums;
 
-  RangeProduct(const TransposedLayout& layout, const EncodedRows& weight, const Matrix& y, MultiplyStrip running,
-               MultiplyStrip apart)
+  RangeProduct(const TransposedLayout& layout, const EncodedRows& weight, const Matrix& y)
       : layout_(layout),
         weight_(weight),
         planes_(layout, weight),
         y_(y),
-        multiply_(y.rows <= kTileRows ? running : apart),
         blocks_(pieces(weight.columns, kBlockOutputs)),
-        depth_(y.rows <= kTileRows ? 1 : kMostDepth),
+        depth_(y.rows == 1 ? 1 : kMostDepth),
         sums_(blocks_ * kBlockTiles * y.rows),
         factors_(depth_ * blocks_ * 2 * kBlockTiles) {}
 
-  HWY_FLATTEN HWY_NOINLINE void add(const RoundedMatrix& x, std::int64_t slab) {
-    clear_sums();
-    // With few rows of x the groups are taken one at a time, and each band's sums go to y.
-    if (depth_ > 1) for_each_sum([](float& sum, const float& output) { sum = output; });
-    for (std::int64_t row = 0; row < weight_.rows; row += depth_ * kGroupValues) {
-      if (depth_ == 1 && row % kBandRows == 0 && row > 0) {
-        add_sums_to_outputs();
-        clear_sums();
+  // One row of x meets each group in registers, and each band's sums go to y.
+  HWY_FLATTEN HWY_NOINLINE void add_one_row(const RoundedMatrix& x, std::int64_t slab) {
+    for (std::int64_t row = 0; row < weight_.rows; row += kGroupValues) {
+      if (row % kBandRows == 0) clear_sums();
+      for_each_group(row, 1,
+                     [&, inputs = groups_of(x, slab, row)](std::int64_t block, std::int64_t /*at*/,
+                                                           const PackedTiles<Packing>& tiles) {
+                       Floats* const kept = sums_.data() + block * kBlockTiles;
+                       Floats sums[1][kBlockTiles];
+                       HEADRACE_UNROLLED
+                       for (int tile = 0; tile < kBlockTiles; ++tile) sums[0][tile] = kept[tile];
+                       add_group<Sums, Dot>(inputs, tiles, sums);
+                       HEADRACE_UNROLLED
+                       for (int tile = 0; tile < kBlockTiles; ++tile) kept[tile] = sums[0][tile];
+                     });
+      if (const std::int64_t end = row + kGroupValues; end % kBandRows == 0 || end == weight_.rows) {
+        for_each_sum([](const float& sum, float& output) { output += sum; });
       }
-      const RoundedGroup* const inputs = x.groups(slab, row / kStripValues * kStripValues);
-      add_rows(inputs + row % kStripValues / kGroupValues, row, std::min(depth_, (weight_.rows - row) / kGroupValues));
     }
-    if (depth_ == 1) return add_sums_to_outputs();
+  }
+
+  HWY_FLATTEN HWY_NOINLINE void add_in_strips(const RoundedMatrix& x, std::int64_t slab) {
+    Strip strips[kBlockStrips];
+    clear_sums();
+    for_each_sum([](float& sum, const float& output) { sum = output; });
+    for (std::int64_t row = 0; row < weight_.rows; row += kBandRows) {
+      const std::int64_t depth = std::min(kMostDepth, (weight_.rows - row) / kGroupValues);
+      for_each_group(row, depth, [&](std::int64_t block, std::int64_t at, const PackedTiles<Packing>& tiles) {
+        const auto kept = [&](int tile) -> WeightGroup& { return strips[tile / kTiles][at][tile % kTiles]; };
+        for (int word = 0; word < kGroupWords; word += 2) {
+          Ints words[2 * kBlockTiles];
+          HEADRACE_UNROLLED
+          for (int i = 0; i < 2 * kBlockTiles; ++i) words[i] = tiles[i % kBlockTiles].words[word + i / kBlockTiles];
+          HEADRACE_UNROLLED
+          for (int i = 0; i < 2 * kBlockTiles; ++i) kept(i % kBlockTiles).words[word + i / kBlockTiles] = words[i];
+        }
+        for (int tile = 0; tile < kBlockTiles; ++tile) {
+          kept(tile).scales[0] = tiles.factors.scales[tile];
+          kept(tile).offsets[0] = tiles.factors.offsets[tile];
+        }
+        for (int strip = 0; at == depth - 1 && strip < kBlockStrips; ++strip) {
+          multiply_strip<Sums, Dot, true>(groups_of(x, slab, row), y_.rows, strips[strip], depth,
+                                          sums_of(block, strip));
+        }
+      });
+    }
     for_each_sum([](const float& sum, float& output) { output = sum; });
   }
 
@@ -203,8 +251,8 @@ class RangeProduct {
 
   HWY_INLINE void clear_sums() const { std::fill_n(sums_.data(), blocks_ * kBlockTiles * y_.rows, hn::Zero(kFloats)); }
 
-  HWY_NOINLINE void add_sums_to_outputs() const {
-    for_each_sum([](const float& sum, float& output) { output += sum; });
+  static HWY_INLINE const RoundedGroup* groups_of(const RoundedMatrix& x, std::int64_t slab, std::int64_t column) {
+    return x.groups(slab, column / kStripValues * kStripValues) + column % kStripValues / kGroupValues;
   }
 
   HWY_INLINE std::int64_t outputs_of(std::int64_t block) const {
@@ -242,19 +290,24 @@ class RangeProduct {
     const std::int64_t first = weight_.first_column + block * kBlockOutputs;
     const std::int64_t width = layout_.scale == DType::kF32 ? 4 : 2;
     const std::byte* const scales = planes_.scales(group) + first * width;
-    const Lines<1, 4 * kBlockOutputs> wide(scales, 0, width == 4 ? 4 * outputs_of(block) : 4 * kBlockOutputs);
-    const Lines<1, 2 * kBlockOutputs> narrow(scales, 0, 2 * outputs_of(block));
     const std::byte* const stored = planes_.zeros(group) + first * Sums::kBits / 8;
-    const Lines<1, kBlockOutputs * Sums::kBits / 8> zeros(stored, 0, outputs_of(block) * Sums::kBits / 8);
-    Packing::read_factors(layout_, width == 4 ? wide.data() : narrow.data(), zeros.words(0),
-                          zeros.words(0, Sums::kBits / 8), out);
+    Padding<1, 4 * kBlockOutputs> wide;
+    Padding<1, 2 * kBlockOutputs> narrow;
+    Padding<1, kBlockOutputs * Sums::kBits / 8> for_zeros;
+    const std::int64_t outputs = outputs_of(block);
+    const Window whole = width == 4 ? wide.around({scales, 0}, outputs) : narrow.around({scales, 0}, outputs);
+    const Window zeros = for_zeros.around({stored, 0}, outputs);
+    Packing::read_factors(layout_, whole.first, zeros.words(0), zeros.words(0, Sums::kBits / 8), out);
     for (std::int64_t at = 0; at < kBlockOutputs * width; at += kCacheLine) {
       prefetch<Cache::kSecondLevel>(scales, weight_.row_length * width + at);
     }
     prefetch<Cache::kSecondLevel>(stored, weight_.row_length * Sums::kBits / 8);
   }
 
-  HWY_INLINE void add_rows(const RoundedGroup* inputs, std::int64_t row, std::int64_t depth) {
+  // Calls `visit(block, at, tiles)` for each block's `depth` groups from `row` on, and prefetches as many after them.
+  template <typename Visit>
+  HWY_INLINE void for_each_group(std::int64_t row, std::int64_t depth, const Visit& visit) {
+    Padding<Packing::kLines, Packing::kBlockBytes> padding;
     BlockFactors* factors[kMostDepth];
     std::int64_t unread[kMostDepth];  // The group of scales, if it is new.
     const std::byte* lines[kMostDepth];
@@ -267,24 +320,13 @@ class RangeProduct {
       lines[at] = planes_.line(row + at * kGroupValues) + start;
     }
     Lookahead ahead(lines[0], depth_ * Packing::kLines * stride, depth * Packing::kLines,
-                    weight_.columns * Packing::kBlockBytes / kBlockOutputs, stride, depth * blocks_ * kBlockTiles);
+                    weight_.columns * Packing::kBlockBytes / kBlockOutputs, stride, depth * blocks_ * kGroupWords);
     for (std::int64_t block = 0; block < blocks_; ++block) {
       for (std::int64_t at = 0; at < depth; ++at) {
         BlockFactors& own = factors[at][block];
         if (unread[at] >= 0) read_factors(unread[at], block, own);
-        const auto group_of = [&](int tile) -> WeightGroup& { return strips_[tile / kTiles][at][tile % kTiles]; };
-        Packing::read_codes(
-            {lines[at] + block * Packing::kBlockBytes, stride,
-             outputs_of(block) * Packing::kBlockBytes / kBlockOutputs},
-            [&](int tile, int word, Ints codes) { group_of(tile).words[word] = codes; }, [&] { ahead.advance(); });
-        HEADRACE_UNROLLED
-        for (int tile = 0; tile < kBlockTiles; ++tile) {
-          group_of(tile).scales[0] = own.scales[tile];
-          group_of(tile).offsets[0] = own.offsets[tile];
-        }
-      }
-      for (int strip = 0; strip < kBlockStrips; ++strip) {
-        multiply_(inputs, y_.rows, strips_[strip], depth, sums_of(block, strip));
+        const Window window = padding.around({lines[at] + block * Packing::kBlockBytes, stride}, outputs_of(block));
+        visit(block, at, PackedTiles<Packing>{window, own, ahead});
       }
     }
   }
@@ -293,13 +335,11 @@ class RangeProduct {
   const EncodedRows& weight_;
   TransposedPlanes planes_;
   const Matrix& y_;
-  MultiplyStrip multiply_;
   std::int64_t blocks_;
   std::int64_t depth_;
   std::int64_t last_group_ = -1;
   Vectors sums_;
   Vectors factors_;
-  Strip strips_[kBlockStrips];
 };
 
 template <typename Packing, template <typename> class Dot>
@@ -312,9 +352,8 @@ void multiply_as(const RoundedMatrix& x, const TransposedLayout& layout, const E
       const EncodedRows columns = weight.with_columns(first, std::min(range, weight.columns - first));
       const Matrix outputs{y.data + slab * y.row_stride + first, std::min(slab_rows, x.rows() - slab), columns.columns,
                            y.row_stride};
-      RangeProduct<Packing>(layout, columns, outputs, multiply_strip<Sums, Dot<Sums>>,
-                            multiply_strip<Sums, Dot<Sums>, true>)
-          .add(x, slab);
+      RangeProduct<Packing, Dot<Sums>> product(layout, columns, outputs);
+      outputs.rows == 1 ? product.add_one_row(x, slab) : product.add_in_strips(x, slab);
     }
   }
 }
