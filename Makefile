@@ -99,16 +99,17 @@ define sanitized
 endef
 
 # What it finds goes into tests/fuzz/corpus, which the engine's tests replay. The check of virtual calls is
-# off, since it would need the codecs linked in.
+# off, since the codecs come from the ordinary build.
 FUZZ_SECONDS ?= 120
-fuzz:
+fuzz: build
 	scripts/setup.sh fuzz
 	mkdir -p build/fuzz/corpus
 	clang++ -std=c++20 -O1 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all \
 		-Iinclude -Isrc -lfmt \
 		tests/fuzz/fuzzer.cpp src/checkpoint/header.cpp src/checkpoint/json.cpp src/checkpoint/naming.cpp \
-		src/checkpoint/gguf_header.cpp \
-		src/base/dtype.cpp src/formats/*.cpp src/base/text.cpp src/base/unicode.cpp -o build/fuzz/fuzzer
+		src/checkpoint/gguf_header.cpp src/checkpoint/encoded_tensors.cpp \
+		src/base/dtype.cpp src/formats/*.cpp src/base/text.cpp src/base/unicode.cpp \
+		build/dev/src/libheadrace_static.a -lhwy -l:libgomp.so.1 -o build/fuzz/fuzzer
 	build/fuzz/fuzzer -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=tests/fuzz/corpus/ build/fuzz/corpus tests/fuzz/corpus
 
 # Writes tests/releases/NAME, the record of what this checkout promises to later ones.

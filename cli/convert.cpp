@@ -1,4 +1,4 @@
-// `headrace convert`: reshards, casts and renames a checkpoint.
+// `headrace convert`: reshards, casts, quantizes and renames a checkpoint.
 #include <fmt/format.h>
 
 #include <csignal>
@@ -7,6 +7,7 @@
 #include "commands.h"
 #include "headrace/checkpoint_writer.h"
 #include "headrace/error.h"
+#include "headrace/internal/quantizing.h"
 #include "headrace/text.h"
 #include "terminal.h"
 
@@ -47,7 +48,7 @@ void convert(Arguments& arguments, const CLI::App& command) {
       Checkpoint::open(arguments.source, {variant_to_read(arguments, command.count("--source-variant") > 0)});
   SaveResult result;
   {
-    ProgressBar bar("Converting");
+    ProgressBar bar(quantizes(options.storage_dtype) ? "Quantizing" : "Converting");
     options.progress = bar.callback();
     result = convert_checkpoint(source, arguments.destination, options);
   }
@@ -65,7 +66,8 @@ void convert(Arguments& arguments, const CLI::App& command) {
 }  // namespace
 
 void add_convert(CLI::App& app) {
-  CLI::App& command = *app.add_subcommand("convert", "Reshard, cast or rename a checkpoint, in bounded memory");
+  CLI::App& command =
+      *app.add_subcommand("convert", "Reshard, cast, quantize or rename a checkpoint, in bounded memory");
   const auto arguments = std::make_shared<Arguments>();
   const auto option = [&](const std::string& name, auto& value, const std::string& type, const std::string& help) {
     return command.add_option(name, value, help)->type_name(type);
@@ -73,7 +75,7 @@ void add_convert(CLI::App& app) {
   option("SOURCE", arguments->source, "", "A safetensors or GGUF file, an index or a folder")->required();
   option("DEST", arguments->destination, "", "The folder to write into, which may be the source's")->required();
   option("--storage-dtype", arguments->storage_dtype, "T",
-         "fp32, bf16, fp16, e4m3 or e5m2; norms and biases stay wide");
+         "fp32, bf16, fp16, e4m3, e5m2, int8 or int4; norms and biases stay wide");
   option("--keep-wide", arguments->options.keep_wide, "NAME", "Do not narrow modules of this name; may be repeated")
       ->allow_extra_args(false);
   option("--max-shard-size", arguments->max_shard_size, "SIZE", "The most in one file (default: 5GB)");

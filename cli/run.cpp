@@ -47,7 +47,7 @@ void add_run(CLI::App& app) {
   text("--max-new-tokens", "N", "The most tokens to generate (default: 64)")
       ->check(CLI::Range(1, 1'000'000'000).description(""));
   text("--dtype", "T", "What to compute in (default: float32, or on an accelerator the file's)");
-  text("--storage-dtype", "T", "What weights rest in, such as fp8 (default: the file's)");
+  text("--storage-dtype", "T", "What weights rest in, such as fp8 or int4 (default: the file's)");
   text("--io", "MODE", "auto, direct or cached (default: auto)");
   text("--offload-dir", "FOLDER", "Where narrowed weights go when they exceed the budget");
   text("--variant", "V", "Load these weights, such as fp16");

@@ -33,7 +33,10 @@ enum class DType : std::uint8_t {
   kF64,
   kI64,
   kU64,
+  // No file holds this type, and no tensor has it. As a `storage_dtype` it asks for blocks of about 4 bits a value.
+  kInt4,
 };
+// Of the types that files hold.
 inline constexpr int kDTypeCount = static_cast<int>(DType::kU64) + 1;
 
 int element_bits(DType dtype);
@@ -42,7 +45,7 @@ int element_bytes(DType dtype);
 // True for the real floating-point types, of any width.
 bool is_floating(DType dtype);
 
-// The name in a safetensors header, such as "BF16".
+// The name in a safetensors header, such as "BF16". Empty for kInt4.
 std::string_view header_name(DType dtype);
 // PyTorch's name without its prefix, such as "bfloat16". The 6-bit types have such a name but no PyTorch type.
 std::string_view dtype_name(DType dtype);

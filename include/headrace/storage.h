@@ -41,7 +41,9 @@ enum class Sensitivity : std::uint8_t {
 };
 
 // What a tensor that is now in `current` rests in when the user asks for `requested`. Integers are left alone. Vectors
-// (norms and biases), and tensors that the model wants kept wide, are never narrowed. fp8 is scaled.
+// (norms and biases), and tensors that the model wants kept wide, are never narrowed. fp8 is scaled. kI8 and kInt4
+// give quantized blocks to a tensor whose rows fit them, unless it is about that narrow already. The functions that
+// know a tensor's name, such as layout_of, give sensitive ones more bits.
 StorageFormat choose_storage(StorageFormat current, const Shape& shape, std::optional<DType> requested,
                              Sensitivity sensitivity = Sensitivity::kNone);
 

@@ -67,6 +67,7 @@ at::ScalarType torch_dtype(DType dtype) {
 
 std::optional<DType> storage_argument(std::optional<at::ScalarType> dtype) {
   if (!dtype) return std::nullopt;
+  if (dtype == at::ScalarType::Int4) return DType::kInt4;
   check_storage_dtype(engine_dtype(*dtype));
   return engine_dtype(*dtype);
 }

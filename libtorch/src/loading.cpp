@@ -7,7 +7,9 @@
 #include "headrace/error.h"
 #include "headrace/internal/budgets.h"
 #include "headrace/internal/names.h"
+#include "headrace/internal/progress_bar.h"
 #include "headrace/internal/quantization.h"
+#include "headrace/internal/quantizing.h"
 #include "headrace/internal/side_files.h"
 #include "headrace/libtorch/streaming.h"
 #include "headrace/text.h"
@@ -213,8 +215,11 @@ void install(const std::vector<Slot>& slots, const StreamOptions& options) {
   const auto store = std::make_shared<WeightStore>(wanted);
   check_budget(layouts, store->budget().bytes());
   Changes changes = as_ordinary_tensors(buffers);
-  for (std::size_t i = 0; i < layouts.size(); ++i) {
+  ProgressBar bar("Quantizing");
+  const Progress progress = quantizes(storage_dtype) ? bar.callback() : Progress();
+  for (std::size_t i = 0, done_bytes = 0; i < layouts.size(); ++i) {
     const Weight weight = Source(*parameters[i]).add_to(*store, layouts[i]);
+    if (progress) progress(done_bytes += stored_bytes(layouts[i].format, layouts[i].shape), total_bytes);
     const at::Tensor handle = make_handle({layouts[i].name, layouts[i].shape, store, weight}, parameters[i]->dtype);
     if (const View* const view = parameters[i]->stored ? parameters[i]->stored->view() : nullptr) {
       handle.unsafeGetTensorImpl()->set_sizes_and_strides(view->sizes, view->strides);

@@ -5,6 +5,8 @@
 #include "convert.h"
 #include "gloo.h"
 #include "headrace/checkpoint_writer.h"
+#include "headrace/internal/progress_bar.h"
+#include "headrace/internal/quantizing.h"
 #include "headrace/internal/saved_format.h"
 #include "headrace/libtorch/checkpoints.h"
 #include "headrace/steps.h"
@@ -19,9 +21,11 @@ TensorToSave tensor_to_save(const Member& member) {
   check_has_values(member.name(), tensor);
   TensorToSave described{.shown_dtype = engine_dtype(tensor.scalar_type()),
                          .shape = member.described.shape,
-                         .sensitivity = sensitivity_of(member.described)};
+                         .sensitivity = sensitivity_of(member.described),
+                         .name = member.name()};
   if (cell_of(tensor) == nullptr) return described;
   if (is_whole(tensor)) described.stored = cell_of(tensor)->format();
+  described.is_from_gguf = cell_of(tensor)->format().codec != nullptr && rests_in_gguf_file(cell_of(tensor)->weight());
   described.was_widened = cell_of(tensor)->lost_scales();
   return described;
 }
@@ -32,14 +36,17 @@ void write(const std::vector<Member>& members, const std::filesystem::path& fold
   std::ranges::transform(members, to_save.begin(), tensor_to_save);
   const std::vector<StorageFormat> formats = saved_formats(to_save, storage_argument(options.storage_dtype));
   SaveOptions saving{parse_size(options.max_shard_size.text), options.variant};
+  ProgressBar bar("Quantizing");
+  if (quantizes(storage_argument(options.storage_dtype))) saving.progress = bar.callback();
   std::vector<OutgoingTensor> tensors;
   std::map<std::string, DType> dtypes;
   for (std::size_t index = 0; index < members.size(); ++index) {
     const Member& member = members[index];
     const ModelTensor& described = member.described;
     const StorageFormat format = formats[index];
-    tensors.push_back({member.name(), format, described.shape,
-                       [tensor = member.tensor, format] { return writer_of(current_weight(tensor), format); }});
+    tensors.push_back({member.name(), format, described.shape, [tensor = member.tensor, format] {
+                         return writer_of(current_weight(tensor), format, {threads_to_convert(format)});
+                       }});
     dtypes[member.name()] = format.dtype;
     for (std::size_t i = 1; i < described.names.size(); ++i) saving.ties[described.names[i]] = member.name();
   }

@@ -10,6 +10,8 @@
 #include "headrace/file_system.h"
 #include "headrace/internal/encoding.h"
 #include "headrace/internal/formats.h"
+#include "headrace/internal/progress_bar.h"
+#include "headrace/internal/quantizing.h"
 #include "headrace/kernels.h"
 #include "headrace/memory.h"
 #include "headrace/storage.h"
@@ -24,6 +26,7 @@ using namespace nb::literals;
 void bind_base(nb::module_& module) {
   nb::enum_<DType> dtypes(module, "DType");
   for (int i = 0; i < kDTypeCount; ++i) dtypes.value(dtype_name(static_cast<DType>(i)).data(), static_cast<DType>(i));
+  dtypes.value("int4", DType::kInt4);
   module.def("parse_dtype", [](const Text& text) { return parse_dtype(text); }, "text"_a);
   module.def("can_cast", &can_cast, "source"_a, "target"_a);
   module.def("row_length", nb::overload_cast<const Shape&>(&row_length), "shape"_a);
@@ -36,6 +39,7 @@ void bind_base(nb::module_& module) {
           "named", [](const std::string& name) { return format_named(name); }, "name"_a)
       .def_prop_ro("name", [](const StorageFormat& format) { return encoding_of(format).name; })
       .def_prop_ro("is_plain", [](const StorageFormat& format) { return is_plain(format); })
+      .def_prop_ro("is_blocks", [](const StorageFormat& format) { return block_layout_of(format) != nullptr; })
       .def_prop_ro("value_dtype", [](const StorageFormat& format) { return value_dtype(format); })
       .def("__eq__", [](const StorageFormat& a, const StorageFormat& b) { return a == b; }, nb::is_operator());
   nb::enum_<Sensitivity>(module, "Sensitivity")
@@ -45,6 +49,7 @@ void bind_base(nb::module_& module) {
   module.def("stored_bytes", &stored_bytes, "format"_a, "shape"_a);
   module.def("holds_exactly", &holds_exactly, "dtype"_a, "format"_a);
   module.def("check_storage_dtype", &check_storage_dtype, "dtype"_a);
+  module.def("quantizes", &quantizes, "storage_dtype"_a.none());
   module.def("choose_storage", &choose_storage, "current"_a, "shape"_a, "requested"_a.none(), "sensitivity"_a);
 
   module.def(
@@ -53,6 +58,16 @@ void bind_base(nb::module_& module) {
       "text"_a, "whole_bytes"_a = nb::none());
   module.def("format_size", &format_size, "bytes"_a);
   module.def("printable", [](const Text& text) { return printable(text); }, "text"_a);
+
+  nb::class_<ProgressBar>(module, "ProgressBar")
+      .def(nb::init<std::string>(), "label"_a)
+      .def(
+          "show",
+          [](ProgressBar& bar, std::uint64_t done_bytes, std::uint64_t total_bytes) {
+            if (const Progress draw = bar.callback()) draw(done_bytes, total_bytes);
+          },
+          "done_bytes"_a, "total_bytes"_a)
+      .def("wipe", &ProgressBar::wipe);
 
   nb::class_<AvailableMemory>(module, "AvailableMemory")
       .def_ro("bytes", &AvailableMemory::bytes)

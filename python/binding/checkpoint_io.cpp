@@ -11,6 +11,7 @@
 #include "convert.h"
 #include "headrace/checkpoint_reader.h"
 #include "headrace/checkpoint_writer.h"
+#include "headrace/internal/records.h"
 #include "headrace/internal/saved_format.h"
 #include "headrace/internal/side_files.h"
 #include "headrace/weight_store.h"
@@ -35,18 +36,19 @@ using Outgoing = std::tuple<std::string, StorageFormat, Shape, nb::callable, Sto
 
 std::map<std::string, std::uint64_t> save(const std::filesystem::path& folder, const std::vector<Outgoing>& given,
                                           std::uint64_t max_shard_bytes, const Text& variant, const std::string& stem,
-                                          const Texts& ties, const Texts& companions) {
+                                          const Texts& ties, const Texts& companions, int threads,
+                                          nb::handle progress) {
   std::vector<OutgoingTensor> tensors;
   tensors.reserve(given.size());
   for (const Outgoing& each : given) {
-    tensors.push_back({std::get<0>(each), std::get<1>(each), std::get<2>(each), [&each]() -> ByteWriter {
+    tensors.push_back({std::get<0>(each), std::get<1>(each), std::get<2>(each), [&each, threads]() -> ByteWriter {
                          const nb::gil_scoped_acquire gil;
-                         return writer_of(nb::cast<Weight>(std::get<3>(each)()), std::get<4>(each), on(1));
+                         return writer_of(nb::cast<Weight>(std::get<3>(each)()), std::get<4>(each), on(threads));
                        }});
   }
   const nb::gil_scoped_release released;
   return save_checkpoint(folder, tensors,
-                         {max_shard_bytes, variant, stem, {}, ties, companions, nullptr, progress_to(nb::none())})
+                         {max_shard_bytes, variant, stem, {}, ties, companions, nullptr, progress_to(progress)})
       .clamped;
 }
 
@@ -55,19 +57,21 @@ std::map<std::string, std::uint64_t> save(const std::filesystem::path& folder, c
 void bind_checkpoint_io(nb::module_& module) {
   module.def("read_tensors", &read, "reads"_a, "threads"_a);
   module.def("save_checkpoint", &save, "folder"_a, "tensors"_a, "max_shard_bytes"_a, "variant"_a, "stem"_a, "ties"_a,
-             "companions"_a);
+             "companions"_a, "threads"_a = 1, "progress"_a = nb::none());
   module.def(
       "pending_companions", [](const Checkpoint& checkpoint) { return pending_companions(checkpoint); },
       "checkpoint"_a);
   nb::class_<TensorToSave>(module, "TensorToSave")
-      .def(nb::init<DType, Shape, std::optional<StorageFormat>, bool, Sensitivity>(), "shown_dtype"_a, "shape"_a,
-           "stored"_a.none(), "was_widened"_a, "sensitivity"_a);
+      .def(nb::init<DType, Shape, std::optional<StorageFormat>, bool, Sensitivity, std::string, bool>(),
+           "shown_dtype"_a, "shape"_a, "stored"_a.none(), "was_widened"_a, "sensitivity"_a, "name"_a, "is_from_gguf"_a);
   module.def(
       "saved_formats",
       [](const std::vector<TensorToSave>& tensors, std::optional<DType> storage_dtype) {
         return saved_formats(tensors, storage_dtype);
       },
       "tensors"_a, "storage_dtype"_a.none());
+  module.def("extent_of_weight", &extent_of_weight, "weight"_a);
+  module.def("rests_in_gguf_file", &rests_in_gguf_file, "weight"_a, nb::call_guard<nb::gil_scoped_release>());
   nb::enum_<SideFile>(module, "SideFile")
       .value("none", SideFile::kNone)
       .value("configuration", SideFile::kConfiguration)

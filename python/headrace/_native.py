@@ -1,7 +1,9 @@
 """The way to the C++ engine, and the conversions between PyTorch's objects and its types."""
 
+import contextlib
 import os
 import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ __all__ = [
     "engine_dtype",
     "keep_from_dynamo",
     "path_argument",
+    "quantizing_bar",
     "size_argument",
     "storage_argument",
     "torch_dtype",
@@ -64,6 +67,16 @@ def storage_argument(value: DTypeLike | None) -> engine.DType | None:
 def warn_of_clamping(name: str, count: int, dtype: engine.DType) -> None:
     if count:
         warnings.warn(engine.describe_clamping(name, count, dtype), stacklevel=3)
+
+
+@contextlib.contextmanager
+def quantizing_bar(is_quantizing: bool) -> Iterator[Callable[[int, int], None] | None]:
+    """A function that shows how many bytes are done of how many, if standard error is a terminal."""
+    bar = engine.ProgressBar("Quantizing")
+    try:
+        yield bar.show if is_quantizing else None
+    finally:
+        bar.wipe()
 
 
 def path_argument(value: PathLike) -> Path:

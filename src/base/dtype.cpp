@@ -20,7 +20,7 @@ struct Traits {
   bool floating;
 };
 
-constexpr std::array<Traits, kDTypeCount> kTraits{{
+constexpr std::array<Traits, kDTypeCount + 1> kTraits{{
     {"BOOL", "bool", 8, false},
     {"F4", "float4_e2m1fn_x2", 4, true},
     {"F6_E2M3", "float6_e2m3fn", 6, true},
@@ -43,9 +43,10 @@ constexpr std::array<Traits, kDTypeCount> kTraits{{
     {"F64", "float64", 64, true},
     {"I64", "int64", 64, false},
     {"U64", "uint64", 64, false},
+    {"", "int4", 4, false},
 }};
 
-constexpr std::array<std::pair<std::string_view, DType>, 13> kNicknames{{
+constexpr std::array<std::pair<std::string_view, DType>, 14> kNicknames{{
     {"fp64", DType::kF64},
     {"double", DType::kF64},
     {"fp32", DType::kF32},
@@ -59,6 +60,7 @@ constexpr std::array<std::pair<std::string_view, DType>, 13> kNicknames{{
     {"float8_e4m3", DType::kF8E4M3},
     {"e5m2", DType::kF8E5M2},
     {"fp8_e5m2", DType::kF8E5M2},
+    {"int4", DType::kInt4},
 }};
 
 const Traits& traits(DType dtype) { return kTraits.at(static_cast<std::size_t>(dtype)); }
@@ -72,7 +74,7 @@ std::string_view header_name(DType dtype) { return traits(dtype).header_name; }
 std::string_view dtype_name(DType dtype) { return traits(dtype).name; }
 
 std::optional<DType> dtype_from_header_name(std::string_view name) {
-  for (std::size_t i = 0; i < kTraits.size(); ++i) {
+  for (int i = 0; i < kDTypeCount; ++i) {
     if (kTraits[i].header_name == name) return static_cast<DType>(i);
   }
   return std::nullopt;
@@ -81,14 +83,15 @@ std::optional<DType> dtype_from_header_name(std::string_view name) {
 DType parse_dtype(std::string_view text) {
   std::string name = lower_case(trimmed(text));
   if (name.starts_with("torch.")) name.erase(0, 6);
-  for (std::size_t i = 0; i < kTraits.size(); ++i) {
+  for (int i = 0; i < kDTypeCount; ++i) {
     if (name == kTraits[i].name || name == lower_case(kTraits[i].header_name)) return static_cast<DType>(i);
   }
   for (const auto& [nickname, dtype] : kNicknames) {
     if (name == nickname) return dtype;
   }
   throw ArgumentError(fmt::format(
-      "{} is not a dtype that headrace knows. Use float32, bfloat16, float16, float8_e4m3fn or float8_e5m2.",
+      "{} is not a dtype that headrace knows. Use float32, bfloat16, float16, float8_e4m3fn, float8_e5m2, int8 or "
+      "int4.",
       in_quotes(text)));
 }
 

@@ -9,6 +9,7 @@
 #include "checkpoint/replacement.h"
 #include "checkpoint/shard_file.h"
 #include "headrace/error.h"
+#include "headrace/internal/encoding.h"
 #include "headrace/internal/paths.h"
 #include "headrace/text.h"
 
@@ -46,7 +47,7 @@ std::uint64_t check_tensors(std::span<const OutgoingTensor> tensors, const std::
     const auto bytes = tensor_bytes(tensor.format, tensor.shape);
     if (!bytes) {
       throw ArgumentError(fmt::format("{} cannot be stored as {} of shape {}. Reshape or convert it.",
-                                      in_quotes(tensor.name), dtype_name(tensor.format.dtype),
+                                      in_quotes(tensor.name), encoding_of(tensor.format).name,
                                       format_shape(tensor.shape)));
     }
     total_bytes += *bytes;

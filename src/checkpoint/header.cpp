@@ -1,18 +1,18 @@
 #include "checkpoint/header.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <sstream>
 #include <tuple>
 
 #include "base/arithmetic.h"
 #include "base/ascii.h"
+#include "checkpoint/encoded_tensors.h"
 #include "headrace/error.h"
 #include "headrace/internal/encoding.h"
+#include "headrace/internal/quantizing.h"
 #include "headrace/text.h"
 
 namespace headrace {
@@ -20,15 +20,8 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "Tensors are used as they lie in the file");
 
-const std::string kScaledVersionKey = "headrace.scaled.version";
-const std::string kScaledTensorKey = "headrace.scaled.tensor.";
 const std::string kTiedVersionKey = "headrace.tied.version";
 const std::string kTiedTensorKey = "headrace.tied.tensor.";
-constexpr std::string_view kVersion = "1";
-
-[[noreturn]] void refuse_header(std::string_view label, std::string_view cause) {
-  throw CheckpointError(fmt::format("{} has a broken header: {}. Download it again, or save it again.", label, cause));
-}
 
 std::string_view impostor_message(std::string_view start) {
   if (start.empty()) return "is empty. Download it again";
@@ -99,54 +92,18 @@ bool can_be_scaled(DType dtype, const Shape& shape) {
   return (dtype == DType::kF8E4M3 || dtype == DType::kF8E5M2) && shape.size() >= 2 && element_count(shape) > 0;
 }
 
-Shape scaled_shape_in_file(const Shape& shape) {
-  const std::int64_t columns = row_length(shape);
-  return {element_count(shape) / columns, columns + kScaleBytes};
+}  // namespace
+
+void refuse_header(std::string_view label, std::string_view cause) {
+  throw CheckpointError(fmt::format("{} has a broken header: {}. Download it again, or save it again.", label, cause));
 }
 
-// `description` is such as "F8_E4M3 768 3072".
-void unveil_scaled(TensorInfo& tensor, const std::string& description, std::string_view label) {
-  std::istringstream words(description);
-  words.imbue(std::locale::classic());
-  std::string dtype;
-  words >> dtype;
-  Shape shape;
-  for (std::int64_t size = 0; shape.size() < kHighestRank && words >> size;) shape.push_back(size);
-  const StorageFormat format{dtype_from_header_name(dtype).value_or(DType::kBool), true};
-  if (!words.eof() || tensor.format.dtype != DType::kU8 || !tensor_bytes(format, shape) ||
-      scaled_shape_in_file(shape) != tensor.shape) {
-    refuse_header(
-        label, fmt::format("the tensor {} is {} of shape {}, which cannot hold the scaled {}", in_quotes(tensor.name),
-                           header_name(tensor.format.dtype), format_shape(tensor.shape), in_quotes(description)));
-  }
-  tensor.format = format;
-  tensor.shape = std::move(shape);
-}
-
-// False if there is none.
 bool extract_version(std::map<std::string, std::string>& metadata, const std::string& key, std::string_view label) {
   const auto version = metadata.extract(key);
-  if (!version || version.mapped() == kVersion) return !version.empty();
+  if (!version || version.mapped() == kFormatVersion) return !version.empty();
   throw CheckpointError(fmt::format("{} has {} {}, and this release reads version {}. Upgrade headrace.", label, key,
-                                    in_quotes(version.mapped()), kVersion));
+                                    in_quotes(version.mapped()), kFormatVersion));
 }
-
-void unveil_scaled_tensors(Header& header, std::string_view label) {
-  const bool version = extract_version(header.metadata, kScaledVersionKey, label);
-  for (std::size_t i = 0; version && i < header.tensors.size(); ++i) {
-    const auto entry = header.metadata.extract(kScaledTensorKey + header.tensors[i].name);
-    if (entry) unveil_scaled(header.tensors[i], entry.mapped(), label);
-  }
-  // A tool that renames tensors and copies the metadata would otherwise leave bytes that pass for integers.
-  const auto stray = header.metadata.lower_bound(kScaledTensorKey);
-  if (stray != header.metadata.end() && stray->first.starts_with(kScaledTensorKey)) {
-    refuse_header(label, fmt::format("its metadata describes the scaled tensor {}, but the {} is missing",
-                                     in_quotes(stray->first.substr(kScaledTensorKey.size())),
-                                     version ? "tensor" : "format's version"));
-  }
-}
-
-}  // namespace
 
 void refuse_impostor(std::string_view start, std::string_view label) {
   const std::string_view message = impostor_message(start);
@@ -186,24 +143,12 @@ Header decode_header(std::string_view json, std::uint64_t data_bytes, std::strin
     std::stable_sort(header.tensors.begin(), header.tensors.end(), earlier);
   }
   check_tiling(header.tensors, data_bytes, label);
-  unveil_scaled_tensors(header, label);
+  unveil_encoded_tensors(header, label);
   return header;
 }
 
 std::string encode_header(Header header) {
-  for (const auto& entry : header.metadata) {
-    if (entry.first == kScaledVersionKey || entry.first.starts_with(kScaledTensorKey)) {
-      throw ArgumentError(fmt::format("The metadata key {} is reserved. Use another.", in_quotes(entry.first)));
-    }
-  }
-  for (TensorInfo& tensor : header.tensors) {
-    if (!tensor.format.scaled) continue;
-    header.metadata[kScaledVersionKey] = kVersion;
-    header.metadata[kScaledTensorKey + tensor.name] =
-        fmt::format("{} {}", header_name(tensor.format.dtype), fmt::join(tensor.shape, " "));
-    tensor.format = {DType::kU8};
-    tensor.shape = scaled_shape_in_file(tensor.shape);
-  }
+  veil_encoded_tensors(header);
   std::string text = header_json(header);
   const std::uint64_t length = round_up(text.size(), kLengthBytes);
   if (length > kLargestJsonBytes) {
@@ -223,9 +168,11 @@ std::optional<std::uint64_t> tensor_bytes(StorageFormat format, const Shape& sha
     if (size < 0 || __builtin_mul_overflow(extent, std::max<std::int64_t>(size, 1), &extent)) return std::nullopt;
   }
   const std::int64_t count = element_count(shape);
-  if (count > kMostElements || shape.size() > kHighestRank || format.codec != nullptr) return std::nullopt;
-  if (format.scaled)
-    return can_be_scaled(format.dtype, shape) ? std::optional(stored_bytes(format, shape)) : std::nullopt;
+  if (count > kMostElements || shape.size() > kHighestRank || format.dtype == DType::kInt4) return std::nullopt;
+  if (!is_plain(format)) {
+    const bool fits = format.scaled ? can_be_scaled(format.dtype, shape) : fits_in_blocks(format, shape);
+    return fits ? std::optional(stored_bytes(format, shape)) : std::nullopt;
+  }
   const auto bits = static_cast<std::uint64_t>(count * element_bits(format.dtype));
   return bits % 8 == 0 ? std::optional(bits / 8) : std::nullopt;
 }
@@ -236,7 +183,7 @@ std::uint64_t unit_bytes(StorageFormat format, const Shape& shape) {
 
 void encode_ties(const std::map<std::string, std::string>& ties, std::map<std::string, std::string>& metadata) {
   for (const auto& [alias, name] : ties) {
-    metadata[kTiedVersionKey] = kVersion;
+    metadata[kTiedVersionKey] = kFormatVersion;
     metadata[kTiedTensorKey + alias] = name;
   }
 }

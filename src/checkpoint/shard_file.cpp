@@ -6,6 +6,8 @@
 #include "base/arithmetic.h"
 #include "base/on_exit.h"
 #include "checkpoint/header.h"
+#include "headrace/internal/encoding.h"
+#include "headrace/internal/quantizing.h"
 
 namespace headrace {
 namespace {
@@ -53,7 +55,7 @@ std::span<std::byte> ShardWriter::buffer(std::size_t index) const {
 
 void ShardWriter::write(Shard shard, const std::map<std::string, std::string>& metadata, WritableFile& file) {
   // The widest types come first, so that every tensor is aligned for its own.
-  const auto type_in_file = [](const OutgoingTensor* t) { return t->format.scaled ? DType::kU8 : t->format.dtype; };
+  const auto type_in_file = [](const OutgoingTensor* t) { return is_plain(t->format) ? t->format.dtype : DType::kU8; };
   std::stable_sort(shard.begin(), shard.end(), [&](auto* a, auto* b) { return type_in_file(a) > type_in_file(b); });
   Header header{{}, metadata};
   std::uint64_t data_bytes = 0;
@@ -75,7 +77,11 @@ void ShardWriter::write(Shard shard, const std::map<std::string, std::string>& m
     const ByteWriter fill = tensor->open();
     const auto fill_and_count = [&](std::uint64_t offset, std::span<std::byte> destination) {
       done_bytes_ += destination.size();
-      return fill(offset, destination);
+      try {
+        return fill(offset, destination);
+      } catch (const UnquantizableValue&) {
+        throw UnquantizableValue(tensor->name);
+      }
     };
     const std::uint64_t clamped =
         append(file, bytes_of(*tensor), unit_bytes(tensor->format, tensor->shape), fill_and_count);

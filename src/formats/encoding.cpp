@@ -34,8 +34,10 @@ const Encoding& encoding_of(StorageFormat format) {
 }
 
 std::int64_t row_length(StorageFormat format, const Shape& shape) {
-  // Blocks are laid along the last dimension, however short it is.
-  return format.codec != nullptr && !shape.empty() ? shape.back() : row_length(shape);
+  if (format.codec == nullptr || shape.empty()) return row_length(shape);
+  // Blocks are laid along the last dimension, however short it is, unless they cannot fill it, as in a convolution.
+  const Encoding& encoding = format.codec->encoding();
+  return encoding.is_row_by_row() && shape.back() % encoding.column_step() != 0 ? row_length(shape) : shape.back();
 }
 
 std::int64_t unit_values(StorageFormat format, const Shape& shape) {

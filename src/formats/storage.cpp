@@ -5,6 +5,7 @@
 #include "base/arithmetic.h"
 #include "headrace/error.h"
 #include "headrace/internal/encoding.h"
+#include "headrace/internal/quantizing.h"
 
 namespace headrace {
 namespace {
@@ -38,16 +39,17 @@ bool holds_exactly(DType dtype, StorageFormat format) {
 }
 
 void check_storage_dtype(DType dtype) {
-  if (is_storage_dtype(dtype)) return;
-  throw ArgumentError(
-      fmt::format("Weights cannot be stored as {}. Use float32, bfloat16, float16, float8_e4m3fn or float8_e5m2.",
-                  dtype_name(dtype)));
+  if (is_storage_dtype(dtype) || quantizes(dtype)) return;
+  throw ArgumentError(fmt::format(
+      "Weights cannot be stored as {}. Use float32, bfloat16, float16, float8_e4m3fn, float8_e5m2, int8 or int4.",
+      dtype_name(dtype)));
 }
 
 StorageFormat choose_storage(StorageFormat current, const Shape& shape, std::optional<DType> requested,
                              Sensitivity sensitivity) {
   if (!requested) return current;
   check_storage_dtype(*requested);
+  if (quantizes(requested)) return choose_storage_by_name("", current, shape, requested, sensitivity);
   if (current.codec != nullptr) current = {value_dtype(current)};
   if (*requested == current.dtype || !(is_storage_dtype(current.dtype) || current.dtype == DType::kF64)) return current;
   if (sensitivity == Sensitivity::kKeepWide && *requested != DType::kF32) return current;

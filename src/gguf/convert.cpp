@@ -31,15 +31,18 @@ SaveResult convert_gguf(const Checkpoint& source, const std::filesystem::path& f
   const std::vector<StoredWeight> weights = gguf_weights(source, is_known ? GgufNames::kPublished : GgufNames::kStored);
   std::vector<TensorInfo> shown;
   shown.reserve(weights.size());
-  for (const StoredWeight& weight : weights) shown.push_back({weight.name, {weight.dtype}, weight.shown_shape()});
+  for (const StoredWeight& weight : weights) {
+    shown.push_back({weight.name, format_to_convert(weight, options.storage_dtype), weight.shown_shape()});
+  }
   const std::vector<StorageFormat> formats = converted_formats(shown, options);
 
   const WeightStore store({kBudgetBytes});
   std::vector<OutgoingTensor> tensors;
   for (const StoredWeight& weight : weights) {
     const StorageFormat format = formats[tensors.size()];
-    tensors.push_back({weight.name, format, weight.shown_shape(),
-                       [&weight, &store, format] { return writer_of(shown_values(weight, &store), format); }});
+    tensors.push_back({weight.name, format, weight.shown_shape(), [&weight, &store, format] {
+                         return writer_of(shown_values(weight, &store), format, {threads_to_convert(format)});
+                       }});
   }
   SaveOptions saving{options.max_shard_bytes, options.variant};
   saving.progress = options.progress;

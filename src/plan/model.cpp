@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "headrace/error.h"
+#include "headrace/internal/quantizing.h"
 #include "headrace/text.h"
 
 namespace headrace {
@@ -39,14 +40,16 @@ Sensitivity sensitivity_of(const ModelTensor& tensor) {
 
 WeightLayout layout_of(const ModelTensor& tensor, StorageFormat current, std::optional<DType> storage_dtype,
                        DType compute_dtype) {
-  return {name_of(tensor), tensor.shape, choose_storage(current, tensor.shape, storage_dtype, sensitivity_of(tensor)),
-          use_of(tensor), compute_dtype};
+  const StorageFormat format =
+      choose_storage_by_name(name_of(tensor), current, tensor.shape, storage_dtype, sensitivity_of(tensor));
+  return {name_of(tensor), tensor.shape, format, use_of(tensor), compute_dtype};
 }
 
 void check_compute_dtype(DType dtype) {
   if (dtype == DType::kF32 || dtype == DType::kBF16 || dtype == DType::kF16 || dtype == DType::kF64) return;
   throw ArgumentError(fmt::format(
-      "A model cannot compute in {}. Use float32, bfloat16 or float16, and storage_dtype for fp8.", dtype_name(dtype)));
+      "A model cannot compute in {}. Use float32, bfloat16 or float16, and storage_dtype for fp8, int8 or int4.",
+      dtype_name(dtype)));
 }
 
 bool may_be_missing(std::string_view name) { return name.ends_with("num_batches_tracked"); }

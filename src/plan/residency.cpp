@@ -6,6 +6,7 @@
 
 #include "base/ascii.h"
 #include "headrace/internal/encoding.h"
+#include "headrace/internal/quantizing.h"
 #include "plan/budget.h"
 
 namespace headrace {
@@ -45,9 +46,9 @@ std::vector<WeightLayout> guess_layouts(std::span<const TensorInfo> tensors, std
   std::vector<WeightLayout> layouts;
   std::map<Shape, int> matrices;
   for (const TensorInfo& tensor : tensors) {
-    WeightLayout layout{tensor.name, tensor.shape, choose_storage(tensor.format, tensor.shape, storage_dtype),
-                        guess_use(tensor.name, tensor.shape),
-                        is_floating(tensor.format.dtype) ? compute_dtype : tensor.format.dtype};
+    WeightLayout layout{
+        tensor.name, tensor.shape, choose_storage_by_name(tensor.name, tensor.format, tensor.shape, storage_dtype),
+        guess_use(tensor.name, tensor.shape), is_floating(tensor.format.dtype) ? compute_dtype : tensor.format.dtype};
     // Causal masks that old checkpoints hold, and that no model reads.
     if (tensor.shape.size() == 4 && tensor.name.ends_with("bias")) layout.use = WeightUse::kLookup;
     if (layout.use == WeightUse::kProduct) ++matrices[tensor.shape];
@@ -60,8 +61,8 @@ std::vector<WeightLayout> guess_layouts(std::span<const TensorInfo> tensors, std
   const auto largest = std::ranges::max_element(layouts, {}, table_size);
   if (largest != layouts.end() && table_size(*largest) > 0 && !matrices.contains(largest->shape)) {
     largest->use = WeightUse::kProduct;
-    largest->format = choose_storage(tensors[largest - layouts.begin()].format, largest->shape, storage_dtype,
-                                     Sensitivity::kOutputTable);
+    largest->format = choose_storage_by_name(largest->name, tensors[largest - layouts.begin()].format, largest->shape,
+                                             storage_dtype, Sensitivity::kOutputTable);
   }
   return layouts;
 }

@@ -35,7 +35,7 @@ SaveResult rewrite(const Checkpoint& source, const fs::path& folder, const Conve
     const StorageFormat wanted = format == tensor.format ? weight.layout().format : format;
     tensors.push_back({tensor.name, format, tensor.shape, [weight, wanted]() -> ByteWriter {
                          return [&weight, wanted](std::uint64_t offset, std::span<std::byte> destination) {
-                           return weight.read_as(wanted, offset, destination, {});
+                           return weight.read_as(wanted, offset, destination, {threads_to_convert(wanted)});
                          };
                        }});
   }

@@ -7,6 +7,7 @@
 #include <atomic>
 
 #include "headrace/error.h"
+#include "headrace/internal/quantizing.h"
 #include "headrace/text.h"
 
 namespace headrace {
@@ -79,7 +80,8 @@ std::uint64_t Weight::read_as(StorageFormat format, std::uint64_t offset, std::s
   const std::string& name = weight.layout.name;
   const std::int64_t values_per_unit = unit_values(format, weight.layout.shape);
   const bool has_other_rows = !is_plain(format) && values_per_unit != weight.columns;
-  if ((has_other_rows && !format.scaled) || !encoding_of(format).is_row_by_row()) {
+  const bool takes_other_rows = format.scaled || fits_in_blocks(format, weight.layout.shape);
+  if ((has_other_rows && !takes_other_rows) || !encoding_of(format).is_row_by_row()) {
     throw ArgumentError(fmt::format("{} cannot be written as {}, whose rows are not its own. Choose a plain dtype.",
                                     in_quotes(name), encoding_of(format).name));
   }
@@ -94,7 +96,7 @@ std::uint64_t Weight::read_as(StorageFormat format, std::uint64_t offset, std::s
     return detail::read_values(weight, first, count, destination.data(), format.dtype, execution, {}, Overflow::kClamp);
   }
   std::atomic<std::uint64_t> clamped = 0;
-  if (has_other_rows) {  // A row of scaled fp8 joins short rows of blocks.
+  if (has_other_rows) {  // Only one of the two formats joins short rows.
     std::vector<float> row(values_per_unit);
     for (std::int64_t i = 0; i < count; ++i) {
       detail::read_values(weight, (first + i) * values_per_unit, values_per_unit, row.data(), DType::kF32, execution);

@@ -19,6 +19,8 @@ class RowSource {
   explicit operator bool() const { return stored_ != nullptr; }
   StorageFormat format() const { return stored_->format; }
   std::int64_t rows() const { return rows_; }
+  // That of the first plane. Null if it rests in none.
+  std::shared_ptr<const File> file() const { return stored_->planes.front().source->file(); }
   // `first` counts from this source's own first row.
   RowSource part(std::int64_t first, std::int64_t rows) const;
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "headrace/error.h"
+#include "headrace/internal/quantizing.h"
 #include "headrace/text.h"
 #include "stream/read_values.h"
 
@@ -141,8 +142,13 @@ Conversion WeightStore::add_converted(WeightLayout layout, const Weight& source,
   const StorageFormat format = layout.format;
   detail::Interrupts interrupts(execution.check_interrupt);
   std::uint64_t clamped = 0;
+  const std::string name = layout.name;
   Weight weight = add(std::move(layout), [&](std::int64_t first_row, std::int64_t rows, std::span<std::byte> target) {
-    clamped += source.read_as(format, first_row * (target.size() / rows), target, execution);
+    try {
+      clamped += source.read_as(format, first_row * (target.size() / rows), target, execution);
+    } catch (const UnquantizableValue&) {
+      throw UnquantizableValue(name);
+    }
     interrupts.poll();
   });
   return {std::move(weight), clamped};

@@ -208,7 +208,7 @@ TEST_F(Streaming, BadArgumentsChangeNothing) {
   EXPECT_TRUE(refuses({.budget = -1}, "'-1'"));
   EXPECT_TRUE(refuses({.budget = "1KB"}, "smallest budget"));
   EXPECT_TRUE(refuses({.dtype = at::kLong}, "cannot compute in int64"));
-  EXPECT_TRUE(refuses({.storage_dtype = at::kChar}, "cannot be stored as int8"));
+  EXPECT_TRUE(refuses({.storage_dtype = at::kShort}, "cannot be stored as int16"));
   EXPECT_TRUE(throws<ArgumentError>([&] { hr::stats(*plain); }, {"no streamed weights"}));
   EXPECT_TRUE(throws<ArgumentError>([&] { hr::stream(*empty_net()); }, {"has no values"}));
   EXPECT_TRUE(throws<ArgumentError>([&] { empty_net()->forward(some_tokens()); }, {"init_empty_weights"}));

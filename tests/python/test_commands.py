@@ -100,7 +100,7 @@ def test_convert_shows_progress_on_a_terminal(llama, tmp_path):
         (["inspect", "config.json"], "config.json"),
         (["convert", ".", "config.json"], "config.json"),
         (["convert", ".", "out.safetensors"], "DEST is a folder"),
-        (["convert", ".", "out", "--storage-dtype", "int8"], "int8"),
+        (["convert", ".", "out", "--storage-dtype", "int16"], "int16"),
         (["convert", ".", "out", "--max-shard-size", "big"], "'big'"),
         (["convert", ".", "out", "--variant", "../x"], "variant"),
     ],

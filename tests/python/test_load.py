@@ -213,7 +213,7 @@ def test_a_missing_model_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "wrong", [{"budget": "lots"}, {"budget": -1}, {"dtype": "int8"}, {"io": "fast"}, {"storage_dtype": torch.int8}]
+    "wrong", [{"budget": "lots"}, {"budget": -1}, {"dtype": "int8"}, {"io": "fast"}, {"storage_dtype": torch.int16}]
 )
 def test_arguments_are_checked_before_anything_is_opened(wrong):
     with pytest.raises(ValueError, match=str(*wrong.values()).removeprefix("torch.")) as caught:

@@ -31,4 +31,9 @@ std::vector<StoredRows> record_of(const Shape& shape, StorageFormat format, cons
 // The reverse. None unless all the parts are in `format`, and that is stored row by row.
 std::optional<std::vector<Extent>> extents_of(std::span<const StoredRows> parts, StorageFormat format);
 
+// The bytes of a weight whose format is stored row by row, read through its store.
+Extent extent_of_weight(Weight weight);
+// Whether the weight's first rows are read in place from a GGUF file.
+bool rests_in_gguf_file(const Weight& weight);
+
 }  // namespace headrace

@@ -13,6 +13,7 @@ from headrace._native import (
     engine,
     engine_dtype,
     path_argument,
+    quantizing_bar,
     size_argument,
     torch_dtype,
     warn_of_clamping,
@@ -96,13 +97,26 @@ def _stored_format(tensor: torch.Tensor) -> engine.StorageFormat | None:
     return formats[0] if formats and formats.count(formats[0]) == sources else None
 
 
+def _rows_of_blocks(tensor: StandIn) -> Origin | None:
+    """The stored bytes of a stand-in that only picks whole rows of blocks. Decoded, they would be quantized twice."""
+    format = _stored_format(tensor)
+    if format is None or not format.is_blocks:
+        return None
+    sources = {
+        number: engine.ArrangedSource(x.origin.shape, format, [engine.extent_of_weight(x.origin.open())], None)
+        for number, x in tensor.sources.items()
+    }
+    extents = engine.extents_in_place(tensor.arrangement, sources)
+    return None if extents is None else Origin.in_place(tensor.shape, format, extents)
+
+
 def _origin_of(tensor: torch.Tensor) -> Origin:
     """Where to read a tensor from. Stand-ins and views of streamed weights are put together a part at a time."""
     if isinstance(tensor, CellView) and not tensor._is_whole() and tensor._cell.source is None:
         tensor = stand_in_for(tensor)
     if not isinstance(tensor, StandIn):
         return origin_of(tensor)
-    origin, handles = tensor.origin(), _handles_behind(tensor)
+    origin, handles = _rows_of_blocks(tensor) or tensor.origin(), _handles_behind(tensor)
     if not handles:
         return origin
     return dataclasses.replace(origin, open=functools.partial(origin.open_for, handles[0]._cell.store))
@@ -124,9 +138,12 @@ def as_shown(tensors: Mapping[str, torch.Tensor]) -> dict[str, Outgoing]:
     }
 
 
-def _described(tensor: torch.Tensor, sensitivity: engine.Sensitivity) -> engine.TensorToSave:
-    stored, was_widened = _stored_format(tensor), any(handle._cell.lost_scales for handle in _handles_behind(tensor))
-    return engine.TensorToSave(engine_dtype(tensor.dtype), tensor.shape, stored, was_widened, sensitivity)
+def _described(name: str, tensor: torch.Tensor, sensitivity: engine.Sensitivity) -> engine.TensorToSave:
+    cells = [handle._cell for handle in _handles_behind(tensor)]
+    stored, was_widened = _stored_format(tensor), any(cell.lost_scales for cell in cells)
+    is_from_gguf = any(x.layout.format.is_blocks and engine.rests_in_gguf_file(x.current_weight()) for x in cells)
+    dtype = engine_dtype(tensor.dtype)
+    return engine.TensorToSave(dtype, tensor.shape, stored, was_widened, sensitivity, name, is_from_gguf)
 
 
 def as_stored(
@@ -135,7 +152,7 @@ def as_stored(
     sensitivity_of: Callable[[torch.Tensor], engine.Sensitivity] = lambda _: engine.Sensitivity.none,
 ) -> dict[str, Outgoing]:
     """A model's tensors in the formats that the engine chooses: streamed ones as they rest, where that is exact."""
-    formats = engine.saved_formats([_described(each, sensitivity_of(each)) for each in tensors.values()], storage)
+    formats = engine.saved_formats([_described(name, x, sensitivity_of(x)) for name, x in tensors.items()], storage)
     return {
         name: Outgoing(_origin_of(tensor), format)
         for (name, tensor), format in zip(tensors.items(), formats, strict=True)
@@ -159,9 +176,12 @@ def write(
         entries.append((name, each.format, shape, each.origin.open, read_as))
     path = path_argument(folder) if folder != "" else folder
     limit = size_argument(max_shard_size)
-    clamped = engine.save_checkpoint(
-        path, entries, limit, variant or "", stem, dict(ties or {}), dict(companions or {})
-    )
+    quantizes = any(each.format.is_blocks and each.format != each.origin.format for each in tensors.values())
+    threads = torch.get_num_threads() if quantizes else 1
+    with quantizing_bar(quantizes) as bar:
+        clamped = engine.save_checkpoint(
+            path, entries, limit, variant or "", stem, dict(ties or {}), dict(companions or {}), threads, bar
+        )
     for name, count in clamped.items():
         warn_of_clamping(name, count, tensors[name].format.dtype)
 

@@ -27,7 +27,7 @@ def _main_dtype(tensors: dict[str, Outgoing]) -> torch.dtype | None:
     """The dtype that most values are saved in, or None if that is one that nothing computes in."""
     counts: collections.Counter[torch.dtype] = collections.Counter()
     for each in tensors.values():
-        if each.origin.dtype.is_floating_point:
+        if each.origin.dtype.is_floating_point and not each.format.is_blocks:
             counts[torch_dtype(each.format.dtype)] += each.origin.shape.numel()
     return next((dtype for dtype, _ in counts.most_common(1) if dtype.itemsize > 1), None)
 

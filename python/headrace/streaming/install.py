@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import itertools
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from headrace._native import (
     engine,
     engine_dtype,
     path_argument,
+    quantizing_bar,
     size_argument,
     storage_argument,
     warn_of_clamping,
@@ -65,13 +68,21 @@ class Settings:
         if compute is not None:
             engine.check_compute_dtype(engine_dtype(compute))
         folder = None if offload_dir is None else path_argument(offload_dir).absolute()
+        storage, place = storage_argument(storage_dtype), device_argument(device)
+        if engine.quantizes(storage) and place != CPU:
+            warnings.warn(
+                f"storage_dtype={storage_dtype!r} is ignored, since {place} computes with no quantized blocks. Use "
+                'storage_dtype="fp8" there, or device="cpu".',
+                stacklevel=3,
+            )
+            storage = None
         return Settings(
             budget,
             compute,
-            storage_argument(storage_dtype),
+            storage,
             engine.parse_io_mode(str(io)),
             folder,
-            device_argument(device),
+            place,
             host_budget,
             allow_missing,
             bool(exact),
@@ -148,6 +159,22 @@ def new_cell(store: engine.WeightStore, layout: engine.WeightLayout, origin: Ori
     return Cell(store, weight, None, pipeline)
 
 
+def _new_cells(
+    store: engine.WeightStore,
+    layouts: list[engine.WeightLayout],
+    origins: list[Origin],
+    pipeline: Pipeline | None,
+    progress: Callable[[int, int], None] | None,
+) -> list[Cell]:
+    sizes = [engine.stored_bytes(layout.format, layout.shape) for layout in layouts]
+    cells, total_bytes = [], sum(sizes)
+    for layout, origin, done_bytes in zip(layouts, origins, itertools.accumulate(sizes), strict=True):
+        cells.append(new_cell(store, layout, origin, pipeline))
+        if progress and cells[-1].record is None:
+            progress(done_bytes, total_bytes)
+    return cells
+
+
 def hook_carrier(old: torch.Tensor) -> Callable[[torch.Tensor], None]:
     """A function that gives another tensor the gradient hooks that this one has now."""
     before = list((old._backward_hooks or {}).values())
@@ -210,9 +237,9 @@ def install(model: torch.nn.Module, slots: list[Slot], settings: Settings) -> No
     store, pipeline = _open_stores(layouts, stored_bytes, settings)
     buffers = [slot for slot in slots if not slot.is_parameter]
     tensors = list(zip(buffers, read_all([(slot.origin, slot.dtype) for slot in buffers]), strict=True))
-    converted_bytes = 0
-    for slot, layout, origin in zip(parameters, layouts, origins, strict=True):
-        cell = new_cell(store, layout, origin, pipeline)
+    with quantizing_bar(engine.quantizes(settings.storage_dtype)) as bar:
+        cells = _new_cells(store, layouts, origins, pipeline, settings.progress or bar)
+    for slot, cell in zip(parameters, cells, strict=True):
         old = getattr(*owner_of(model, slot.names[0]))
         shown = Handle.of_cell(cell, slot.dtype)
         if slot.origin.viewed:
@@ -221,9 +248,6 @@ def install(model: torch.nn.Module, slots: list[Slot], settings: Settings) -> No
         handle.__dict__.update(old.__dict__ | handle.__dict__ | {"_is_hf_initialized": True})
         hook_carrier(old)(handle)
         tensors.append((slot, handle))
-        if settings.progress and cell.record is None:
-            converted_bytes += engine.stored_bytes(layout.format, layout.shape)
-            settings.progress(converted_bytes, stored_bytes)
     if pipeline:
         pipeline.store.load_resident(torch.get_num_threads())
     store.load_resident(settings.progress)

@@ -6,6 +6,7 @@
 #include "headrace/internal/codec.h"
 #include "headrace/internal/formats.h"
 #include "kernels/block_tables.h"
+#include "kernels/codecs/block_encoding.h"
 #include "kernels/simd.h"
 
 namespace headrace {
@@ -31,6 +32,11 @@ class BlockCodec final : public Codec {
 
   void add_integer_product(const RoundedMatrix& x, const EncodedRows& weight, const Matrix& y) const override {
     add_block_product(x, weight, nullptr, y);
+  }
+
+  std::uint64_t encode(std::span<const float> row, void* destination, Overflow overflow) const override {
+    if (encode_blocks(layout_, row, static_cast<std::byte*>(destination))) return 0;
+    return Codec::encode(row, destination, overflow);
   }
 
   simd::BlockMatrix matrix_of(const EncodedRows& block, const std::int64_t* outputs) const {
