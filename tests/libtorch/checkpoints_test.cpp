@@ -113,6 +113,27 @@ TEST(Checkpoints, NarrowStorageKeepsVectorsBuffersAndTheOutputTableWide) {
   expect_same_weights(loaded, *model, 0.04);
 }
 
+TEST(Checkpoints, QuantizedWeightsAreTheSameFromSaveAndStreamAndOpenInPlace) {
+  for (const at::ScalarType storage : {at::kChar, at::ScalarType::Int4}) {
+    const ScratchFolder saved;
+    const ScratchFolder again;
+    const auto model = seeded_net();
+    hr::save(*model, saved.path(), {.storage_dtype = storage});
+    EXPECT_NE(Checkpoint::open(saved.path()).find("blocks.0.up.weight")->format.codec, nullptr);
+    Net loaded;
+    hr::load(loaded, saved.path());
+    expect_same_weights(loaded, *model, storage == at::kChar ? 0.01 : 0.1);
+    hr::stream(*model, {.storage_dtype = storage});
+    expect_same_weights(*model, loaded);
+    hr::stream(*model, saved.path(), {.budget = 400'000});
+    hr::save(*model, again.path());
+    const auto bytes_in = [](const ScratchFolder& folder) {
+      return local_file_system().open(folder.path() / "model.safetensors")->read_all();
+    };
+    EXPECT_TRUE(bytes_in(again) == bytes_in(saved));
+  }
+}
+
 TEST(Checkpoints, OddTensorsAreSavedOrRefusedByName) {
   const ScratchFolder folder;
   const at::Tensor matrix = torch::randn({5, 6});
