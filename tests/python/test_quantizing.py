@@ -24,7 +24,7 @@ LARGEST_ERRORS = {"Q4_K": 0.078, "Q4_1": 0.078, "Q5_K": 0.04, "Q5_1": 0.04, "Q6_
 SIZES = {"vocab_size": 96, "num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(hidden_size=256, intermediate_size=288, **SIZES),
-    "tied": lambda: transformers.LlamaConfig(hidden_size=96, intermediate_size=256, tie_word_embeddings=True, **SIZES),
+    "tied": lambda: transformers.LlamaConfig(hidden_size=96, intermediate_size=2048, tie_word_embeddings=True, **SIZES),
     "mixtral": lambda: transformers.MixtralConfig(hidden_size=256, intermediate_size=96, num_local_experts=4, **SIZES),
     "gpt2": lambda: transformers.GPT2Config(n_embd=256, n_layer=1, n_head=4, vocab_size=96, n_positions=32),
 }
@@ -193,7 +193,7 @@ def test_an_edit_requantizes_only_what_it_touched(tmp_path):
 
 def test_the_blocks_of_a_gguf_file_are_copied_unless_they_are_much_wider(tmp_path):
     types = {"a": "Q2_K", "b": "Q4_K", "c": "Q8_0"}
-    tensors = {name: gguf_files.random_blocks((8, 256), type) for name, type in types.items()}
+    tensors = {name: gguf_files.encode(torch.randn(8, 256), type) for name, type in types.items()}
     gguf_files.write(tmp_path / "file.gguf", "unknown", tensors=tensors)
     out = convert(tmp_path / "file.gguf", tmp_path / "out", "int4")
     assert types_in(out) == types | {"c": "Q4_K"}
@@ -212,9 +212,9 @@ def test_a_value_that_no_block_holds_is_refused_by_name(value, tmp_path):
     model = nn.Sequential(nn.Linear(256, 600))
     model[0].weight.data[-1, 7] = value
     headrace.save(model, tmp_path / "source")
-    with pytest.raises(headrace.ArgumentError, match=r"'0\.weight' cannot be quantized"):
+    with pytest.raises(ValueError, match=r"'0\.weight' cannot be quantized"):
         headrace.stream(model, storage_dtype="int8")
-    with pytest.raises(headrace.ArgumentError, match=r"'0\.weight' cannot be quantized"):
+    with pytest.raises(ValueError, match=r"'0\.weight' cannot be quantized"):
         headrace.save(model, tmp_path / "out", storage_dtype="int4")
     result = run_program("convert", tmp_path / "source", tmp_path / "out", "--storage-dtype", "int4")
     assert result.returncode != 0
@@ -223,9 +223,9 @@ def test_a_value_that_no_block_holds_is_refused_by_name(value, tmp_path):
 
 
 def test_int4_is_only_for_storage(tmp_path):
-    with pytest.raises(headrace.ArgumentError, match="cannot compute in int4"):
+    with pytest.raises(ValueError, match="cannot compute in int4"):
         headrace.stream(nn.Linear(32, 2), dtype="int4")
-    with pytest.raises(headrace.ArgumentError, match="int4"):
+    with pytest.raises(ValueError, match="int4"):
         headrace.save_state_dict({"w": torch.empty(2, 2, dtype=torch.int4)}, tmp_path)
 
 

@@ -111,7 +111,7 @@ def _reduce_cell(cell: Cell) -> Any:
             values.view(-1).view(torch.uint8).numpy().tobytes(),
             engine.StorageFormat(engine_dtype(values.dtype)),
         )
-    lost_scales = cell.lost_scales or format.scaled != layout.format.scaled
+    lost_scales = cell.lost_scales or format != layout.format
     described = (layout.name, layout.shape, format, layout.use, layout.compute_dtype, lost_scales)
     return _rebuild_cell, (cell.store, cell.pipeline, described, source)
 
