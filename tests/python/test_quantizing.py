@@ -6,6 +6,7 @@ import os
 import pty
 
 import gguf
+import peft
 import pytest
 import safetensors
 import safetensors.torch
@@ -14,6 +15,7 @@ import transformers
 from torch import nn
 
 import headrace
+from headrace.compat import accelerate
 from support import gguf_files
 from support.models import run_program
 
@@ -281,3 +283,23 @@ def test_progress_is_shown_on_a_terminal_only(call, tmp_path, capfd):
             os.close(descriptor)
     assert shown.startswith(b"\rQuantizing ")
     assert shown.endswith(b"\r\x1b[Kend")
+
+
+def test_the_other_doors_open_the_file_and_lora_trains_on_it(tmp_path):
+    converted = convert(source_of("llama", tmp_path), tmp_path / "converted", "int4")
+    plain = transformers.AutoModelForCausalLM.from_config(CONFIGS["llama"]())
+    plain.load_state_dict(dequantized(converted))
+    for place in ("cpu", "disk"):
+        with accelerate.init_empty_weights():
+            model = transformers.AutoModelForCausalLM.from_config(CONFIGS["llama"]())
+        places = {"model": place, "lm_head": "cpu"}
+        accelerate.load_checkpoint_and_dispatch(model, converted, places, offload_folder=tmp_path / "offload")
+        torch.testing.assert_close(logits(model), logits(plain), rtol=0, atol=0.05)
+
+    gradients = []
+    for base in (headrace.load(converted, budget="300kB"), plain):
+        torch.manual_seed(0)
+        tuned = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+        tuned(IDS, labels=IDS).loss.backward()
+        gradients.append({name: x.grad for name, x in tuned.named_parameters() if x.requires_grad})
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
