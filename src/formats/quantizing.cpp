@@ -52,7 +52,9 @@ bool is_left_alone(const Path& path, const Shape& shape) {
   // A feed-forward block's "gate" has more outputs than inputs, and a router has fewer.
   const bool is_router =
       path.has({"router", ".ffn_gate_inp."}) || (path.ends_with({"gate", "gate.wg"}) && shape.front() < shape.back());
-  return is_vector || is_router || path.has({".lora_"}) ||
+  // The T5 family has this among its _keep_in_fp32_modules, which a checkpoint does not tell.
+  const bool is_kept_wide = path.ends_with({"densereludense.wo"});
+  return is_vector || is_router || is_kept_wide || path.has({".lora_"}) ||
          path.last_part_has({"bias", "norm", "mask", "position", "pos_emb", ".wpe.", "token_type", "scale_shift",
                              ".a_log.", ".ssm_a."});
 }
@@ -80,7 +82,9 @@ Role role_of(std::string_view name, const Shape& shape, Sensitivity sensitivity)
 
 BlockType type_for(Role role, const Shape& shape, DType requested) {
   using enum BlockType;
-  if (requested == DType::kI8) return kQ80;
+  // An image model's first convolutions hold little of its size, and in 4 bits they ruin ResNet-50's results.
+  constexpr std::int64_t kLargestSmallKernel = 1 << 18;
+  if (requested == DType::kI8 || (shape.size() >= 4 && element_count(shape) <= kLargestSmallKernel)) return kQ80;
   // Rows are not joined for the sake of the larger blocks, so a stack gets the type that its matrices would.
   const bool large = row_length(block_format(kQ80), shape) % 256 == 0;
   if (role == Role::kTable) return large ? kQ6K : kQ80;

@@ -128,7 +128,9 @@ def test_sensitive_tensors_get_more_bits(tmp_path):
         "odd.weight": ((8, 100), None),
         "named.weight": ((8, 256), None),
         "empty.weight": ((0, 256), None),
-        "conv.weight": ((4, 256, 3, 3), "Q4_K"),
+        "conv.weight": ((128, 256, 3, 3), "Q4_K"),
+        "small_conv.weight": ((4, 256, 3, 3), "Q8_0"),
+        "0.DenseReluDense.wo.weight": ((8, 256), None),
         "short_rows": ((2, 8, 32), "Q4_1"),
     }
     tensors = {name: torch.randn(shape) for name, (shape, _) in expected.items()}
@@ -137,7 +139,7 @@ def test_sensitive_tensors_get_more_bits(tmp_path):
     assert types_in(out) == {name: type for name, (_, type) in expected.items() if type}
     values = dequantized(out)
     torch.testing.assert_close({name: x.float() for name, x in headrace.load_state_dict(out).items()}, values)
-    torch.testing.assert_close({name: values[name] for name in tensors}, tensors, rtol=0, atol=0.4)
+    torch.testing.assert_close({name: values[name] for name in tensors}, tensors, rtol=0, atol=0.5)
 
     listed = json.loads(run_program("inspect", out, "--json", "--check").stdout)["tensors"]
     assert {x["name"]: x["dtype"] for x in listed if x["dtype"].startswith("Q")} == types_in(out)
@@ -147,14 +149,16 @@ def test_sensitive_tensors_get_more_bits(tmp_path):
 
 
 def test_convolutions_are_quantized_and_train_as_their_values_do(tmp_path):
-    plain = nn.Sequential(nn.Conv2d(3, 32, 3), nn.Conv2d(32, 256, 3), nn.Conv2d(256, 32, 1), nn.ConvTranspose2d(32, 8, 2))
+    plain = nn.Sequential(
+        nn.Conv2d(3, 32, 3), nn.Conv2d(32, 1024, 3), nn.Conv2d(1024, 32, 1), nn.ConvTranspose2d(32, 8, 2)
+    )
     plain._keep_in_fp32_modules = ["2"]
     model = headrace.stream(copy.deepcopy(plain), storage_dtype="int4")
     headrace.save(model, tmp_path)
-    assert types_in(tmp_path) == {"1.weight": "Q4_1", "3.weight": "Q4_1"}
+    assert types_in(tmp_path) == {"1.weight": "Q4_1", "3.weight": "Q8_0"}
     plain.load_state_dict(dequantized(tmp_path))
     x = torch.randn(2, 3, 8, 8, requires_grad=True)
-    for each in (model, headrace.stream(copy.deepcopy(plain), tmp_path, budget="1MB")):
+    for each in (model, headrace.stream(copy.deepcopy(plain), tmp_path, budget="4MB")):
         torch.testing.assert_close(each(x), plain(x))
         torch.testing.assert_close(*(torch.autograd.grad(net(x).sum(), x) for net in (each, plain)))
         with torch.no_grad():
