@@ -1,4 +1,4 @@
-// internal/quantization.h.
+// internal/quantization.h and internal/quantized_weights.h.
 #include "headrace/internal/quantization.h"
 
 #include <nanobind/stl/filesystem.h>
@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "binding.h"
+#include "headrace/internal/quantized_weights.h"
 #include "text.h"
 
 namespace headrace::binding {
@@ -43,9 +44,32 @@ void bind_quantization(nb::module_& module) {
       "tensors"_a, "declared"_a.none(), "model_lacks_values"_a);
   module.def("refuse_quantization", &refuse_quantization, "quantization"_a.none(), "source"_a);
   module.def(
-      "check_not_quantized",
-      [](const std::filesystem::path& folder, const Text& source) { check_not_quantized(folder, source); }, "folder"_a,
+      "check_quantization",
+      [](const std::filesystem::path& folder, const Text& source) { check_quantization(folder, source); }, "folder"_a,
       "source"_a = "", without_gil);
+  module.def("without_quantization", &without_quantization, "config"_a);
+  module.def("is_declaration_file", &is_declaration_file, "name"_a);
+  module.def("is_declaration_key", &is_declaration_key, "key"_a);
+
+  nb::class_<RawTensor>(module, "RawTensor")
+      .def(nb::init<std::string, StorageFormat, Shape, Extent, bool>(), "name"_a, "format"_a, "shape"_a, "extent"_a,
+           "is_taken"_a = false);
+  nb::class_<QuantizedWeight>(module, "QuantizedWeight")
+      .def_ro("weight", &QuantizedWeight::weight)
+      .def_ro("layout", &QuantizedWeight::layout)
+      .def_ro("stored_names", &QuantizedWeight::stored_names);
+  nb::class_<QuantizedWeights>(module, "QuantizedWeights")
+      .def_ro("weights", &QuantizedWeights::weights)
+      .def_ro("unneeded", &QuantizedWeights::unneeded)
+      .def_ro("original_dtype", &QuantizedWeights::original_dtype);
+  module.def(
+      "quantized_weights",
+      [](const std::vector<RawTensor>& tensors, const std::optional<Quantization>& declared, const Text& source) {
+        return quantized_weights(tensors, declared, source);
+      },
+      "tensors"_a, "declared"_a.none(), "source"_a, without_gil);
+  module.def("quantized_weights", nb::overload_cast<const Checkpoint&>(&quantized_weights), "checkpoint"_a,
+             without_gil);
 }
 
 }  // namespace headrace::binding

@@ -59,27 +59,15 @@ std::string weights_name_in(const Json& config) {
   return entry != config.end() && entry->is_string() ? entry->get<std::string>() : "";
 }
 
-// The text is edited, and not written afresh, so that everything else stays as it was.
-std::string without_weights_entry(std::string text) {
-  int depth = 0;
-  for (std::size_t at = 0; at < text.size();) {
-    if (text[at] != '"') {
-      depth += text[at] == '{' ? 1 : text[at] == '}' ? -1 : 0;
-      ++at;
-      continue;
-    }
-    const std::size_t start = std::exchange(at, end_of_string(text, at));
-    const std::size_t colon = text.find_first_not_of(kSpace, at);
-    if (depth != 1 || text[colon] != ':' || text.substr(start + 1, at - start - 2) != kWeightsKey) continue;
-    const std::size_t value = text.find_first_not_of(kSpace, colon + 1);
-    if (text[value] != '"') continue;
-    const std::size_t end = end_of_string(text, value);
-    const std::size_t before = text.find_last_not_of(kSpace, start - 1), after = text.find_first_not_of(kSpace, end);
-    // One of the commas around the entry goes with it.
-    at = text[before] == ',' ? before : before + 1;
-    text.erase(at, (text[before] != ',' && text[after] == ',' ? after + 1 : end) - at);
+// The position after the value that begins at `start`, in valid JSON.
+std::size_t end_of_value(std::string_view text, std::size_t start) {
+  if (text[start] == '"') return end_of_string(text, start);
+  if (text[start] != '{' && text[start] != '[') return text.find_first_of(",} \t\r\n", start);
+  std::size_t at = start;
+  for (int depth = 0; at == start || depth > 0; at = text[at] == '"' ? end_of_string(text, at) : at + 1) {
+    depth += text[at] == '{' || text[at] == '[' ? 1 : text[at] == '}' || text[at] == ']' ? -1 : 0;
   }
-  return text;
+  return at;
 }
 
 }  // namespace
@@ -92,6 +80,46 @@ Json parse_json_object(std::string_view text) {
 
 Json read_json_object(const fs::path& path, const FileSystem& file_system) {
   return parse_json_object(read_text(path, file_system));
+}
+
+const Json& member(const Json& object, std::string_view key) {
+  static const Json absent;
+  const auto found = object.find(std::string(key));
+  return found == object.end() ? absent : *found;
+}
+
+bool is_set(const Json& value) {
+  return value.is_string() ? !value.get<std::string>().empty() : !value.empty() && value != false && value != 0;
+}
+
+std::string without_entries(std::string_view text, const EntryTest& is_unwanted) {
+  if (parse_json_object(text).is_null()) return std::string(text);
+  std::string kept;
+  int depth = 0;
+  for (std::size_t at = 0; at < text.size();) {
+    if (text[at] != '"') {
+      depth += text[at] == '{' ? 1 : text[at] == '}' ? -1 : 0;
+      // The parser has read nothing beyond the object.
+      if (depth == 0 && text[at] == '}') return kept.append(text.substr(at));
+      kept += text[at++];
+      continue;
+    }
+    const std::size_t start = std::exchange(at, end_of_string(text, at));
+    const std::size_t colon = text.find_first_not_of(kSpace, at);
+    if (text[colon] == ':' && depth <= int{kDeepestNesting}) {
+      const std::size_t value = text.find_first_not_of(kSpace, colon + 1), end = end_of_value(text, value);
+      if (is_unwanted(depth, text.substr(start + 1, at - start - 2), text.substr(value, end - value))) {
+        // One of the commas around the entry goes with it.
+        const std::size_t before = kept.find_last_not_of(kSpace), after = text.find_first_not_of(kSpace, end);
+        const bool follows_comma = kept[before] == ',';
+        kept.resize(follows_comma ? before : before + 1);
+        at = !follows_comma && text[after] == ',' ? after + 1 : end;
+        continue;
+      }
+    }
+    kept += text.substr(start, at - start);
+  }
+  return kept;
 }
 
 std::optional<fs::path> weights_named_by_config(const fs::path& folder, const FileSystem& file_system) {
@@ -115,7 +143,9 @@ SaveOptions without_named_weights(const fs::path& folder, SaveOptions options) {
   const std::string name = weights_name_in(parse_json_object(text));
   // Beside a variant, the named file is still the default weights.
   if (name.empty() || (!options.variant.empty() && file_system.kind(folder / name) == FileKind::kFile)) return options;
-  options.companions[kConfigName] = without_weights_entry(without_byte_order_mark(text));
+  options.companions[kConfigName] = without_entries(
+      without_byte_order_mark(text),
+      [](int depth, std::string_view key, std::string_view) { return depth == 1 && key == kWeightsKey; });
   return options;
 }
 

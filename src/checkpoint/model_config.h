@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
@@ -18,6 +19,16 @@ inline const std::string kConfigName = "config.json";
 nlohmann::json parse_json_object(std::string_view text);
 // Also null if the file is missing or cannot be read, since tensors can be used without it.
 nlohmann::json read_json_object(const std::filesystem::path& path, const FileSystem& file_system);
+
+// Null unless `object` is one and has the key.
+const nlohmann::json& member(const nlohmann::json& object, std::string_view key);
+// False for null, false, zero and whatever is empty.
+bool is_set(const nlohmann::json& value);
+
+// A JSON object's text without some entries, at any depth. The outermost entries have the depth 1, and `value` is text
+// too. The rest stays as it was. Text that is no JSON object is returned whole.
+using EntryTest = std::function<bool(int depth, std::string_view key, std::string_view value)>;
+std::string without_entries(std::string_view text, const EntryTest& is_unwanted);
 
 // The file that the folder's config.json names as `transformers_weights`, which transformers then loads in place of
 // model.safetensors. Throws CheckpointError if it lies outside the folder.

@@ -147,19 +147,6 @@ bool is_named_as_companion(std::string_view name) {
   return contains_any(name, kCompanionWords) || is_among(leaf_of(name), kCompanionLeaves);
 }
 
-bool may_show_declaration_stale(const fs::path& folder) {
-  for (const std::string& name : local_file_system().list(folder)) {
-    const auto parsed = parse_weights_name(name);
-    if (parsed && !parsed->is_index()) return true;
-    if (!parsed) continue;
-    const auto lists_scales = [](const IndexedShard& shard) {
-      return std::ranges::any_of(shard.tensor_names, is_named_as_companion);
-    };
-    if (std::ranges::none_of(read_index(folder / name), lists_scales)) return true;
-  }
-  return false;
-}
-
 }  // namespace
 
 std::optional<Quantization> find_quantization(std::span<const OfferedTensor> tensors,
@@ -213,15 +200,24 @@ std::string describe_quantization(const Quantization& quantization, std::string_
 
 void refuse_quantization(const std::optional<Quantization>& quantization, std::string_view source) {
   if (!quantization) return;
-  throw CheckpointError(describe_quantization(*quantization, source) +
-                        " headrace does not decode such checkpoints. Use the model's unquantized weights, which the "
-                        "storage dtype fp8 can narrow.");
+  throw CheckpointError(
+      describe_quantization(*quantization, source) +
+      " headrace does not decode this layout. It reads fp8, MXFP4, compressed-tensors, bitsandbytes, "
+      "GPTQ and AWQ, under their makers' names and with their configuration. Use one of those, or the "
+      "model's unquantized weights, which a storage dtype can narrow.");
 }
 
-void check_not_quantized(const fs::path& folder, std::string_view source) {
-  const std::optional<Quantization> declared = declared_in_folder(folder);
-  if (declared && !declared->is_binding && may_show_declaration_stale(folder)) return;
-  refuse_quantization(declared, source.empty() ? folder.string() : std::string(source));
+bool may_show_declaration_stale(const fs::path& folder) {
+  for (const std::string& name : local_file_system().list(folder)) {
+    const auto parsed = parse_weights_name(name);
+    if (parsed && !parsed->is_index()) return true;
+    if (!parsed) continue;
+    const auto lists_scales = [](const IndexedShard& shard) {
+      return std::ranges::any_of(shard.tensor_names, is_named_as_companion);
+    };
+    if (std::ranges::none_of(read_index(folder / name), lists_scales)) return true;
+  }
+  return false;
 }
 
 }  // namespace headrace

@@ -40,24 +40,19 @@ constexpr std::string_view kSettings[] = {"quant_method",    "quant_algo",    "b
                                           "group_size",      "config_groups", "load_in_4bit", "load_in_8bit",
                                           "sparsity_config", "qformat_weight"};
 
-bool is_set(const Json& value) {
-  return value.is_string() ? !value.get<std::string>().empty() : !value.empty() && value != false && value != 0;
-}
-
-const Json& member(const Json& object, std::string_view key) {
-  static const Json absent;
-  const auto found = object.find(std::string(key));
-  return found == object.end() ? absent : *found;
-}
-
 std::string method_of(const Json& settings, std::string_view otherwise) {
   if (is_set(member(settings, "load_in_4bit")) || is_set(member(settings, "load_in_8bit"))) return "bitsandbytes";
-  const Json& method = member(settings, "quant_method");
-  return method.is_string() ? method.get<std::string>() : std::string(otherwise);
+  if (const Json& method = member(settings, "quant_method"); method.is_string()) return method.get<std::string>();
+  if (is_set(member(settings, "quant_algo"))) return "modelopt";
+  if (is_set(member(settings, "config_groups"))) return "compressed-tensors";
+  // GPTQModel's file serves all its methods.
+  const Json& method = member(settings, "method");
+  return method.is_string() && otherwise == "gptq" ? method.get<std::string>() : std::string(otherwise);
 }
 
-bool is_declaration(const Place& key, const Json& value) {
+bool is_declaration(const Place& key, const Json& value, bool is_outermost) {
   if (key.name == "quantization_bit") return value.is_number() && is_set(value);
+  if (key.name == "quantization_config" && is_outermost) return is_set(value);
   return std::ranges::any_of(kSettings, [&](std::string_view name) { return is_set(member(value, name)); });
 }
 
@@ -66,11 +61,12 @@ void search(const Json& object, const std::string& path, std::optional<Quantizat
   for (const Place& key : kConfigKeys) {
     const Json& value = member(object, key.name);
     const bool is_binding = key.name == "quantization_config";
-    if (!is_declaration(key, value) && !(is_binding && path.empty() && is_set(value))) continue;
+    if (!is_declaration(key, value, path.empty())) continue;
     if (found && (found->is_binding || !is_binding)) continue;
     found = {.method = method_of(value, key.method),
              .declared_by = fmt::format("{} in {}", in_quotes(path + std::string(key.name)), kConfigName),
-             .is_binding = is_binding};
+             .is_binding = is_binding,
+             .settings = value.dump()};
   }
   for (const auto& item : object.items()) {
     if (item.value().is_structured()) search(item.value(), path + item.key() + ".", found);
@@ -88,6 +84,10 @@ bool says_nothing(std::string_view text) {
   return word.empty() || word == "none" || word == "null" || word == "{}";
 }
 
+bool is_among(std::string_view name, std::span<const Place> places) {
+  return std::ranges::find(places, name, &Place::name) != places.end();
+}
+
 }  // namespace
 
 std::optional<Quantization> declared_in_folder(const fs::path& folder,
@@ -95,15 +95,26 @@ std::optional<Quantization> declared_in_folder(const fs::path& folder,
   const auto read = [&](const std::string& name) {
     return read_json_object(replaced.contains(name) ? replaced.at(name) : folder / name, local_file_system());
   };
+  const Json config = read(kConfigName);
   std::optional<Quantization> found;
-  search(read(kConfigName), "", found);
-  if (found) return found;
+  search(config, "", found);
+  if (found && found->method == "gptq") {
+    // Some tools say how the zeros are stored only in this file.
+    Json settings = read("quantize_config.json");
+    if (const Json own = parse_json_object(found->settings); settings.is_object() && own.is_object()) {
+      settings.update(own);
+      found->settings = settings.dump();
+    }
+  }
   for (const Place& place : kFiles) {
+    if (found) break;
     const Json file = read(std::string(place.name));
     if (file.empty() || leaves_weights_alone(file)) continue;
-    return Quantization{method_of(file, place.method), std::string(place.name)};
+    found = {.method = method_of(file, place.method), .declared_by = std::string(place.name), .settings = file.dump()};
   }
-  return std::nullopt;
+  if (const Json& type = member(config, "model_type"); found && type.is_string())
+    found->model_type = type.get<std::string>();
+  return found;
 }
 
 std::optional<Quantization> declared_for(const Checkpoint& checkpoint) {
@@ -112,10 +123,24 @@ std::optional<Quantization> declared_for(const Checkpoint& checkpoint) {
   for (const Place& key : kMetadataKeys) {
     const auto entry = checkpoint.metadata().find(std::string(key.name));
     if (entry == checkpoint.metadata().end() || says_nothing(entry->second)) continue;
-    return Quantization{method_of(parse_json_object(entry->second), key.method),
-                        fmt::format("{} in the header's metadata", in_quotes(key.name))};
+    const Json settings = parse_json_object(entry->second);
+    return Quantization{.method = method_of(settings, key.method),
+                        .declared_by = fmt::format("{} in the header's metadata", in_quotes(key.name)),
+                        .settings = settings.dump()};
   }
   return std::nullopt;
+}
+
+bool is_declaration_file(std::string_view name) { return is_among(name, kFiles); }
+
+bool is_declaration_key(std::string_view key) { return is_among(key, kMetadataKeys); }
+
+std::string without_quantization(std::string_view config) {
+  return without_entries(config, [](int depth, std::string_view name, std::string_view value) {
+    const Place* const key = std::ranges::find(kConfigKeys, name, &Place::name);
+    if (key == std::end(kConfigKeys)) return false;
+    return is_declaration(*key, member(parse_json_object(fmt::format(R"({{"": {}}})", value)), ""), depth == 1);
+  });
 }
 
 }  // namespace headrace

@@ -1,35 +1,11 @@
 #include "gguf/stored_tensor.h"
 
-#include <algorithm>
 #include <cstring>
 
 #include "headrace/internal/codec.h"
+#include "stream/computed_extent.h"
 
 namespace headrace::gguf {
-namespace {
-
-class ComputedSource final : public WeightSource {
- public:
-  ComputedSource(std::uint64_t run_bytes, std::function<std::vector<float>(std::int64_t)> compute)
-      : run_bytes_(run_bytes), compute_(std::move(compute)) {}
-
-  void read_at_least(std::uint64_t offset, std::span<std::byte> buffer, std::size_t needed_bytes,
-                     Transfer /*transfer*/) const override {
-    for (std::size_t done = 0; done < needed_bytes;) {
-      const std::vector<float> run = compute_(static_cast<std::int64_t>((offset + done) / run_bytes_));
-      const auto rest = std::as_bytes(std::span(run)).subspan((offset + done) % run_bytes_);
-      const std::size_t bytes = std::min(rest.size(), needed_bytes - done);
-      std::memcpy(&buffer[done], rest.data(), bytes);
-      done += bytes;
-    }
-  }
-
- private:
-  std::uint64_t run_bytes_;
-  std::function<std::vector<float>(std::int64_t)> compute_;
-};
-
-}  // namespace
 
 StoredTensor StoredTensor::entries(std::int64_t first, std::int64_t count) const {
   StoredTensor part = *this;
@@ -61,8 +37,11 @@ std::vector<float> StoredTensor::values() const {
 
 StoredTensor computed_tensor(Shape shape, std::int64_t runs, std::function<std::vector<float>(std::int64_t)> compute) {
   const std::uint64_t bytes = stored_bytes({DType::kF32}, shape);
+  const auto write = [compute = std::move(compute)](std::int64_t run, std::int64_t, std::span<std::byte> destination) {
+    std::memcpy(destination.data(), compute(run).data(), destination.size());
+  };
   return {
-      std::move(shape), {DType::kF32}, {std::make_shared<ComputedSource>(bytes / runs, std::move(compute)), 0, bytes}};
+      std::move(shape), {DType::kF32}, computed_extent({.units = runs, .unit_bytes = bytes / runs, .write = write})};
 }
 
 }  // namespace headrace::gguf

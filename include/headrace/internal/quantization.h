@@ -23,6 +23,8 @@ struct Quantization {
   std::vector<std::string> companions{};  // That tensor's scales, zero points and group indexes.
   // The model's own library acts on the declaration whatever the tensors are, by building other layers.
   bool is_binding = false;
+  std::string settings{};    // The declaration, as a JSON object.
+  std::string model_type{};  // From the config.json beside the declaration. May be empty.
 };
 
 // Where a stored tensor's values would go.
@@ -57,12 +59,18 @@ std::optional<Quantization> find_quantization(const Checkpoint& checkpoint);
 
 // A sentence that names the method and the evidence. `source` names the checkpoint.
 std::string describe_quantization(const Quantization& quantization, std::string_view source);
-// Throws CheckpointError if there is one.
+// For codes that quantized_weights has left out. Throws CheckpointError if there is one.
 void refuse_quantization(const std::optional<Quantization>& quantization, std::string_view source);
 
-// For a folder that a model is to be built from, and that may hold only the JSON files so far. Throws CheckpointError
-// for a binding declaration. For any other it throws unless the folder has something that can show it to be stale: the
-// weights, which the caller checks later, or a shard index that lists no scales. `source` is by default the folder.
-void check_not_quantized(const std::filesystem::path& folder, std::string_view source = {});
+// Whether a folder, which may hold only the JSON files so far, has something that can show a declaration to be stale:
+// the weights, or a shard index that lists no scales.
+bool may_show_declaration_stale(const std::filesystem::path& folder);
+
+// Whether a side file, or an entry of a header's metadata, is nothing but a declaration.
+bool is_declaration_file(std::string_view name);
+bool is_declaration_key(std::string_view key);
+
+// The text of a config.json without what declares quantization, from which a library builds its ordinary layers.
+std::string without_quantization(std::string_view config);
 
 }  // namespace headrace

@@ -1,6 +1,7 @@
 // The weights of a quantized safetensors checkpoint, each made of the tensors that hold its codes, scales and zeros.
 #pragma once
 
+#include <filesystem>
 #include <optional>
 #include <span>
 #include <string>
@@ -42,7 +43,12 @@ QuantizedWeights quantized_weights(std::span<const RawTensor> tensors, const std
 // For a checkpoint with no model.
 QuantizedWeights quantized_weights(const Checkpoint& checkpoint);
 
-// The text of a config.json without what declares quantization, from which a library builds its ordinary layers.
-std::string without_quantization(std::string_view config);
+// The checkpoint's tensors that are neither part of these weights nor unneeded, in its order.
+std::vector<const TensorInfo*> other_tensors(const Checkpoint& checkpoint, const QuantizedWeights& quantized);
+
+// For a folder that a model is to be built from, and that may hold only the JSON files so far. Throws CheckpointError
+// if they show a layout that is not read, unless the declaration is not binding and may be stale: the caller then
+// checks the weights later. `source` is by default the folder.
+void check_quantization(const std::filesystem::path& folder, std::string_view source = {});
 
 }  // namespace headrace

@@ -55,7 +55,7 @@ def _build_from_folder(folder: Path, source: Source, settings: Settings, model_c
     if not (folder / "config.json").exists() and os.access(folder, os.R_OK):
         refuse_only_gguf(folder, os.listdir(folder))
     config = read_json_object(folder / "config.json")
-    engine.check_not_quantized(folder)
+    engine.check_quantization(folder)
     diffusers_own = "_class_name" in config and any(folder.glob(f"{engine.DIFFUSERS_STEM}*"))
     stored = open_checkpoint(folder, source.variant, engine.DIFFUSERS_STEM if diffusers_own else "")
     if "config.json" in stored.pending_files:

@@ -105,7 +105,7 @@ def gather(
         others = [name for name in names if name not in extras and name not in ADAPTER_WEIGHTS]
         entry, is_index = _entry_of(label, read_json_object(folder / CONFIG), others, variant)
         shards = [shard.file_name for shard in engine.read_index(fetch(entry))] if is_index else []
-        engine.check_not_quantized(folder, str(label))
+        engine.check_quantization(folder, str(label))
         for name in [*extras, *(str(PurePosixPath(entry).with_name(shard)) for shard in shards), entry]:
             fetch(name)
     if has_adapter:

@@ -168,7 +168,7 @@ class ModelMixin(torch.nn.Module):
             device_map = {"": device_map}
         source = Source(pretrained_model_name_or_path, **{k: kwargs.pop(k) for k in _SOURCE_OPTIONS if k in kwargs})
         folder = source.folder()
-        engine.check_not_quantized(folder)
+        engine.check_quantization(folder)
         stored = _open_weights(folder, source.variant, use_safetensors)
         config = read_json_object(stored.pending_files.get(cls.config_name, folder / cls.config_name))
         with init_empty_weights() if low_cpu_mem_usage else contextlib.nullcontext():
