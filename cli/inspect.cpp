@@ -8,7 +8,11 @@
 
 #include "commands.h"
 #include "headrace/checkpoint_reader.h"
+#include "headrace/error.h"
 #include "headrace/internal/encoding.h"
+#include "headrace/internal/gguf.h"
+#include "headrace/internal/quantized_weights.h"
+#include "headrace/kernels.h"
 #include "headrace/text.h"
 #include "terminal.h"
 #include "tree.h"
@@ -24,6 +28,68 @@ struct Arguments {
 };
 
 using Findings = std::vector<NonFinite>;
+
+struct Layouts {
+  QuantizedWeights quantized;
+  std::map<std::string, std::uint64_t> counts;  // Of the weights in each layout.
+  std::string refusal;                          // Why a model could not be loaded from the checkpoint, if so.
+};
+
+// A checkpoint whose layout is refused can still be inspected.
+Layouts layouts_of(const Checkpoint& checkpoint) {
+  Layouts layouts;
+  if (gguf_metadata(checkpoint) != nullptr) return layouts;
+  try {
+    layouts.quantized = quantized_weights(checkpoint);
+    for (const QuantizedWeight& each : layouts.quantized.weights) ++layouts.counts[each.layout];
+    refuse_quantization(find_quantization(checkpoint, other_tensors(checkpoint, layouts.quantized)),
+                        checkpoint.path().string());
+  } catch (const CheckpointError& error) {
+    layouts.refusal = error.what();
+  }
+  return layouts;
+}
+
+NonFinite check_values(const StoredWeight& weight) {
+  constexpr std::int64_t kValuesAtOnce = 1 << 20;
+  const Weight stored = standalone_record(weight.shape, weight.format, weight.parts);
+  const std::int64_t total = element_count(weight.shape);
+  std::vector<float> values(std::min(total, kValuesAtOnce));
+  NonFinite found;
+  for (std::int64_t first = 0; first < total; first += kValuesAtOnce) {
+    const std::int64_t count = std::min(total - first, kValuesAtOnce);
+    stored.read(first, count, values.data(), DType::kF32, {});
+    const NonFinite more = count_non_finite(values.data(), DType::kF32, count, 1);
+    found = {found.nans + more.nans, found.infinities + more.infinities};
+  }
+  return found;
+}
+
+// Codes are judged by the values that they decode to, whatever type they are labelled as.
+Findings check(const Checkpoint& checkpoint, const QuantizedWeights& quantized) {
+  const std::vector<TensorInfo>& tensors = checkpoint.tensors();
+  std::map<std::string_view, const StoredWeight*> by_codes;
+  for (const QuantizedWeight& each : quantized.weights) by_codes[each.stored_names.front()] = &each.weight;
+  std::vector<TensorInfo> others;
+  std::ranges::copy_if(tensors, std::back_inserter(others),
+                       [&](const TensorInfo& each) { return !by_codes.contains(each.name); });
+  ProgressBar bar("Checking");
+  const Progress progress = bar.callback();
+  std::uint64_t done_bytes = 0;
+  const auto report = [&](std::uint64_t bytes, std::uint64_t /*of_these*/) {
+    done_bytes = bytes;
+    if (progress) progress(bytes, checkpoint.total_bytes());
+  };
+  const Findings of_others = check_tensors(others, {.progress = report});
+  Findings findings;
+  auto next = of_others.begin();
+  for (const TensorInfo& tensor : tensors) {
+    const auto weight = by_codes.find(tensor.name);
+    findings.push_back(weight == by_codes.end() ? *next++ : check_values(*weight->second));
+    if (weight != by_codes.end()) report(done_bytes + tensor.bytes, 0);
+  }
+  return findings;
+}
 
 bool is_clean(const NonFinite& found) { return found.nans == 0 && found.infinities == 0; }
 
@@ -45,7 +111,17 @@ std::uint64_t count_values(const Checkpoint& checkpoint) {
   return count;
 }
 
-std::string as_json(const Checkpoint& checkpoint, const Findings& findings) {
+// Nothing for an ordinary checkpoint.
+std::string json_members(const Layouts& layouts) {
+  std::vector<std::string> counts;
+  counts.reserve(layouts.counts.size());
+  for (const auto& [layout, count] : layouts.counts)
+    counts.push_back(fmt::format("{}: {}", json_string(layout), count));
+  return (counts.empty() ? "" : fmt::format(R"(, "layouts": {{{}}})", fmt::join(counts, ", "))) +
+         (layouts.refusal.empty() ? "" : R"(, "refusal": )" + json_string(layouts.refusal));
+}
+
+std::string as_json(const Checkpoint& checkpoint, const Layouts& layouts, const Findings& findings) {
   const std::vector<TensorInfo>& tensors = checkpoint.tensors();
   std::string text = fmt::format(
       R"({{"path": {}, "tensor_count": {}, "value_count": {}, "total_bytes": {}, "metadata": {}, "ties": {}, "tensors": [)",
@@ -63,10 +139,10 @@ std::string as_json(const Checkpoint& checkpoint, const Findings& findings) {
       text += fmt::format(R"(, "nans": {}, "infinities": {})", findings[i].nans, findings[i].infinities);
     text += '}';
   }
-  return text + "\n]}\n";
+  return text + "\n]" + json_members(layouts) + "}\n";
 }
 
-std::string as_text(const Checkpoint& checkpoint) {
+std::string as_text(const Checkpoint& checkpoint, const Layouts& layouts) {
   constexpr std::size_t kLongestValue = 200;
   const std::vector<TensorInfo>& tensors = checkpoint.tensors();
   std::size_t files = 1;
@@ -74,6 +150,10 @@ std::string as_text(const Checkpoint& checkpoint) {
   std::string text = fmt::format("{}\n{} tensors, {} values, {} in {} file{}\n", printable(checkpoint.path().string()),
                                  format_count(tensors.size()), format_count(count_values(checkpoint)),
                                  format_size(checkpoint.total_bytes()), files, files == 1 ? "" : "s");
+  for (const auto& [layout, count] : layouts.counts) {
+    text += fmt::format("{} quantized weight{}: {}\n", format_count(count), count == 1 ? "" : "s", layout);
+  }
+  if (!layouts.refusal.empty()) text += layouts.refusal + "\n";
   for (const auto& [key, value] : checkpoint.metadata()) {
     text += fmt::format("{}: {}{}\n", printable(key), printable(value.substr(0, kLongestValue)),
                         value.size() > kLongestValue ? "..." : "");
@@ -100,10 +180,10 @@ std::string describe(const Checkpoint& checkpoint, const Findings& findings) {
 
 void inspect(const Arguments& arguments) {
   const Checkpoint checkpoint = Checkpoint::open(arguments.path, {arguments.variant});
-  Findings findings;
-  if (arguments.check) findings = check_tensors(checkpoint.tensors(), {.progress = ProgressBar("Checking").callback()});
-  print(arguments.json ? as_json(checkpoint, findings)
-                       : as_text(checkpoint) + (arguments.check ? describe(checkpoint, findings) : ""));
+  const Layouts layouts = layouts_of(checkpoint);
+  const Findings findings = arguments.check ? check(checkpoint, layouts.quantized) : Findings();
+  print(arguments.json ? as_json(checkpoint, layouts, findings)
+                       : as_text(checkpoint, layouts) + (arguments.check ? describe(checkpoint, findings) : ""));
   // Freeing each tensor of a large checkpoint would take a tenth of the run.
   std::exit(std::all_of(findings.begin(), findings.end(), is_clean) ? 0 : 1);
 }
@@ -111,7 +191,7 @@ void inspect(const Arguments& arguments) {
 }  // namespace
 
 void add_inspect(CLI::App& app) {
-  CLI::App& command = *app.add_subcommand("inspect", "Show a checkpoint's tensors, from its headers alone");
+  CLI::App& command = *app.add_subcommand("inspect", "Show a checkpoint's tensors, without reading the weights");
   const auto arguments = std::make_shared<Arguments>();
   command.add_option("PATH", arguments->path, "A safetensors or GGUF file, an index or a folder")
       ->required()

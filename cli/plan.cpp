@@ -2,11 +2,13 @@
 #include <fmt/format.h>
 
 #include <memory>
+#include <unordered_map>
 
 #include "commands.h"
 #include "headrace/checkpoint.h"
+#include "headrace/error.h"
 #include "headrace/internal/gguf.h"
-#include "headrace/internal/quantization.h"
+#include "headrace/internal/quantized_weights.h"
 #include "headrace/memory.h"
 #include "headrace/residency.h"
 #include "headrace/text.h"
@@ -40,7 +42,7 @@ struct Report {
 };
 
 // A GGUF file's tensors, as `load` would stream them.
-std::vector<TensorInfo> model_tensors(const Checkpoint& checkpoint) {
+std::vector<TensorInfo> gguf_tensors(const Checkpoint& checkpoint) {
   std::vector<TensorInfo> tensors;
   const GgufNames names = has_gguf_family(checkpoint) ? GgufNames::kModel : GgufNames::kStored;
   for (const StoredWeight& weight : gguf_weights(checkpoint, names)) {
@@ -49,17 +51,41 @@ std::vector<TensorInfo> model_tensors(const Checkpoint& checkpoint) {
   return tensors;
 }
 
+// With a quantized checkpoint's weights in the place of their codes, which keeps the order of the layers.
+std::vector<TensorInfo> decoded_tensors(const Checkpoint& checkpoint, const std::string& label) {
+  const QuantizedWeights quantized = quantized_weights(raw_tensors(checkpoint), declared_for(checkpoint), label);
+  refuse_quantization(find_quantization(checkpoint, other_tensors(checkpoint, quantized)), label);
+  std::unordered_map<std::string_view, const StoredWeight*> by_codes;
+  for (const QuantizedWeight& each : quantized.weights) by_codes[each.stored_names.front()] = &each.weight;
+  const auto replaced = replaced_names(quantized);
+  std::vector<TensorInfo> tensors;
+  for (const TensorInfo& tensor : checkpoint.tensors()) {
+    if (const auto found = by_codes.find(tensor.name); found != by_codes.end()) {
+      tensors.push_back({found->second->name, found->second->format, found->second->shape});
+    } else if (!replaced.contains(tensor.name)) {
+      tensors.push_back(tensor);
+    }
+  }
+  return tensors;
+}
+
+std::vector<TensorInfo> model_tensors(const Checkpoint& checkpoint, const Arguments& arguments) {
+  if (gguf_metadata(checkpoint) != nullptr) return gguf_tensors(checkpoint);
+  try {
+    return decoded_tensors(checkpoint, arguments.path);
+  } catch (const CheckpointError& error) {
+    if (!arguments.storage_dtype.empty()) throw;
+    fmt::print(stderr, "headrace: warning: {} This plan holds only for a model that applies the scales itself.\n",
+               error.what());
+    return checkpoint.tensors();
+  }
+}
+
 Report make_report(const Arguments& arguments) {
   std::optional<DType> storage;
   if (!arguments.storage_dtype.empty()) storage = parse_dtype(arguments.storage_dtype);
   const Checkpoint checkpoint = Checkpoint::open(arguments.path, {arguments.variant});
-  const bool is_gguf = gguf_metadata(checkpoint) != nullptr;
-  if (const auto quantization = is_gguf ? std::nullopt : find_quantization(checkpoint)) {
-    if (storage) refuse_quantization(quantization, arguments.path);
-    fmt::print(stderr, "headrace: warning: {} This plan holds only for a model that applies the scales itself.\n",
-               describe_quantization(*quantization, arguments.path));
-  }
-  Report report{is_gguf ? model_tensors(checkpoint) : checkpoint.tensors()};
+  Report report{model_tensors(checkpoint, arguments)};
   report.layouts = guess_layouts(report.tensors, storage, parse_dtype(arguments.dtype));
   for (std::size_t i = 0; i < report.tensors.size(); ++i) {
     report.tensors[i].format = report.layouts[i].format;

@@ -65,6 +65,7 @@ struct ConvertOptions {
 
 // Saves a checkpoint again in bounded memory. The configuration, tokenizer, code and adapter beside it go along.
 // A GGUF file is dequantized, by default to float32, and gets the names and the configuration that transformers reads.
+// A quantized checkpoint is copied as it is, or with a storage dtype becomes an ordinary one.
 SaveResult convert_checkpoint(const Checkpoint& source, const std::filesystem::path& folder,
                               const ConvertOptions& options = {});
 

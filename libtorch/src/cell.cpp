@@ -28,7 +28,8 @@ Cell::Cell(const Contents& contents, at::ScalarType dtype)
       name_(contents.name),
       shape_(contents.shape),
       store_(contents.store),
-      shard_(contents.shard) {
+      shard_(contents.shard),
+      original_dtype_(contents.original_dtype) {
   if (contents.weight) {
     own_ =
         std::make_shared<internal::Cell>(*store_, contents.weight->layout(), internal::Cell::Contents{contents.weight});
@@ -39,7 +40,8 @@ Cell::Cell(const Contents& contents, at::ScalarType dtype)
 }
 
 Cell::Cell(const Cell& original, at::ScalarType dtype)
-    : Cell({original.name_, original.shape_, original.store_, std::nullopt, original.shard_}, dtype) {
+    : Cell({original.name_, original.shape_, original.store_, std::nullopt, original.shard_, original.original_dtype_},
+           dtype) {
   if (original.own_) own_ = original.own_->fork();
 }
 

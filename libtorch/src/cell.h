@@ -25,7 +25,8 @@ class Cell final : public c10::StorageImpl {
     Shape shape;
     std::shared_ptr<WeightStore> store;  // Null if it has no values.
     std::optional<Weight> weight;
-    std::shared_ptr<Shard> shard;  // In place of a weight.
+    std::shared_ptr<Shard> shard;           // In place of a weight.
+    std::optional<DType> original_dtype{};  // Of a quantized checkpoint's model, before it was quantized.
   };
 
   Cell(const Contents& contents, at::ScalarType dtype);
@@ -36,6 +37,7 @@ class Cell final : public c10::StorageImpl {
   const Shape& shape() const { return shape_; }
   const std::shared_ptr<WeightStore>& store() const { return store_; }
   const std::shared_ptr<Shard>& shard() const { return shard_; }
+  std::optional<DType> original_dtype() const { return original_dtype_; }
   bool has_values() const { return store_ != nullptr; }
   // Whether an edit has widened it from a format with scales.
   bool lost_scales() const { return own_ && own_->contents().lost_scales; }
@@ -59,6 +61,7 @@ class Cell final : public c10::StorageImpl {
   const Shape shape_;
   const std::shared_ptr<WeightStore> store_;
   const std::shared_ptr<Shard> shard_;
+  const std::optional<DType> original_dtype_;
   std::shared_ptr<internal::Cell> own_;  // Null if it is sharded or has no values.
 };
 

@@ -79,6 +79,11 @@ void check_not_codes(const std::vector<Slot>& slots, const std::vector<Offer>& o
     const auto slot = slots_by_name.find(each.name);
     if (slot == slots_by_name.end()) continue;
     const Member& member = slot->second->member;
+    if (each.tensor->weight != nullptr && !member.tensor.is_floating_point()) {
+      throw CheckpointError(c10::str(printable(path.string()), " is quantized, and the model would take the codes of ",
+                                     in_quotes(each.stored_name),
+                                     " without their scales. Make it a floating-point tensor."));
+    }
     const bool is_wide = member.is_parameter && member.tensor.is_floating_point() && member.tensor.element_size() > 1;
     tensors.back().destination = is_wide ? Destination::kWideParameter : Destination::kOther;
     unfilled.erase(slot->second);
@@ -182,7 +187,7 @@ class Source {
 };
 
 // The model is changed only once nothing can fail any more.
-void install(const std::vector<Slot>& slots, const StreamOptions& options) {
+void install(const std::vector<Slot>& slots, const StreamOptions& options, std::optional<DType> original_dtype = {}) {
   const std::optional<DType> storage_dtype = storage_argument(options.storage_dtype);
   std::vector<Slot> buffers;
   std::vector<const Slot*> parameters;
@@ -220,8 +225,13 @@ void install(const std::vector<Slot>& slots, const StreamOptions& options) {
   for (std::size_t i = 0, done_bytes = 0; i < layouts.size(); ++i) {
     const Weight weight = Source(*parameters[i]).add_to(*store, layouts[i]);
     if (progress) progress(done_bytes += stored_bytes(layouts[i].format, layouts[i].shape), total_bytes);
-    const at::Tensor handle = make_handle({layouts[i].name, layouts[i].shape, store, weight}, parameters[i]->dtype);
-    if (const View* const view = parameters[i]->stored ? parameters[i]->stored->view() : nullptr) {
+    Cell::Contents contents{layouts[i].name, layouts[i].shape, store, weight};
+    const Stored* const stored = parameters[i]->stored;
+    if (stored && original_dtype && !storage_dtype && (stored->weight || stored->format().dtype == original_dtype)) {
+      contents.original_dtype = original_dtype;
+    }
+    const at::Tensor handle = make_handle(contents, parameters[i]->dtype);
+    if (const View* const view = stored ? stored->view() : nullptr) {
       handle.unsafeGetTensorImpl()->set_sizes_and_strides(view->sizes, view->strides);
     }
     changes.emplace_back(parameters[i]->member, handle);
@@ -247,7 +257,7 @@ StateDict load_state_dict(const fs::path& checkpoint, const StateDictOptions& op
     throw ArgumentError(c10::str("Weights cannot be loaded as ", dtype_name(engine_dtype(*options.dtype)),
                                  ". Use a floating-point dtype."));
   }
-  const StoredTensors opened(Checkpoint::open(checkpoint, {options.variant}), {}, {});
+  const StoredTensors opened(Checkpoint::open(checkpoint, {options.variant}));
   std::vector<std::pair<Stored, at::ScalarType>> wanted;
   for (const auto& [name, stored] : opened.by_name()) {
     const at::ScalarType own = exact_dtype(stored.format());
@@ -265,7 +275,7 @@ LoadReport stream(torch::nn::Module& model, const fs::path& checkpoint, const St
   std::vector<Slot> slots = slots_of(model, options.dtype);
   const StoredTensors opened(Checkpoint::open(checkpoint, {options.variant}), names_of(slots), options.rename);
   LoadReport report = pair_up(slots, opened, checkpoint, model.name(), options.rename, options.allow_missing);
-  install(slots, options);
+  install(slots, options, opened.original_dtype());
   return report;
 }
 

@@ -24,6 +24,9 @@ TensorToSave tensor_to_save(const Member& member) {
                          .sensitivity = sensitivity_of(member.described),
                          .name = member.name()};
   if (cell_of(tensor) == nullptr) return described;
+  // Float32 would double the size of the model that was quantized, for digits that it never had.
+  if (described.shown_dtype == DType::kF32)
+    described.shown_dtype = cell_of(tensor)->original_dtype().value_or(DType::kF32);
   if (is_whole(tensor)) described.stored = cell_of(tensor)->format();
   described.is_from_gguf = cell_of(tensor)->format().codec != nullptr && rests_in_gguf_file(cell_of(tensor)->weight());
   described.was_widened = cell_of(tensor)->lost_scales();

@@ -2,24 +2,65 @@
 
 #include <ATen/ops/empty.h>
 
+#include <unordered_set>
+
 #include "convert.h"
 #include "headrace/checkpoint_reader.h"
+#include "headrace/internal/names.h"
 
 namespace headrace::libtorch {
+namespace {
+
+QuantizedWeights quantized_weights_for(const Checkpoint& checkpoint, const std::vector<std::string>& own_names,
+                                       const Rename& rename) {
+  std::vector<RawTensor> tensors = raw_tensors(checkpoint);
+  std::vector<std::string> names;
+  names.reserve(tensors.size());
+  for (const RawTensor& tensor : tensors) names.push_back(rename ? rename(tensor.name) : tensor.name);
+  const std::map<std::string, std::string> unwrapped = unwrap_names(names, own_names);
+  const std::unordered_set<std::string_view> own(own_names.begin(), own_names.end());
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    tensors[i].is_taken = own.contains(unwrapped.contains(names[i]) ? unwrapped.at(names[i]) : names[i]);
+  }
+  return quantized_weights(tensors, declared_for(checkpoint), checkpoint.path().string());
+}
+
+}  // namespace
 
 std::vector<StoredRows> Stored::parts() const {
   return tensor != nullptr ? record_of(tensor->shape, tensor->format, {extent_of(*tensor)}) : weight->parts;
 }
 
+StoredTensors::StoredTensors(Checkpoint checkpoint) : checkpoint_(std::move(checkpoint)) {
+  gguf_metadata(checkpoint_) != nullptr ? add_gguf_weights(GgufNames::kStored) : add_tensors({});
+}
+
 StoredTensors::StoredTensors(Checkpoint checkpoint, const std::vector<std::string>& own_names, const Rename& rename)
     : checkpoint_(std::move(checkpoint)) {
   if (gguf_metadata(checkpoint_) != nullptr) {
-    weights_ = gguf_weights(checkpoint_, gguf_names_for(checkpoint_, own_names, rename));
-    for (const StoredWeight& weight : weights_) by_name_.push_back({weight.name, {.weight = &weight}});
+    add_gguf_weights(gguf_names_for(checkpoint_, own_names, rename));
     return;
   }
-  for (const TensorInfo& tensor : checkpoint_.tensors()) by_name_.push_back({tensor.name, {&tensor}});
-  for (const auto& [alias, name] : checkpoint_.ties()) by_name_.push_back({alias, {checkpoint_.find(name)}});
+  const QuantizedWeights quantized = quantized_weights_for(checkpoint_, own_names, rename);
+  add_tensors(quantized);
+  if (!quantized.weights.empty()) original_dtype_ = headrace::original_dtype(checkpoint_, quantized);
+}
+
+void StoredTensors::add_gguf_weights(GgufNames names) {
+  weights_ = gguf_weights(checkpoint_, names);
+  for (const StoredWeight& weight : weights_) by_name_.push_back({weight.name, {.weight = &weight}});
+}
+
+void StoredTensors::add_tensors(const QuantizedWeights& quantized) {
+  const auto replaced = replaced_names(quantized);
+  for (const TensorInfo& tensor : checkpoint_.tensors()) {
+    if (!replaced.contains(tensor.name)) by_name_.push_back({tensor.name, {&tensor}});
+  }
+  for (const auto& [alias, name] : checkpoint_.ties()) {
+    if (!replaced.contains(alias)) by_name_.push_back({alias, {checkpoint_.find(name)}});
+  }
+  for (const QuantizedWeight& each : quantized.weights) weights_.push_back(each.weight);
+  for (const StoredWeight& weight : weights_) by_name_.push_back({weight.name, {.weight = &weight}});
 }
 
 std::vector<at::Tensor> read_all(const std::vector<std::pair<Stored, at::ScalarType>>& wanted) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "headrace/internal/gguf.h"
+#include "headrace/internal/quantized_weights.h"
 #include "headrace/libtorch/checkpoints.h"
 
 namespace headrace::libtorch {
@@ -29,16 +30,25 @@ struct Stored {
 
 class StoredTensors {
  public:
-  // A GGUF file's tensors get the names that suit a model with `own_names`, once `rename` has had them.
+  // As the file has them.
+  explicit StoredTensors(Checkpoint checkpoint);
+  // As they suit a model with `own_names`, once `rename` has had them. A GGUF file's get fitting names, and quantized
+  // weights take the place of their codes and scales, unless the model has those too.
   StoredTensors(Checkpoint checkpoint, const std::vector<std::string>& own_names, const Rename& rename);
   StoredTensors(const StoredTensors&) = delete;
 
   const Checkpoint& checkpoint() const { return checkpoint_; }
   // A tensor that is tied comes once more for each further name.
   const std::vector<std::pair<std::string, Stored>>& by_name() const { return by_name_; }
+  // Set if the checkpoint is a safetensors one with quantized weights.
+  std::optional<DType> original_dtype() const { return original_dtype_; }
 
  private:
+  void add_gguf_weights(GgufNames names);
+  void add_tensors(const QuantizedWeights& quantized);
+
   Checkpoint checkpoint_;
+  std::optional<DType> original_dtype_;
   std::vector<StoredWeight> weights_;
   std::vector<std::pair<std::string, Stored>> by_name_;
 };

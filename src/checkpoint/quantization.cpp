@@ -177,10 +177,10 @@ std::optional<Quantization> find_quantization(std::span<const OfferedTensor> ten
   return found;
 }
 
-std::optional<Quantization> find_quantization(const Checkpoint& checkpoint) {
+std::optional<Quantization> find_quantization(const Checkpoint& checkpoint, std::span<const TensorInfo> among) {
   std::vector<OfferedTensor> tensors;
-  tensors.reserve(checkpoint.tensors().size());
-  for (const TensorInfo& tensor : checkpoint.tensors()) tensors.push_back({tensor.name, tensor.format, tensor.shape});
+  tensors.reserve(among.size());
+  for (const TensorInfo& tensor : among) tensors.push_back({tensor.name, tensor.format, tensor.shape});
   return find_quantization(tensors, declared_for(checkpoint), false);
 }
 

@@ -3,17 +3,13 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/arithmetic.h"
 #include "checkpoint/companions.h"
 #include "headrace/internal/gguf.h"
-#include "headrace/internal/saved_format.h"
 #include "headrace/text.h"
+#include "stream/convert.h"
 
 namespace headrace {
 namespace {
-
-// Only its size counts, which sets those of the buffers that matrices are transposed in.
-constexpr std::uint64_t kBudgetBytes = 128 * kMiB;
 
 // Blocks are decoded to float32, unless the options say otherwise.
 std::map<std::string, std::string> configuration_files(const Checkpoint& source, const ConvertOptions& options) {
@@ -28,26 +24,11 @@ std::map<std::string, std::string> configuration_files(const Checkpoint& source,
 
 SaveResult convert_gguf(const Checkpoint& source, const std::filesystem::path& folder, const ConvertOptions& options) {
   const bool is_known = has_gguf_family(source);
-  const std::vector<StoredWeight> weights = gguf_weights(source, is_known ? GgufNames::kPublished : GgufNames::kStored);
-  std::vector<TensorInfo> shown;
-  shown.reserve(weights.size());
-  for (const StoredWeight& weight : weights) {
-    shown.push_back({weight.name, format_to_convert(weight, options.storage_dtype), weight.shown_shape()});
-  }
-  const std::vector<StorageFormat> formats = converted_formats(shown, options);
-
-  const WeightStore store({kBudgetBytes});
-  std::vector<OutgoingTensor> tensors;
-  for (const StoredWeight& weight : weights) {
-    const StorageFormat format = formats[tensors.size()];
-    tensors.push_back({weight.name, format, weight.shown_shape(), [&weight, &store, format] {
-                         return writer_of(shown_values(weight, &store), format, {threads_to_convert(format)});
-                       }});
-  }
+  const ToConvert contents{.weights = gguf_weights(source, is_known ? GgufNames::kPublished : GgufNames::kStored)};
   SaveOptions saving{options.max_shard_bytes, options.variant};
   saving.progress = options.progress;
   if (is_known) saving.companions = configuration_files(source, options);
-  SaveResult result = save_checkpoint(folder, tensors, saving);
+  SaveResult result = save_converted(contents, folder, options, saving);
   const std::string label = printable(source.path().string());
   if (!is_known) {
     result.warnings.push_back(fmt::format(

@@ -167,6 +167,9 @@ QuantizedWeight read_packed_integers(Layer& layer, Schemes schemes) {
                      in_quotes(layer.codes().name), format_shape(layer.codes().shape), matrices.columns,
                      widths.empty() ? "none" : "several"));
   }
+  if (32 % widths[0] != 0 && matrices.columns % 32 != 0) {
+    refuse(fmt::format("{} has {} bits in rows that are no multiple of 32 long", in_quotes(layer.name()), widths[0]));
+  }
   schemes = narrowed(schemes, [&](const Scheme& each) { return !each.is_float && each.bits == widths[0]; });
   return read_grouped(layer, std::move(schemes), scales, matrices, {Codes::kPacked, widths[0]});
 }

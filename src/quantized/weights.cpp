@@ -213,28 +213,6 @@ QuantizedWeights quantized_weights(std::span<const RawTensor> tensors, const std
   }
 }
 
-QuantizedWeights quantized_weights(const Checkpoint& checkpoint) {
-  std::vector<RawTensor> tensors;
-  tensors.reserve(checkpoint.tensors().size());
-  Extent extent;
-  for (const TensorInfo& tensor : checkpoint.tensors()) {
-    if (!extent.source || extent.source->file() != tensor.file) extent = extent_of(tensor);
-    tensors.push_back({tensor.name, tensor.format, tensor.shape, {extent.source, tensor.offset, tensor.bytes}});
-  }
-  return quantized_weights(tensors, declared_for(checkpoint), checkpoint.path().string());
-}
-
-std::vector<const TensorInfo*> other_tensors(const Checkpoint& checkpoint, const QuantizedWeights& quantized) {
-  std::unordered_set<std::string_view> replaced(quantized.unneeded.begin(), quantized.unneeded.end());
-  for (const QuantizedWeight& each : quantized.weights)
-    replaced.insert(each.stored_names.begin(), each.stored_names.end());
-  std::vector<const TensorInfo*> others;
-  for (const TensorInfo& tensor : checkpoint.tensors()) {
-    if (!replaced.contains(tensor.name)) others.push_back(&tensor);
-  }
-  return others;
-}
-
 void check_quantization(const fs::path& folder, std::string_view source) {
   const std::optional<Quantization> declared = declared_in_folder(folder);
   if (!declared) return;

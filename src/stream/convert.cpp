@@ -1,4 +1,6 @@
 // A checkpoint passes through a small store into the writer.
+#include "stream/convert.h"
+
 #include <algorithm>
 
 #include "base/arithmetic.h"
@@ -6,7 +8,7 @@
 #include "headrace/checkpoint_writer.h"
 #include "headrace/internal/encoding.h"
 #include "headrace/internal/gguf.h"
-#include "headrace/internal/quantization.h"
+#include "headrace/internal/quantized_weights.h"
 #include "headrace/internal/saved_format.h"
 #include "headrace/weight_store.h"
 
@@ -16,6 +18,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::uint64_t kBudgetBytes = 64 * kMiB;
+// Only its size counts, which sets those of the buffers that matrices are transposed in.
+constexpr std::uint64_t kTransposingBytes = 128 * kMiB;
 
 // Where both sides are plain, rows mean nothing, and a huge one must not set the budget.
 WeightLayout layout_for_reading(const TensorInfo& tensor, StorageFormat target) {
@@ -24,12 +28,19 @@ WeightLayout layout_for_reading(const TensorInfo& tensor, StorageFormat target) 
   return {tensor.name, {element_count(tensor.shape)}, tensor.format};
 }
 
-SaveResult rewrite(const Checkpoint& source, const fs::path& folder, const ConvertOptions& options,
-                   SaveOptions saving) {
-  WeightStore store({kBudgetBytes, IoMode::kDirect});
+}  // namespace
+
+SaveResult save_converted(const ToConvert& source, const fs::path& folder, const ConvertOptions& options,
+                          const SaveOptions& saving) {
+  std::vector<TensorInfo> shown = source.tensors;
+  for (const StoredWeight& weight : source.weights) {
+    shown.push_back({weight.name, format_to_convert(weight, options.storage_dtype), weight.shown_shape()});
+  }
+  const std::vector<StorageFormat> formats = converted_formats(shown, options);
+
+  WeightStore store({source.weights.empty() ? kBudgetBytes : kTransposingBytes, IoMode::kDirect});
   std::vector<OutgoingTensor> tensors;
-  const std::vector<StorageFormat> formats = converted_formats(source.tensors(), options);
-  for (const TensorInfo& tensor : source.tensors()) {
+  for (const TensorInfo& tensor : source.tensors) {
     const StorageFormat format = formats[tensors.size()];
     const Weight weight = store.add(layout_for_reading(tensor, format), {extent_of(tensor)});
     const StorageFormat wanted = format == tensor.format ? weight.layout().format : format;
@@ -39,12 +50,15 @@ SaveResult rewrite(const Checkpoint& source, const fs::path& folder, const Conve
                          };
                        }});
   }
-  saving.metadata = source.metadata();
-  saving.ties = source.ties();
+  for (const StoredWeight& weight : source.weights) {
+    StorageFormat format = formats[tensors.size()];
+    if (format == StorageFormat{DType::kF32} && options.storage_dtype != DType::kF32) format = {source.wide_dtype};
+    tensors.push_back({weight.name, format, weight.shown_shape(), [&weight, &store, format] {
+                         return writer_of(shown_values(weight, &store), format, {threads_to_convert(format)});
+                       }});
+  }
   return save_checkpoint(folder, tensors, saving);
 }
-
-}  // namespace
 
 std::vector<StorageFormat> converted_formats(std::span<const TensorInfo> tensors, const ConvertOptions& options) {
   std::vector<StorageFormat> formats;
@@ -60,12 +74,19 @@ std::vector<StorageFormat> converted_formats(std::span<const TensorInfo> tensors
 SaveResult convert_checkpoint(const Checkpoint& source, const fs::path& folder, const ConvertOptions& options) {
   if (gguf_metadata(source) != nullptr) return convert_gguf(source, folder, options);
   // Without a new dtype every byte is copied, which is right for codes and scales too.
-  if (options.storage_dtype) refuse_quantization(find_quantization(source), source.path().string());
+  const QuantizedWeights quantized = options.storage_dtype ? quantized_weights(source) : QuantizedWeights();
+  if (options.storage_dtype) {
+    refuse_quantization(find_quantization(source, other_tensors(source, quantized)), source.path().string());
+  }
   SaveOptions saving{options.max_shard_bytes, options.variant};
   if (source.path().filename().string().starts_with(kDiffusersStem)) saving.stem = kDiffusersStem;
   saving.companions = companions_of(source, options);
   saving.progress = options.progress;
-  return with_side_files(source, rewrite(source, folder, options, std::move(saving)));
+  saving.metadata = source.metadata();
+  saving.ties = source.ties();
+  const bool is_ordinary = quantized.weights.empty() && quantized.unneeded.empty();
+  return with_side_files(source, is_ordinary ? save_converted({source.tensors()}, folder, options, saving)
+                                             : save_dequantized(source, quantized, folder, options, std::move(saving)));
 }
 
 }  // namespace headrace

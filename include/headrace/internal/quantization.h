@@ -54,8 +54,8 @@ std::optional<Quantization> declared_for(const Checkpoint& checkpoint);
 // some tensor, which they may stand for. A pure function.
 std::optional<Quantization> find_quantization(std::span<const OfferedTensor> tensors,
                                               const std::optional<Quantization>& declared, bool model_lacks_values);
-// For a checkpoint with no model.
-std::optional<Quantization> find_quantization(const Checkpoint& checkpoint);
+// For some of a checkpoint's tensors, with no model.
+std::optional<Quantization> find_quantization(const Checkpoint& checkpoint, std::span<const TensorInfo> among);
 
 // A sentence that names the method and the evidence. `source` names the checkpoint.
 std::string describe_quantization(const Quantization& quantization, std::string_view source);

@@ -6,8 +6,10 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <unordered_set>
 #include <vector>
 
+#include "headrace/checkpoint_writer.h"
 #include "headrace/internal/quantization.h"
 #include "headrace/internal/stored_weight.h"
 
@@ -26,7 +28,7 @@ struct RawTensor {
 struct QuantizedWeight {
   StoredWeight weight;                    // It has the name and the shown shape that the unquantized model gives it.
   std::string layout;                     // For people, such as "GPTQ, 4 bits, groups of 128".
-  std::vector<std::string> stored_names;  // The tensors that it stands for, with any scales of its activations.
+  std::vector<std::string> stored_names;  // The tensors that it stands for: its codes first, and any scales of inputs.
 };
 
 struct QuantizedWeights {
@@ -42,9 +44,20 @@ QuantizedWeights quantized_weights(std::span<const RawTensor> tensors, const std
                                    std::string_view source);
 // For a checkpoint with no model.
 QuantizedWeights quantized_weights(const Checkpoint& checkpoint);
+// With a tensor for each further name of a tied one. None is taken.
+std::vector<RawTensor> raw_tensors(const Checkpoint& checkpoint);
 
-// The checkpoint's tensors that are neither part of these weights nor unneeded, in its order.
-std::vector<const TensorInfo*> other_tensors(const Checkpoint& checkpoint, const QuantizedWeights& quantized);
+// The stored tensors that the weights stand for, and the unneeded ones. The result points into `quantized`.
+std::unordered_set<std::string_view> replaced_names(const QuantizedWeights& quantized);
+// The checkpoint's tensors but for those, in its order.
+std::vector<TensorInfo> other_tensors(const Checkpoint& checkpoint, const QuantizedWeights& quantized);
+
+// What the model was in before it was quantized: as config.json says, or else as the tensors suggest.
+DType original_dtype(const Checkpoint& checkpoint, const QuantizedWeights& quantized);
+
+// What convert_checkpoint does with a storage dtype: it saves the values, and leaves out what declares quantization.
+SaveResult save_dequantized(const Checkpoint& source, const QuantizedWeights& quantized,
+                            const std::filesystem::path& folder, const ConvertOptions& options, SaveOptions saving);
 
 // For a folder that a model is to be built from, and that may hold only the JSON files so far. Throws CheckpointError
 // if they show a layout that is not read, unless the declaration is not binding and may be stale: the caller then

@@ -41,6 +41,7 @@ struct LoadReport {
 };
 
 // Reads a file, an index or a folder into a module's parameters and buffers, as ordinary tensors. Ties stay ties.
+// Quantized weights are decoded, unless the module has their scales too.
 LoadReport load(torch::nn::Module& model, const std::filesystem::path& checkpoint, const LoadOptions& options = {});
 
 struct WriteOptions {
@@ -51,6 +52,7 @@ struct WriteOptions {
 
 // A crash leaves the old checkpoint or the new one, whole. Streamed weights pass through in panels, and `folder` may
 // be the one that they stream from. For a model that is being trained it is collective, and rank 0 writes.
+// One that streams from a quantized checkpoint is saved as an ordinary one, in the dtype that it was quantized from.
 void save(const torch::nn::Module& model, const std::filesystem::path& folder, const WriteOptions& options = {});
 
 using StateDict = std::map<std::string, at::Tensor>;

@@ -1,0 +1,87 @@
+// Quantized checkpoints in files, with no model to ask.
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/model_config.h"
+#include "headrace/internal/encoding.h"
+#include "headrace/internal/quantized_weights.h"
+#include "stream/convert.h"
+
+namespace headrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr DType kModelDtypes[] = {DType::kBF16, DType::kF16, DType::kF32};
+
+std::optional<DType> configured_dtype(const Checkpoint& checkpoint) {
+  const nlohmann::json config =
+      read_json_object(fs::absolute(checkpoint.path()).parent_path() / kConfigName, local_file_system());
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    for (const DType dtype : kModelDtypes) {
+      if (member(config, key) == std::string(dtype_name(dtype))) return dtype;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::vector<RawTensor> raw_tensors(const Checkpoint& checkpoint) {
+  std::vector<RawTensor> tensors;
+  tensors.reserve(checkpoint.tensors().size() + checkpoint.ties().size());
+  Extent file;
+  const auto add = [&](const std::string& name, const TensorInfo& tensor) {
+    if (!file.source || file.source->file() != tensor.file) file = extent_of(tensor);
+    tensors.push_back({name, tensor.format, tensor.shape, {file.source, tensor.offset, tensor.bytes}});
+  };
+  for (const TensorInfo& tensor : checkpoint.tensors()) add(tensor.name, tensor);
+  for (const auto& [alias, name] : checkpoint.ties()) add(alias, *checkpoint.find(name));
+  return tensors;
+}
+
+QuantizedWeights quantized_weights(const Checkpoint& checkpoint) {
+  return quantized_weights(raw_tensors(checkpoint), declared_for(checkpoint), checkpoint.path().string());
+}
+
+std::unordered_set<std::string_view> replaced_names(const QuantizedWeights& quantized) {
+  std::unordered_set<std::string_view> names(quantized.unneeded.begin(), quantized.unneeded.end());
+  for (const QuantizedWeight& each : quantized.weights)
+    names.insert(each.stored_names.begin(), each.stored_names.end());
+  return names;
+}
+
+std::vector<TensorInfo> other_tensors(const Checkpoint& checkpoint, const QuantizedWeights& quantized) {
+  const std::unordered_set<std::string_view> replaced = replaced_names(quantized);
+  std::vector<TensorInfo> others;
+  std::ranges::copy_if(checkpoint.tensors(), std::back_inserter(others),
+                       [&](const TensorInfo& tensor) { return !replaced.contains(tensor.name); });
+  return others;
+}
+
+DType original_dtype(const Checkpoint& checkpoint, const QuantizedWeights& quantized) {
+  if (const std::optional<DType> dtype = configured_dtype(checkpoint)) return *dtype;
+  if (quantized.original_dtype) return *quantized.original_dtype;
+  TensorInfo largest{.format = {DType::kBF16}};
+  for (const TensorInfo& tensor : other_tensors(checkpoint, quantized)) {
+    const bool is_wide = is_plain(tensor.format) && std::ranges::count(kModelDtypes, tensor.format.dtype) > 0;
+    if (is_wide && tensor.bytes > largest.bytes) largest = tensor;
+  }
+  return largest.format.dtype;
+}
+
+SaveResult save_dequantized(const Checkpoint& source, const QuantizedWeights& quantized, const fs::path& folder,
+                            const ConvertOptions& options, SaveOptions saving) {
+  ToConvert contents{other_tensors(source, quantized), {}, original_dtype(source, quantized)};
+  for (const QuantizedWeight& each : quantized.weights) contents.weights.push_back(each.weight);
+  const std::unordered_set<std::string_view> replaced = replaced_names(quantized);
+  std::erase_if(saving.ties, [&](const auto& tie) { return replaced.contains(tie.first); });
+  std::erase_if(saving.metadata, [](const auto& entry) { return is_declaration_key(entry.first); });
+  std::erase_if(saving.companions, [](const auto& file) { return is_declaration_file(file.first); });
+  if (const auto config = saving.companions.find(kConfigName); config != saving.companions.end()) {
+    config->second = without_quantization(config->second);
+  }
+  return save_converted(contents, folder, options, saving);
+}
+
+}  // namespace headrace
