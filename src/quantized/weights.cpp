@@ -51,10 +51,10 @@ Reader declared_reader(const Quantization& declared) {
 
 // AWQ divides what comes out of some models' activation functions by a tensor that their ordinary classes lack.
 template <typename Has>
-void check_inputs_unscaled(std::string_view name, std::string_view method, Has has) {
+void check_inputs_unscaled(std::string_view name, bool is_awq, Has has) {
   const std::string_view leaf = leaf_of(name);
   const std::string module(name.substr(0, name.size() - leaf.size()));
-  if (leaf == "pre_quant_scale" || (leaf == "scales" && lower_case(method) == "awq" && !has(module + "qweight"))) {
+  if (leaf == "pre_quant_scale" || (leaf == "scales" && is_awq && !has(module + "qweight"))) {
     refuse(fmt::format("{} scales a layer's inputs", in_quotes(name)));
   }
 }
@@ -155,10 +155,12 @@ class Recognition {
     const bool has_cache_scheme = is_set(member(settings, "kv_cache_scheme")) ||
                                   is_set(member(settings, "kv_cache_quant_algo")) ||
                                   is_set(member(member(settings, "quantization"), "kv_cache_quant_algo"));
+    const bool is_awq = std::ranges::any_of(result_.weights,
+                                            [](const QuantizedWeight& each) { return each.layout.starts_with("AWQ"); });
     for (const RawTensor& tensor : tensors_) {
       if (tensor.is_taken) continue;
       if (!result_.weights.empty()) {
-        check_inputs_unscaled(tensor.name, declared_ ? std::string_view(declared_->method) : "",
+        check_inputs_unscaled(tensor.name, is_awq,
                               [&](const std::string& name) { return index_.find(name) != nullptr; });
       }
       if (tensor.name.ends_with("scaled_fp8") || scales_attention_cache(tensor, has_cache_scheme) ||
@@ -195,7 +197,8 @@ void check_indexes(const fs::path& folder, const Quantization& declared) {
     for (const IndexedShard& shard : read_index(folder / file))
       names.insert(shard.tensor_names.begin(), shard.tensor_names.end());
     for (const std::string& name : names) {
-      check_inputs_unscaled(name, declared.method, [&](const std::string& other) { return names.contains(other); });
+      check_inputs_unscaled(name, lower_case(declared.method) == "awq",
+                            [&](const std::string& other) { return names.contains(other); });
     }
   }
 }

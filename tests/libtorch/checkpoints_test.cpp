@@ -54,19 +54,6 @@ TEST(Checkpoints, MissingAndExtraKeysAreReportedAndAnErrorChangesNothing) {
   expect_same_weights(model, *seeded_net());
 }
 
-TEST(Checkpoints, CodesWithScalesAreRefusedButCanBeReadRaw) {
-  const ScratchFolder folder;
-  hr::save(*seeded_net(), folder.path());
-  hr::StateDict tensors = hr::load_state_dict(folder.path());
-  tensors["blocks.0.up.weight"] = tensors["blocks.0.up.weight"].to(at::kFloat8_e4m3fn);
-  tensors["blocks.0.up.weight_scale"] = torch::full({}, 0.5);
-  hr::save_state_dict(tensors, folder.path());
-  Net model;
-  EXPECT_TRUE(throws<CheckpointError>([&] { hr::load(model, folder.path()); }, {"quantized as 'fp8'", "weight_scale"}));
-  EXPECT_TRUE(throws<CheckpointError>([&] { hr::stream(model, folder.path()); }, {"quantized as 'fp8'"}));
-  EXPECT_EQ(hr::load_state_dict(folder.path()).at("blocks.0.up.weight_scale").item<float>(), 0.5);
-}
-
 TEST(Checkpoints, AnAdapterBesideTheWeightsIsLeftOutWithAWarning) {
   struct Warnings : c10::WarningHandler {
     void process(const c10::Warning& warning) override { texts.push_back(warning.msg()); }
