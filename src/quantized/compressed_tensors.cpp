@@ -6,6 +6,7 @@
 
 #include "headrace/text.h"
 #include "quantized/makers.h"
+#include "quantized/unpacked_planes.h"
 
 namespace headrace::quantized {
 namespace {
@@ -77,25 +78,44 @@ bool is_all_zero(const RawTensor& tensor) {
 
 std::int64_t words_for(std::int64_t count, int bits) { return group_count(count * bits, 32); }
 
+// For packed integers that no codec takes as they are.
+void unpack_codes(const Matrices& matrices, GroupedLayout& layout, std::vector<Extent>& planes) {
+  planes[0] = unpacked_rows(planes[0], layout.bits, matrices.count * matrices.rows, matrices.columns);
+  layout.codes = Codes::kInt8;
+  layout.bits = 8;
+}
+
 void add_zeros(Layer& layer, const Schemes& schemes, const RawTensor& scales, const Matrices& matrices,
                GroupedLayout& layout, std::vector<Extent>& planes) {
   const RawTensor* const zeros =
       optional_tensor(layer, "_zero_point", schemes, [](const Scheme& each) { return !each.is_symmetric; });
   if (zeros == nullptr) return;
-  if (layout.codes == Codes::kInt8) {
-    layer.expect_dtype(*zeros, {DType::kI8});
-    if (element_count(zeros->shape) != 1 || element_count(scales.shape) != 1) layer.expect_shape(*zeros, scales.shape);
-    layout.zeros = Zeros::kInt8;
-  } else if (layout.codes == Codes::kPacked && zeros->format.dtype == DType::kI32 && layout.group_rows == 1) {
-    Shape shape{words_for(matrices.rows, layout.bits), group_count(matrices.columns, layout.group_columns)};
+  const bool is_packed = layout.codes == Codes::kPacked;
+  layout.zeros = Zeros::kInt8;
+  if (is_packed && zeros->format.dtype == DType::kI32) {
+    const std::int64_t groups = group_count(matrices.columns, layout.group_columns);
+    Shape shape{words_for(group_count(matrices.rows, layout.group_rows), layout.bits), groups};
     if (matrices.is_stack) shape.insert(shape.begin(), matrices.count);
     layer.expect_shape(*zeros, shape);
-    layout.zeros = Zeros::kPacked;
-  } else {
-    if (element_count(zeros->shape) == element_count(scales.shape) && is_all_zero(*zeros)) return;
-    refuse(fmt::format("{} holds zero points as {}", in_quotes(zeros->name), dtype_name(zeros->format.dtype)));
+    if (32 % layout.bits == 0) {
+      layout.zeros = Zeros::kPacked;
+      planes.push_back(zeros->extent);
+      return;
+    }
+    planes.push_back(unpacked_columns(zeros->extent, layout.bits, matrices.count,
+                                      group_count(matrices.rows, layout.group_rows), groups));
+    return unpack_codes(matrices, layout, planes);
   }
+  if (element_count(zeros->shape) != 1 || element_count(scales.shape) != 1) layer.expect_shape(*zeros, scales.shape);
+  if (layout.codes != Codes::kInt8 && is_all_zero(*zeros)) {
+    layout.zeros = Zeros::kNone;
+    return;
+  }
+  if (!is_packed && layout.codes != Codes::kInt8)
+    refuse(fmt::format("{} shifts floating-point codes", in_quotes(zeros->name)));
+  layer.expect_dtype(*zeros, {DType::kI8});
   planes.push_back(zeros->extent);
+  if (is_packed) unpack_codes(matrices, layout, planes);
 }
 
 void add_group_indexes(Layer& layer, const Schemes& schemes, const Matrices& matrices, GroupedLayout& layout,
@@ -118,19 +138,26 @@ void add_group_indexes(Layer& layer, const Schemes& schemes, const Matrices& mat
 QuantizedWeight read_grouped(Layer& layer, Schemes schemes, const RawTensor& scales, const Matrices& matrices,
                              GroupedLayout layout) {
   const Group group = group_of(layer, scales, matrices, groups_of(schemes));
-  const bool is_declared = !schemes.empty();
+  // Many tools write int8 under these names.
+  const std::string_view maker = schemes.empty() && layout.codes == Codes::kInt8 ? "" : kMaker;
+  const int stored_bits = layout.bits;
   schemes = narrowed(schemes, [&](const Scheme& each) { return fits(each.group, scales, matrices); });
   layout.scale = scale_dtype(layer, scales);
   layout.group_rows = group.rows;
   layout.group_columns = group.columns;
   std::vector<Extent> planes{layer.codes().extent, scales.extent};
   add_zeros(layer, schemes, scales, matrices, layout, planes);
+  if (layout.codes == Codes::kPacked && 32 % layout.bits != 0 && matrices.columns % 32 != 0) {
+    unpack_codes(matrices, layout, planes);
+  }
   if (layout.codes == Codes::kE2M1 && layout.scale != DType::kF8E8M0) {
     layout.factor = Factor::kDivisor;
     planes.push_back(factor_extent(layer, layer.need({layer.name() + "_global_scale"}), matrices));
   }
   add_group_indexes(layer, schemes, matrices, layout, planes);
-  return grouped_weight(layer, is_declared || layout.codes != Codes::kInt8 ? kMaker : "", matrices, layout, planes);
+  QuantizedWeight result = grouped_weight(layer, maker, matrices, layout, planes);
+  if (layout.bits != stored_bits) result.layout += fmt::format(", from {} bits", stored_bits);
+  return result;
 }
 
 Shape unpacked_shape(Layer& layer) {
@@ -166,9 +193,6 @@ QuantizedWeight read_packed_integers(Layer& layer, Schemes schemes) {
     fail(fmt::format("{} has the shape {}, which holds rows of {} values in {} of the configuration's widths",
                      in_quotes(layer.codes().name), format_shape(layer.codes().shape), matrices.columns,
                      widths.empty() ? "none" : "several"));
-  }
-  if (32 % widths[0] != 0 && matrices.columns % 32 != 0) {
-    refuse(fmt::format("{} has {} bits in rows that are no multiple of 32 long", in_quotes(layer.name()), widths[0]));
   }
   schemes = narrowed(schemes, [&](const Scheme& each) { return !each.is_float && each.bits == widths[0]; });
   return read_grouped(layer, std::move(schemes), scales, matrices, {Codes::kPacked, widths[0]});

@@ -44,6 +44,35 @@ TEST(QuantizedCompressedTensors, ZeroPointsAndGroupIndexesAreNeededWhereTheSchem
   EXPECT_TRUE(tensors.fill("a.weight_g_idx", kI32, {64}, 1).is_refused({"'a.weight_g_idx' names the group"}));
 }
 
+TEST(QuantizedCompressedTensors, WidthsThatCrossWordsMayHaveZeroPointsAndRowsOfAnyLength) {
+  // Integer number `index` of a stream whose words are `stride` apart in some_byte, from the word `first` on.
+  const auto field = [](std::int64_t first, std::int64_t stride, std::int64_t index, int bits) {
+    int value = 0;
+    for (std::int64_t at = (index + 1) * bits - 1; at >= index * bits; --at) {
+      value = 2 * value + (some_byte((first + at / 32 * stride) * 4 + at % 32 / 8) >> at % 8 & 1);
+    }
+    return value;
+  };
+  for (const int bits : {3, 5, 6, 7}) {
+    const std::int64_t row_words = (48 * bits + 31) / 32, zero_words = (13 * bits + 31) / 32;
+    Tensors tensors;
+    tensors.set("a.weight_packed", kI32, {2, 13, row_words}, some_byte)
+        .list<std::int64_t>("a.weight_shape", kI64, {2, 13, 48});
+    tensors.set("a.weight_scale", kF32, {2, 13, 3}, one_more);
+    const auto code = [&](std::int64_t at) { return field(at / 48 * row_words, 1, at % 48, bits); };
+    expect_values(tensors.weight(), {2, 13, 48},
+                  [&](std::int64_t at) { return one_more(at / 16) * (code(at) - (1 << (bits - 1))); });
+    expect_values(tensors.set("a.weight_zero_point", kI32, {2, zero_words, 3}, some_byte).weight(), {2, 13, 48},
+                  [&](std::int64_t at) {
+                    return one_more(at / 16) *
+                           (code(at) - field(at / 624 * zero_words * 3 + at / 16 % 3, 3, at / 48 % 13, bits));
+                  });
+  }
+  // Old versions did not pack them.
+  expect_values(packed().fill("a.weight_zero_point", kI8, {8, 2}, 0xFD).weight(), {8, 64},
+                [](std::int64_t at) { return one_more(at / 32) * (nibble_at(at) - 5); });
+}
+
 TEST(QuantizedCompressedTensors, Int8MayHaveZeroPoints) {
   Tensors tensors;
   tensors.set("a.weight", kI8, {4, 8}, some_byte).set("a.weight_scale", kF32, {4, 1}, one_more);
