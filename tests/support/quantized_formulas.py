@@ -1,6 +1,6 @@
 """Writers of the layouts whose makers' libraries are too heavy to install for the tests.
 
-test_quantized_recordings.py checks them against files that those libraries wrote. Each takes a matrix of [outputs,
+Tests check them against the files in recorded_layouts, which those libraries wrote. Each takes a matrix of [outputs,
 inputs], and returns the tensors of a layer, by the last part of their names, and the float32 values that they hold.
 """
 
@@ -26,7 +26,7 @@ def packed_words(codes, bits):
 
 
 def integer_groups(matrix, bits, groups, symmetric, scale_dtype):
-    """Codes of [outputs, inputs], scales and zeros of [outputs, groups], and values. `groups` has each input's group."""
+    """Codes, scales and zeros of [outputs, groups], and values. `groups` has each input's group."""
     matrix, top, index = matrix.float(), 2**bits - 1, groups.expand(matrix.shape)
     start = torch.zeros(len(matrix), int(groups.max()) + 1)
     low, high = (start.scatter_reduce(1, index, matrix, extreme) for extreme in ("amin", "amax"))
@@ -42,14 +42,16 @@ def integer_groups(matrix, bits, groups, symmetric, scale_dtype):
 
 def groups_of(inputs, group_size, act_order=False):
     groups = torch.arange(inputs) // (inputs if group_size == -1 else group_size)
-    return groups[torch.randperm(inputs, generator=torch.Generator().manual_seed(inputs))] if act_order else groups
+    return groups[(torch.arange(inputs) * 37 % 101).argsort(stable=True)] if act_order else groups
 
 
 def gptq(matrix, bits=4, group_size=32, symmetric=True, act_order=False, version=1, scale_dtype=torch.float16):
     groups = groups_of(matrix.shape[1], group_size, act_order)
     codes, scales, zeros, values = integer_groups(matrix, bits, groups, symmetric, scale_dtype)
     qzeros = packed_words(zeros.T, bits)
-    if version == 1:
+    if version == 1 and bits == 3:
+        qzeros = packed_words((zeros.T - 1) % 8, bits)
+    elif version == 1:
         # One is taken from all of a word's fields in one subtraction, so a zero of 0 borrows from its neighbour.
         qzeros -= packed_words(torch.ones_like(zeros.T), bits)
     qweight = packed_words(codes, bits).T

@@ -68,13 +68,13 @@ def _modelopt_rows(matrix):
     return tensors | {"weight_scale": tensors["weight_scale"].flatten()}, values
 
 
-def _with_zeros_of_0(layout):
+def with_positive_rows(matrix):
     """Every third row is made positive, so that its groups' zero points are 0."""
+    return torch.where(torch.arange(len(matrix))[:, None] % 3 == 0, matrix.abs(), matrix)
 
-    def quantize(matrix):
-        return layout.quantize(torch.where(torch.arange(len(matrix))[:, None] % 3 == 0, matrix.abs(), matrix))
 
-    return Layout(quantize, layout.declare)
+def _with_zeros_of_0(layout):
+    return Layout(lambda matrix: layout.quantize(with_positive_rows(matrix)), layout.declare)
 
 
 def _comfy_marker(layers):
@@ -140,6 +140,7 @@ LAYOUTS = {
     "gptq-act-order": _gptq(symmetric=False, act_order=True),
     "gptq-bf16-scales": _gptq(scale_dtype=torch.bfloat16),
     **{f"gptq-int{bits}": _gptq(bits, symmetric=False) for bits in (2, 3, 8)},
+    **{f"gptq-int{bits}-zeros-of-0": _with_zeros_of_0(_gptq(bits, symmetric=False)) for bits in (2, 3, 8)},
     "gptq-v2": _with_zeros_of_0(_gptq(symmetric=False, version=2)),
     "gptq-v2-int3-act-order": _gptq(3, symmetric=False, act_order=True, version=2),
     "awq": _awq(32),
