@@ -7,6 +7,9 @@ import pytest
 if os.environ.get("HEADRACE_TEST_DEVICE") != "real":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+# On some processors, importing bitsandbytes fetches a kernel from the Hub. This sends it to a folder that has none.
+os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.path.dirname(__file__)}"
+
 
 @functools.cache
 def hub_problem():

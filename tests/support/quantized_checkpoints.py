@@ -8,6 +8,7 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+import headrace
 from support import quantized_makers as makers
 from support.quantized_layouts import LAYOUTS, Layout
 
@@ -142,3 +143,15 @@ def write_gpt_oss(model, folder):
 
     plain = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
     return _rewrite(model, folder, rewrite, {"quant_method": "mxfp4", "modules_to_not_convert": plain}, torch.bfloat16)
+
+
+def streamed_linear(like, folder, **options):
+    """A layer of the sizes of `like`, from a checkpoint that calls it "0"."""
+    with headrace.init_empty_weights():
+        empty = nn.Sequential(nn.Linear(like.in_features, like.out_features, like.bias is not None))
+    return headrace.stream(empty, folder, **{"budget": "4MB"} | options)[0].requires_grad_(False)
+
+
+def assert_same_values(actual, expected):
+    """To float32's last bits, which depend on the order in which a value's scales are multiplied."""
+    torch.testing.assert_close(actual.detach().clone(), expected.detach(), rtol=4e-7, atol=0)

@@ -105,11 +105,12 @@ def compressed_scales(matrix, arguments):
 
 def compressed_format(scheme):
     from compressed_tensors.compressors.format import infer_module_format
+    from compressed_tensors.config import CompressionFormat
 
-    return infer_module_format(torch.nn.Linear, scheme).value
+    return CompressionFormat(scheme.format or infer_module_format(torch.nn.Linear, scheme)).value
 
 
-def _compressor(scheme):
+def compressor_of(scheme):
     from compressed_tensors.compressors import BaseCompressor
 
     return BaseCompressor.get_value_from_registry(compressed_format(scheme))
@@ -121,16 +122,16 @@ def compressed_values(tensors, scheme):
 
     scales = tensors["weight_scale"]
     if "fp4" not in compressed_format(scheme):
-        return _compressor(scheme).decompress(tensors | {"weight_scale": scales.float()}, scheme)["weight"]
+        return compressor_of(scheme).decompress(tensors | {"weight_scale": scales.float()}, scheme)["weight"]
     # These are the steps of `decompress`, which has no choice but bfloat16.
     packed, factor = tensors["weight_packed"], tensors.get("weight_global_scale")
     codes = unpack_fp4_from_uint8(packed, len(packed), 2 * packed.shape[1], torch.float32)
-    scales = _compressor(scheme)._decompress_scale(scales, torch.float32)
+    scales = compressor_of(scheme)._decompress_scale(scales, torch.float32)
     return dequantize(codes, scales, args=scheme.weights, global_scale=factor, dtype=torch.float32)
 
 
 def compressed(matrix, scheme):
-    tensors = _compressor(scheme).compress({"weight": matrix} | compressed_scales(matrix, scheme.weights), scheme)
+    tensors = compressor_of(scheme).compress({"weight": matrix} | compressed_scales(matrix, scheme.weights), scheme)
     if scheme.input_activations and scheme.input_activations.dynamic is not True:
         name = "input_global_scale" if "weight_global_scale" in tensors else "input_scale"
         tensors[name] = torch.tensor([0.37])

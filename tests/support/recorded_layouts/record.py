@@ -69,7 +69,11 @@ def comfy(dtype):
 
     scale = MATRIX.float().abs().max() / torch.finfo(dtype).max
     codes = comfy_kitchen.quantize_per_tensor_fp8(MATRIX.float(), scale, dtype)
-    return {"weight": codes, "weight_scale": scale}, comfy_kitchen.dequantize_per_tensor_fp8(codes, scale, torch.float32), None
+    return (
+        {"weight": codes, "weight_scale": scale},
+        comfy_kitchen.dequantize_per_tensor_fp8(codes, scale, torch.float32),
+        None,
+    )
 
 
 def modelopt_values(tensors, prefix):
@@ -122,7 +126,9 @@ def main():
 
     import gptqmodel
 
-    versions = {name: version(name) for name in ("autoawq", "comfy-kitchen", "nvidia-modelopt", "torch", "transformers")}
+    versions = {
+        name: version(name) for name in ("autoawq", "comfy-kitchen", "nvidia-modelopt", "torch", "transformers")
+    }
     (HERE / "versions.json").write_text(json.dumps(versions | {"gptqmodel": gptqmodel.__version__}, indent=2) + "\n")
 
 
