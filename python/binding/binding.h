@@ -19,6 +19,7 @@ void bind_handle_kernels(nb::module_& module);
 void bind_launch(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_offload(nb::module_& module);
+void bind_original_checkpoint(nb::module_& module);
 void bind_quantization(nb::module_& module);
 void bind_ranks(nb::module_& module);
 void bind_rearranging(nb::module_& module);

@@ -35,7 +35,7 @@ using Outgoing = std::tuple<std::string, StorageFormat, Shape, nb::callable, Sto
 
 std::map<std::string, std::uint64_t> save(const std::filesystem::path& folder, const std::vector<Outgoing>& given,
                                           std::uint64_t max_shard_bytes, const Text& variant, const std::string& stem,
-                                          const Texts& ties, const Texts& companions) {
+                                          const Texts& ties, const Texts& companions, const Texts& metadata) {
   std::vector<OutgoingTensor> tensors;
   tensors.reserve(given.size());
   for (const Outgoing& each : given) {
@@ -46,7 +46,7 @@ std::map<std::string, std::uint64_t> save(const std::filesystem::path& folder, c
   }
   const nb::gil_scoped_release released;
   return save_checkpoint(folder, tensors,
-                         {max_shard_bytes, variant, stem, {}, ties, companions, nullptr, progress_to(nb::none())})
+                         {max_shard_bytes, variant, stem, metadata, ties, companions, nullptr, progress_to(nb::none())})
       .clamped;
 }
 
@@ -55,13 +55,13 @@ std::map<std::string, std::uint64_t> save(const std::filesystem::path& folder, c
 void bind_checkpoint_io(nb::module_& module) {
   module.def("read_tensors", &read, "reads"_a, "threads"_a);
   module.def("save_checkpoint", &save, "folder"_a, "tensors"_a, "max_shard_bytes"_a, "variant"_a, "stem"_a, "ties"_a,
-             "companions"_a);
+             "companions"_a, "metadata"_a = Texts());
   module.def(
       "pending_companions", [](const Checkpoint& checkpoint) { return pending_companions(checkpoint); },
       "checkpoint"_a);
   nb::class_<TensorToSave>(module, "TensorToSave")
-      .def(nb::init<DType, Shape, std::optional<StorageFormat>, bool, Sensitivity>(), "shown_dtype"_a, "shape"_a,
-           "stored"_a.none(), "was_widened"_a, "sensitivity"_a);
+      .def(nb::init<DType, Shape, std::optional<StorageFormat>, bool, Sensitivity, bool>(), "shown_dtype"_a, "shape"_a,
+           "stored"_a.none(), "was_widened"_a, "sensitivity"_a, "rests_in_file"_a = false);
   module.def(
       "saved_formats",
       [](const std::vector<TensorToSave>& tensors, std::optional<DType> storage_dtype) {

@@ -41,6 +41,7 @@ NB_MODULE(_engine, module) {
   bind_base(module);
   bind_checkpoint(module);
   bind_quantization(module);
+  bind_original_checkpoint(module);
   bind_device_map(module);
   bind_residency(module);
   bind_model(module);

@@ -39,6 +39,8 @@ void bind_rearranging(nb::module_& module) {
       .def(nb::init<Shape, StorageFormat, std::vector<Extent>, std::optional<Weight>>(), "shape"_a, "format"_a,
            "extents"_a, "weight"_a.none());
   nb::class_<StoredWeight>(module, "StoredWeight")
+      .def(nb::init<std::string, Shape, StorageFormat, std::vector<StoredRows>, DType, std::optional<View>>(), "name"_a,
+           "shape"_a, "format"_a, "parts"_a, "dtype"_a, "view"_a.none())
       .def_ro("name", &StoredWeight::name)
       .def_ro("shape", &StoredWeight::shape)
       .def_ro("format", &StoredWeight::format, nb::rv_policy::copy)
@@ -50,6 +52,7 @@ void bind_rearranging(nb::module_& module) {
           [](const StoredWeight& weight) { return weight.view ? std::optional(weight.view->strides) : std::nullopt; })
       .def("shown_values", &shown_values, "store"_a.none());
   module.def("extents_in_place", &internal::extents_in_place, "arrangement"_a, "sources"_a);
+  module.def("stored_in_place", &internal::stored_in_place, "arrangement"_a, "sources"_a);
   module.def("rearranged", &internal::rearranged, "arrangement"_a, "sources"_a, "dtype"_a, "store"_a.none());
 }
 

@@ -15,7 +15,7 @@ def read_all(wanted: Sequence[tuple[Origin, torch.dtype]], threads: int = READIN
     tensors, reads = [], []
     for origin, dtype in wanted:
         if origin.info is None:
-            tensors.append(origin.read())
+            tensors.append(origin.read().to(dtype))
             continue
         fused = dtype == origin.dtype or engine.can_cast(origin.format.dtype, engine_dtype(dtype))
         tensor = torch.empty(origin.shape, dtype=dtype if fused else origin.dtype, device="cpu")

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,14 @@ class Viewed(NamedTuple):
     strides: Sequence[int]
 
 
+class Decoded(NamedTuple):
+    """Tells which weight of a quantized safetensors checkpoint some values are."""
+
+    checkpoint: Path
+    name: str
+    is_transposed: bool = False
+
+
 @dataclasses.dataclass(eq=False)
 class Origin:
     shape: torch.Size
@@ -34,6 +43,8 @@ class Origin:
     # Set if making the values takes memory. It opens them as `open` does, but heeds the budget of the given store.
     open_within: Callable[[engine.WeightStore], engine.Weight] | None = None
     viewed: Viewed | None = None  # Set if a handle can show the values where they rest.
+    decoded: Decoded | None = None
+    tensor: torch.Tensor | None = None  # Set if it is an ordinary tensor's values.
 
     @staticmethod
     def in_place(shape: Sequence[int], format: engine.StorageFormat, extents: list[engine.Extent]) -> "Origin":
@@ -42,6 +53,14 @@ class Origin:
     @staticmethod
     def of_record(shape: Sequence[int], format: engine.StorageFormat, record: Record) -> "Origin":
         return Origin(torch.Size(shape), format, record, lambda: engine.standalone_record(shape, format, record))
+
+    @staticmethod
+    def of_stored(weight: engine.StoredWeight) -> "Origin":
+        origin = Origin.of_record(weight.shape, weight.format, weight.parts)
+        if weight.shown_strides is None:
+            return origin
+        shown = Origin.in_parts(weight.shown_shape, torch_dtype(weight.dtype), weight.shown_values)
+        return dataclasses.replace(shown, viewed=Viewed(origin, weight.shown_strides))
 
     @staticmethod
     def of_file(tensor: engine.TensorInfo) -> "Origin":
@@ -63,7 +82,7 @@ class Origin:
 
     @staticmethod
     def of_tensor(tensor: torch.Tensor) -> "Origin":
-        return Origin.computed(tensor.shape, tensor.dtype, lambda: tensor)
+        return dataclasses.replace(Origin.computed(tensor.shape, tensor.dtype, lambda: tensor), tensor=tensor)
 
     @staticmethod
     def computed(shape: Sequence[int], dtype: torch.dtype, compute: Callable[[], torch.Tensor]) -> "Origin":
@@ -98,6 +117,18 @@ class Origin:
     def extents(self) -> list[engine.Extent] | None:
         """The record as plain bytes, if it is rows of one format that lie one after another."""
         return None if self.record is None else engine.extents_of(self.record, self.format)
+
+    @property
+    def at_rest(self) -> "Origin":
+        """The values in the order and shape that they rest in."""
+        return self.viewed.stored if self.viewed else self
+
+    def as_stored(self) -> engine.StoredWeight | None:
+        """The reverse of `of_stored`. None if there is no record."""
+        rest, view = self.at_rest, engine.View(self.shape, self.viewed.strides, 0) if self.viewed else None
+        if rest.record is None:
+            return None
+        return engine.StoredWeight("", rest.shape, rest.format, rest.record, rest.format.value_dtype, view)
 
     def reshaped(self, shape: torch.Size) -> "Origin":
         return self if shape == self.shape else Origin.computed(shape, self.dtype, self.read)

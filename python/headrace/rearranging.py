@@ -52,6 +52,9 @@ class StandIn(torch.Tensor):
             extents = engine.extents_in_place(self.arrangement, _opened(origins))
             if extents is not None:
                 return Origin.in_place(self.shape, next(iter(origins.values())).format, extents)
+        stored = {number: weight for number, origin in origins.items() if (weight := origin.as_stored()) is not None}
+        if len(stored) == len(origins) and (weight := engine.stored_in_place(self.arrangement, stored)) is not None:
+            return Origin.of_stored(weight)
         arrangement, own = self.arrangement, engine_dtype(dtype)
         return Origin.in_parts(
             self.shape, dtype, lambda store: engine.rearranged(arrangement, _opened(origins), own, store)
@@ -70,6 +73,14 @@ class StandIn(torch.Tensor):
                 return _view(args[0], blanks)
             return [_view(args[0], blank) for blank in blanks]
         raise NeedsValuesError(str(func))
+
+
+def transposed(origin: Origin) -> Origin:
+    """The same values with their last two dimensions exchanged."""
+    with torch.inference_mode(False):
+        shown: Any = StandIn.of(StandInSource(origin, origin.dtype), origin.dtype).mT
+    decoded = origin.decoded and origin.decoded._replace(is_transposed=not origin.decoded.is_transposed)
+    return dataclasses.replace(shown.origin(), decoded=decoded)
 
 
 def _opened(origins: dict[int, Origin]) -> dict[int, engine.ArrangedSource]:

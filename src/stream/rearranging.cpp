@@ -17,8 +17,6 @@
 namespace headrace::internal {
 namespace {
 
-// Each extent is at least one panel, and smaller reads than this cost their latency and not their size.
-constexpr std::uint64_t kLeastMeanRunBytes = 64 * kKiB;
 // Copying this many unwanted bytes from the page cache costs about as much as another system call.
 constexpr std::int64_t kLargestGapBytes = 2 << 10;
 // Copying a weight to a file and reading that costs about as much as this many passes over the weight.

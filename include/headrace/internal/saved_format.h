@@ -16,6 +16,7 @@ struct TensorToSave {
   std::optional<StorageFormat> stored{};  // How a streamed weight rests. An ordinary tensor has none.
   bool was_widened = false;               // An edit has moved the weight out of an encoded format, such as scaled fp8.
   Sensitivity sensitivity = Sensitivity::kNone;
+  bool rests_in_file = false;  // It is streamed from the checkpoint, as that has it.
 };
 
 // One format for each tensor. A streamed weight is saved as it rests if the dtype that it shows holds that exactly, and

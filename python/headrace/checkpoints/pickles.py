@@ -101,7 +101,7 @@ def read_pickles(entry: engine.CheckpointEntry) -> dict[str, torch.Tensor]:
 
 def open_pickles(entry: engine.CheckpointEntry) -> Stored:
     """A file that cannot be read in place is loaded whole."""
-    whole = Stored({}, declared=engine.declared_in_folder(entry.path.parent))
+    whole = Stored({}, declared=engine.declared_in_folder(entry.path.parent), path=entry.path.absolute())
     for path, promised in _files_of(entry):
         part = _in_place(path) if _can_be_read_in_place(path) else None
         if part is None:

@@ -19,7 +19,8 @@ def _open(entry: engine.CheckpointEntry) -> Stored:
         return stored_in_gguf(checkpoint, engine.GgufNames.stored)
     tensors = {tensor.name: Origin.of_file(tensor) for tensor in checkpoint.tensors}
     aliases = {alias: tensors[name] for alias, name in checkpoint.ties.items()}
-    return Stored(tensors | aliases, engine.pending_companions(checkpoint), engine.declared_for(checkpoint))
+    pending, declared = engine.pending_companions(checkpoint), engine.declared_for(checkpoint)
+    return Stored(tensors | aliases, pending, declared, path=checkpoint.path.absolute(), metadata=checkpoint.metadata)
 
 
 def open_checkpoint(path: PathLike, variant: str | None = None, stem: str = "") -> Stored:

@@ -20,6 +20,9 @@ class Stored:
     declared: engine.Quantization | None = None  # What the files say of themselves.
     objects: dict[str, Any] = dataclasses.field(default_factory=dict)  # Modules' extra state that is not a tensor.
     versions: Mapping[str, Any] | None = None  # A state dict's `_metadata`, by which load hooks tell old layouts.
+    path: Path | None = None  # The file or the index.
+    metadata: dict[str, str] | None = None  # Set for safetensors.
+    is_gguf: bool = False
 
     @staticmethod
     def of_state_dict(state: Mapping[str, Any], label: str, origin_of: Callable[[torch.Tensor], Origin]) -> "Stored":

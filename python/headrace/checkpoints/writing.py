@@ -126,16 +126,25 @@ def as_shown(tensors: Mapping[str, torch.Tensor]) -> dict[str, Outgoing]:
 
 def _described(tensor: torch.Tensor, sensitivity: engine.Sensitivity) -> engine.TensorToSave:
     stored, was_widened = _stored_format(tensor), any(handle._cell.lost_scales for handle in _handles_behind(tensor))
-    return engine.TensorToSave(engine_dtype(tensor.dtype), tensor.shape, stored, was_widened, sensitivity)
+    in_file = stored is not None and all(handle._cell.record is not None for handle in _handles_behind(tensor))
+    return engine.TensorToSave(engine_dtype(tensor.dtype), tensor.shape, stored, was_widened, sensitivity, in_file)
 
 
 def as_stored(
     tensors: Mapping[str, torch.Tensor],
     storage: engine.DType | None = None,
     sensitivity_of: Callable[[torch.Tensor], engine.Sensitivity] = lambda _: engine.Sensitivity.none,
+    original: torch.dtype | None = None,
 ) -> dict[str, Outgoing]:
-    """A model's tensors in the formats that the engine chooses: streamed ones as they rest, where that is exact."""
-    formats = engine.saved_formats([_described(each, sensitivity_of(each)) for each in tensors.values()], storage)
+    """A model's tensors in the formats that the engine chooses: streamed ones as they rest, where that is exact.
+
+    `original` is the dtype that quantized weights had before.
+    """
+    described = [_described(each, sensitivity_of(each)) for each in tensors.values()]
+    if original is None:
+        formats = engine.saved_formats(described, storage)
+    else:
+        formats = engine.formats_in_original_dtype(described, storage, engine_dtype(original))
     return {
         name: Outgoing(_origin_of(tensor), format)
         for (name, tensor), format in zip(tensors.items(), formats, strict=True)
@@ -150,6 +159,7 @@ def write(
     stem: str = engine.TRANSFORMERS_STEM,
     ties: Mapping[str, str] | None = None,
     companions: Mapping[str, str] | None = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
     entries: list[tuple[str, engine.StorageFormat, list[int], Callable[[], engine.Weight], engine.StorageFormat]] = []
     for name, each in tensors.items():
@@ -160,7 +170,7 @@ def write(
     path = path_argument(folder) if folder != "" else folder
     limit = size_argument(max_shard_size)
     clamped = engine.save_checkpoint(
-        path, entries, limit, variant or "", stem, dict(ties or {}), dict(companions or {})
+        path, entries, limit, variant or "", stem, dict(ties or {}), dict(companions or {}), dict(metadata or {})
     )
     for name, count in clamped.items():
         warn_of_clamping(name, count, tensors[name].format.dtype)

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from headrace.checkpoints.stored import Stored
 from headrace.errors import ArgumentError, CheckpointError, HeadraceError, describe
 from headrace.loading import for_diffusers
-from headrace.loading.files import clean_view
+from headrace.loading.files import clean_view, for_ordinary_layers
 from headrace.loading.hub import Source
 
 # As a model class: whichever generates text for the configuration.
@@ -22,7 +23,7 @@ _building = threading.RLock()
 def build(
     folder: Path,
     config: dict[str, Any],
-    pending: dict[str, Path],
+    stored: Stored,
     source: Source,
     model_class: Any,
     dtype: torch.dtype,
@@ -30,12 +31,13 @@ def build(
 ) -> Any:
     """`config` is the folder's config.json, and `label` names where that came from."""
     name = os.fspath(source.name)
+    plain = for_ordinary_layers(config, stored.declared)
     try:
-        with _building, clean_view(folder, pending) as clean:
+        with _building, clean_view(folder, stored.pending_files, None if plain is config else plain) as clean:
             if "_class_name" in config or hasattr(model_class, "register_to_config"):
                 if model_class is GENERATES_TEXT:
                     raise ArgumentError(f"{label} describes a diffusers model. Open it in Python, with headrace.load.")
-                return for_diffusers.build(config, model_class, name)
+                return for_diffusers.build(plain, model_class, name)
             from headrace.loading import for_transformers
 
             parsed = for_transformers.read_config(clean, source.trust_remote_code)

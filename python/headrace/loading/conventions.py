@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,10 @@ class Conventions:
     def rename(self, stored: dict[str, Origin]) -> dict[str, Origin]:
         """The checkpoint under the model's names."""
         return stored
+
+    def names_for(self, stored: Iterable[str]) -> dict[str, str]:
+        """The name of the model's tensor that each stored one would go to, as far as names alone tell."""
+        return {name: name for name in stored}
 
     def finish_loading(self, folder: Path, trust_remote_code: bool) -> None:
         """What the library's `from_pretrained` does once the weights are in place."""

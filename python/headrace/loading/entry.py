@@ -62,7 +62,7 @@ def _build_from_folder(folder: Path, source: Source, settings: Settings, model_c
         config = read_json_object(stored.pending_files["config.json"])
     settings.follow_checkpoint(stored.tensors.values(), config.get("dtype") or config.get("torch_dtype"))
     label = engine.printable(str(folder / "config.json"))
-    model = build(folder, config, stored.pending_files, source, model_class, settings.dtype or torch.float32, label)
+    model = build(folder, config, stored, source, model_class, settings.dtype or torch.float32, label)
     _add_extra_files(stored, folder, conventions_of(model))
     return model, stored
 

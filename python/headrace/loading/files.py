@@ -38,14 +38,27 @@ def _as_utf8(path: Path) -> bytes | None:
     return None
 
 
+def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    plain: dict[str, Any] = json.loads(engine.without_quantization(json.dumps(config)))
+    return plain
+
+
+def for_ordinary_layers(config: dict[str, Any], declared: engine.Quantization | None) -> dict[str, Any]:
+    """Without a declaration that the model's library would act on. Any other may be meant for the model's own code."""
+    return without_quantization(config) if declared is not None and declared.is_binding else config
+
+
 @contextlib.contextmanager
-def clean_view(folder: Path, pending: dict[str, Path] | None = None) -> Iterator[Path]:
+def clean_view(folder: Path, pending: dict[str, Path] | None = None, config: dict[str, Any] | None = None) -> Iterator[Path]:
     """The folder, or a stand-in that other libraries can read.
 
     They find `pending` files in place there, no byte order marks, and a path that is UTF-8, as tokenizers requires.
+    `config` takes the place of what config.json holds.
     """
     paths = {path.name: path for path in folder.iterdir()} | (pending or {})
     mended = {name: _as_utf8(path) for name, path in paths.items() if name.endswith((".json", ".jinja"))}
+    if config is not None:
+        mended["config.json"] = json.dumps(config).encode()
     if not any(mended.values()) and not pending and engine.printable(str(folder)) == str(folder):
         yield folder
         return

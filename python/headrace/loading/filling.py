@@ -1,5 +1,6 @@
 """The steps between an open checkpoint and a model's tensors, which every way of loading a model shares."""
 
+import contextlib
 import dataclasses
 from collections.abc import Collection, Mapping
 
@@ -7,11 +8,15 @@ import torch
 
 from headrace._native import engine
 from headrace.checkpoints.contents import is_persistent, tied_groups, with_extra_state
+from headrace.checkpoints.quantized import quantization_of
 from headrace.checkpoints.stored import Stored
+from headrace.errors import CheckpointError
 from headrace.loading import hooks
 from headrace.loading.conventions import Conventions
+from headrace.loading.decoding import decode_for
 from headrace.loading.generating import disable_automatic_compilation
 from headrace.loading.matching import Offer, match
+from headrace.loading.originals import remember_original
 from headrace.origins import Origin
 from headrace.streaming.install import Settings, install
 
@@ -60,24 +65,19 @@ def _unwrapped(model: torch.nn.Module, stored: Stored, is_hooked: bool) -> Store
     return dataclasses.replace(stored, tensors=tensors, objects=objects, versions=versions)
 
 
-def offer_to(conventions: Conventions, stored: Stored, label: str, runs_hooks: bool, unwraps: bool = True) -> Offer:
-    """Gives the tensors the model's names, runs its pre-hooks, and refuses quantized weights.
-
-    With `runs_hooks`, use it inside `hooks.restored_after_an_error`.
-    """
+def _offer_as_it_is(conventions: Conventions, stored: Stored, label: str, is_hooked: bool, used: set[Origin]) -> Offer:
+    """Adds the tensors that hooks read to `used`, even if it then fails."""
     model = conventions.model
-    is_hooked = runs_hooks and hooks.has_pre_hooks(model)
-    stored = _unwrapped(model, stored, is_hooked) if unwraps else stored
     offer = Offer(engine.printable(label), {}, dict(stored.objects), set(), [])
     places: dict[Origin, str] = {}
-    used: Collection[Origin] = ()
     try:
         offer.tensors = dict(conventions.rename(stored.tensors))
         if is_hooked:
             renamed = dataclasses.replace(stored, tensors=offer.tensors)
             outcome = hooks.run_pre_hooks(model, renamed, offer.label, not conventions.unties_unequal_weights)
             own = _own_tensors(model)
-            offer.tensors, offer.objects, used = outcome.tensors, {}, outcome.used
+            offer.tensors, offer.objects = outcome.tensors, {}
+            used |= outcome.used
             offer.extra = [name for name in outcome.extra if name not in own]
             offer.excused = set() if outcome.missing is None else own.keys() - set(outcome.missing)
             places = dict.fromkeys(used, "") | {origin: name for name, origin in offer.tensors.items()}
@@ -91,6 +91,29 @@ def offer_to(conventions: Conventions, stored: Stored, label: str, runs_hooks: b
     offer.objects |= {name: offer.tensors.pop(name).read() for name in owners if name in offer.tensors}
     offer.extra += [name for name in offer.objects if name not in owners]
     return offer
+
+
+def offer_to(conventions: Conventions, stored: Stored, label: str, runs_hooks: bool, unwraps: bool = True) -> Offer:
+    """Decodes quantized weights, gives the tensors the model's names, runs its pre-hooks, and refuses codes that are left.
+
+    With `runs_hooks`, use it inside `hooks.restored_after_an_error`.
+    """
+    model = conventions.model
+    is_hooked = runs_hooks and hooks.has_pre_hooks(model)
+
+    def unwrapped(each: Stored) -> Stored:
+        return _unwrapped(model, each, is_hooked) if unwraps else each
+
+    raw, used = unwrapped(stored), set[Origin]()
+    if quantization_of(stored) is None:
+        return dataclasses.replace(_offer_as_it_is(conventions, raw, label, is_hooked, used), raw=stored)
+    if is_hooked:
+        # Only running the hooks tells whether they apply the scales themselves.
+        with contextlib.suppress(CheckpointError), hooks.restored_after_an_error(model):
+            return dataclasses.replace(_offer_as_it_is(conventions, raw, label, is_hooked, used), raw=stored)
+    decoding = decode_for(conventions, stored, raw, label, used)
+    offer = _offer_as_it_is(conventions, unwrapped(decoding.stored), label, is_hooked, set())
+    return dataclasses.replace(offer, raw=stored, decoding=decoding if decoding.weights else None)
 
 
 def set_extra_state(model: torch.nn.Module, offer: Offer) -> None:
@@ -116,6 +139,7 @@ def fill(
     install(model, pairing.slots, settings)
     if offer is not None:
         set_extra_state(model, offer)
+    remember_original(model, offer, pairing, settings)
     if has_post_hooks:
         hooks.run_post_hooks(model, pairing.missing, pairing.extra)
         pairing.check(settings.allow_missing)

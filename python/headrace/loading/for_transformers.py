@@ -4,6 +4,7 @@ import copy
 import functools
 import re
 import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -110,19 +111,29 @@ class TransformersConventions(Conventions):
     def extra_files(self) -> tuple[str, ...]:
         return tuple(getattr(type(self.model.config), "extra_files", ()))
 
-    def rename(self, stored: dict[str, Origin]) -> dict[str, Origin]:
-        model, loading = self.model, core_model_loading
-        transforms = conversion_mapping.get_model_conversion_mapping(model)
+    def _routes(self, transforms: list[Any], keys: Iterable[str]) -> Iterator[tuple[str, str, str | None]]:
+        """Each stored name, the model's name for it, and the pattern of the converter that takes it, if one does."""
+        loading = core_model_loading
         renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+        expected, prefix = self.model.state_dict(keep_vars=True), self.model.base_model_prefix
+        for key in sorted(keys, key=loading.dot_natural_key):
+            name, pattern = loading.rename_source_key(key, renamings, converters, prefix, expected)
+            yield (key, key, None) if name not in expected and key in expected else (key, name, pattern)
+
+    def names_for(self, stored: Iterable[str]) -> dict[str, str]:
+        transforms = conversion_mapping.get_model_conversion_mapping(self.model)
+        return {key: name for key, name, _ in self._routes(transforms, stored)}
+
+    def rename(self, stored: dict[str, Origin]) -> dict[str, Origin]:
+        model = self.model
+        transforms = conversion_mapping.get_model_conversion_mapping(model)
+        converters = [each for each in transforms if isinstance(each, core_model_loading.WeightConverter)]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-        expected, prefix = model.state_dict(keep_vars=True), model.base_model_prefix
+        expected = model.state_dict(keep_vars=True)
         renamed: dict[str, Origin] = {}
         conversions: dict[str, Conversion] = {}
-        for key in sorted(stored, key=loading.dot_natural_key):
-            name, pattern = loading.rename_source_key(key, renamings, converters, prefix, expected)
-            if name not in expected and key in expected:
-                name, pattern = key, None
+        for key, name, pattern in self._routes(transforms, stored):
             self.new_names[key] = name
             if pattern is None or name not in expected:
                 renamed.setdefault(name, stored[key])

@@ -41,8 +41,8 @@ def build_from_gguf(path: Path, source: Source, settings: Settings, model_class:
         for name, text in files.items():
             Path(folder, name).write_text(text)
         config, dtype = json.loads(files["config.json"]), settings.dtype or torch.float32
-        model = build(Path(folder), config, {}, source, model_class, dtype, engine.printable(str(path)))
-    return model, Stored(single_files.under_own_names(model, tensors, str(path)))
+        model = build(Path(folder), config, Stored(tensors), source, model_class, dtype, engine.printable(str(path)))
+    return model, Stored(single_files.under_own_names(model, tensors, str(path)), is_gguf=True)
 
 
 def tokenizer_in(path: Path) -> Any:

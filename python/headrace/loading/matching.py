@@ -9,6 +9,8 @@ import torch
 
 from headrace._native import engine
 from headrace.checkpoints.contents import is_persistent, tied_groups
+from headrace.checkpoints.quantized import Decoding
+from headrace.checkpoints.stored import Stored
 from headrace.errors import ArgumentError, CheckpointError
 from headrace.loading.conventions import Conventions
 from headrace.origins import Origin
@@ -49,6 +51,8 @@ class Offer:
     objects: dict[str, Any]  # These go to the modules' `set_extra_state`.
     excused: set[str]  # The model's names that a pre-hook lets the checkpoint lack.
     extra: list[str]  # Unused names that `tensors` leaves out.
+    raw: Stored | None = None  # The checkpoint as it is stored.
+    decoding: Decoding | None = None  # Set if it has quantized weights.
 
 
 @dataclasses.dataclass

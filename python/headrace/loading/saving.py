@@ -1,7 +1,6 @@
 """Saving a whole model: ordinary, streamed or sharded."""
 
 import collections
-import functools
 import json
 import weakref
 from pathlib import Path
@@ -14,21 +13,26 @@ from headrace.checkpoints.writing import Outgoing, as_stored, split_ties, write
 from headrace.errors import ArgumentError, CheckpointError
 from headrace.loading import adapters
 from headrace.loading.conventions import Conventions
-from headrace.loading.files import read_json_object
-from headrace.loading.hub_files import ADAPTER_CONFIG
+from headrace.loading.files import read_json_object, without_quantization
+from headrace.loading.hub_files import ADAPTER_CONFIG, CONFIG
 from headrace.loading.libraries import conventions_of
+from headrace.loading.originals import original_checkpoint, original_dtype
 from headrace.streaming.install import described
 from headrace.streaming.loans import state_with_values
 from headrace.training.exports import export, ranks_sharing
 from headrace.training.trainer import Engine
 
 
-def _main_dtype(tensors: dict[str, Outgoing]) -> torch.dtype | None:
-    """The dtype that most values are saved in, or None if that is one that nothing computes in."""
+def _main_dtype(tensors: dict[str, Outgoing], original: torch.dtype | None) -> torch.dtype | None:
+    """The dtype that most values are saved in, or None if that is one that nothing computes in.
+
+    Encoded values count as the `original` dtype, if there is one.
+    """
     counts: collections.Counter[torch.dtype] = collections.Counter()
     for each in tensors.values():
         if each.origin.dtype.is_floating_point:
-            counts[torch_dtype(each.format.dtype)] += each.origin.shape.numel()
+            dtype = torch_dtype(each.format.dtype) if each.format.is_plain or original is None else original
+            counts[dtype] += each.origin.shape.numel()
     return next((dtype for dtype, _ in counts.most_common(1) if dtype.itemsize > 1), None)
 
 
@@ -60,29 +64,24 @@ def _own_adapter_config(folder: Path, model: torch.nn.Module) -> dict[str, str]:
     return {ADAPTER_CONFIG: json.dumps(read_json_object(folder / ADAPTER_CONFIG), indent=2)}
 
 
-def save(
-    model: torch.nn.Module,
-    folder: PathLike,
-    *,
-    max_shard_size: Size = "5GB",
-    variant: str | None = None,
-    storage_dtype: DTypeLike | None = None,
-) -> None:
-    """Writes a model's weights, and its configuration if it is of transformers or diffusers.
+def _undeclared(folder: Path, companions: dict[str, str], variant: str | None) -> dict[str, str]:
+    """The files to write beside weights that are no longer in a quantized layout, so that no config.json says they are."""
+    declaring = engine.declaring_files(folder, {})
+    if declaring and variant:
+        raise CheckpointError(
+            f"{engine.printable(str(folder))} holds a quantized checkpoint, whose {next(iter(declaring))} would not "
+            "describe the new variant. Use another folder."
+        )
+    if (text := companions.get(CONFIG, declaring.get(CONFIG))) is None:
+        return companions
+    return companions | {CONFIG: json.dumps(without_quantization(json.loads(text)), indent=2, sort_keys=True) + "\n"}
 
-    Streamed weights pass through in panels, and are written as they rest unless `storage_dtype` is given. `folder` may
-    be the one that they stream from. A crash leaves the old checkpoint or the new one, whole. For a sharded model it
-    is collective, and rank 0 writes.
-    """
-    storage = storage_argument(storage_dtype)
-    if not isinstance(model, torch.nn.Module):
-        raise ArgumentError(f"save takes a module, not a {type(model).__name__}. For tensors, use save_state_dict.")
-    model = _unwrapped(model)
-    conventions = conventions_of(model)
-    with_adapter = adapters.has_applied_adapter(model)
-    _check_nothing_overrides(path_argument(folder), conventions)
-    state = state_with_values(model)
-    base_names = adapters.base_names(model, state) if with_adapter else {name: name for name in state}
+
+def _outgoing(
+    conventions: Conventions, state: dict[str, torch.Tensor], base_names: dict[str, str], storage: engine.DType | None
+) -> tuple[dict[str, Outgoing], dict[str, str]]:
+    """The entries of `state` that have `base_names`, and their ties, as the checkpoint should have them."""
+    model = conventions.model
     unique, ties = split_ties({name: state[name] for name in base_names})
     buffers, sensitivities = {name for name, _ in model.named_buffers()}, {}
     names = {name: [name] for name in unique}
@@ -97,9 +96,52 @@ def save(
         {base_names[name]: tensor for name, tensor in unique.items()},
         {base_names[alias]: base_names[home] for alias, home in ties.items()},
     )
-    outgoing = as_stored(tensors, storage, lambda tensor: sensitivities.get(id(tensor), engine.Sensitivity.none))
-    companions = conventions.companions(_main_dtype(outgoing)) | _own_adapter_config(path_argument(folder), model)
-    write_all = functools.partial(write, folder, outgoing, max_shard_size, variant, conventions.stem, ties, companions)
+    usual = engine.Sensitivity.none
+    return as_stored(tensors, storage, lambda x: sensitivities.get(id(x), usual), original_dtype(model)), ties
+
+
+def save(
+    model: torch.nn.Module,
+    folder: PathLike,
+    *,
+    max_shard_size: Size = "5GB",
+    variant: str | None = None,
+    storage_dtype: DTypeLike | None = None,
+) -> None:
+    """Writes a model's weights, and its configuration if it is of transformers or diffusers.
+
+    Streamed weights pass through in panels, and are written as they rest unless `storage_dtype` is given. `folder` may
+    be the one that they stream from. A crash leaves the old checkpoint or the new one, whole. For a sharded model it
+    is collective, and rank 0 writes.
+
+    A model from a quantized checkpoint is saved as that was, unless a tensor has changed. Then it is saved in the dtype
+    that it had before it was quantized.
+    """
+    storage = storage_argument(storage_dtype)
+    if not isinstance(model, torch.nn.Module):
+        raise ArgumentError(f"save takes a module, not a {type(model).__name__}. For tensors, use save_state_dict.")
+    model = _unwrapped(model)
+    conventions = conventions_of(model)
+    with_adapter = adapters.has_applied_adapter(model)
+    _check_nothing_overrides(path_argument(folder), conventions)
+    state = state_with_values(model)
+    base_names = adapters.base_names(model, state) if with_adapter else {name: name for name in state}
+    original, path = original_checkpoint(model), path_argument(folder)
+    if storage is None and original and original.describes({base: state[name] for name, base in base_names.items()}):
+        outgoing, ties, metadata = original.tensors(), original.ties, original.metadata
+        companions = original.declared_in(conventions.companions(original_dtype(model)))
+    else:
+        (outgoing, ties), metadata = _outgoing(conventions, state, base_names, storage), {}
+        companions = conventions.companions(_main_dtype(outgoing, original_dtype(model)))
+        if original_dtype(model):
+            companions = _undeclared(path, companions, variant)
+    companions |= _own_adapter_config(path, model)
+
+    def write_all() -> None:
+        write(folder, outgoing, max_shard_size, variant, conventions.stem, ties, companions, metadata)
+        if original_dtype(model) and not variant:
+            engine.remove_declaring_files(path, list(companions))
+
     if ranks := ranks_sharing(model):
         export(model, ranks, write_all, "headrace.save")
     else:

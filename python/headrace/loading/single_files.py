@@ -7,6 +7,7 @@ import torch
 
 from headrace._native import engine
 from headrace.errors import CheckpointError, describe
+from headrace.loading.conventions import DiffusersConventions
 from headrace.loading.files import read_json_object
 from headrace.loading.hub import Source
 from headrace.origins import Origin
@@ -71,9 +72,21 @@ def configuration_of(path: Path, tensors: dict[str, Origin], model_class: Any, s
         ) from error
 
 
+def _is_of_diffusers(model: Any) -> bool:
+    return any(kind.__module__.startswith("diffusers.") for kind in type(model).__mro__)
+
+
+def has_original_names(model: Any, tensors: dict[str, Origin]) -> bool:
+    """Whether a diffusers model would miss tensors that its class's converter may find under other names."""
+    if not _is_of_diffusers(model):
+        return False
+    found, own = DiffusersConventions(model).rename(tensors).keys(), model.state_dict(keep_vars=True).keys()
+    return not (own <= found or found <= own)
+
+
 def under_own_names(model: Any, tensors: dict[str, Origin], label: str) -> dict[str, Origin]:
     """Runs diffusers' converter for the model's class on stand-ins, so that rows which it only moves stay in place."""
-    if not any(kind.__module__.startswith("diffusers.") for kind in type(model).__mro__):
+    if not _is_of_diffusers(model):
         return tensors
     bare = {name.removeprefix(_COMFYUI_PREFIX): origin for name, origin in tensors.items()}
     if bare.keys() >= model.state_dict(keep_vars=True).keys():

@@ -69,6 +69,7 @@ class _Described(NamedTuple):
     weight: engine.Weight
     layout: engine.WeightLayout
     record: Record | None
+    mark: str | None = None
 
 
 class Cell(BaseCell):
@@ -130,6 +131,15 @@ class Cell(BaseCell):
     @property
     def record(self) -> Record | None:
         return None if self.source else self._current().record
+
+    @property
+    def mark(self) -> str | None:
+        """A name for its present values. Forks and spawned processes keep it, and any edit takes it away."""
+        return None if self.source else self._current().mark
+
+    @mark.setter
+    def mark(self, mark: str | None) -> None:
+        self._described = self._current()._replace(mark=mark)
 
     @property
     def lost_scales(self) -> bool:

@@ -82,11 +82,10 @@ def _file_extent(file: engine.File, offset: int, size: int) -> engine.Extent:
     return engine.file_extent(file, offset, size)
 
 
-def _record_in_files(cell: Cell) -> Record | None:
-    """None unless another process can open all the files."""
-    files = [extent.file for part in cell.record or () for extent in part.planes]
-    can_open = all(file is not None and not file.is_replaced() and file.path.exists() for file in files)
-    return cell.record if files and can_open else None
+def can_be_sent(record: Record) -> bool:
+    """Whether another process can open all the files."""
+    files = {extent.file for part in record for extent in part.planes}
+    return all(file is not None and not file.is_replaced() and file.path.exists() for file in files)
 
 
 def _rebuild_cell(
@@ -104,16 +103,16 @@ def _rebuild_cell(
 
 def _reduce_cell(cell: Cell) -> Any:
     layout, format = cell.layout, cell.layout.format
-    source: Record | bytes | None = _record_in_files(cell)
+    source: Record | bytes | None = cell.record if cell.record and can_be_sent(cell.record) else None
     if source is None:
         values = cell.origin().read()
         source, format = (
             values.view(-1).view(torch.uint8).numpy().tobytes(),
             engine.StorageFormat(engine_dtype(values.dtype)),
         )
-    lost_scales = cell.lost_scales or format.scaled != layout.format.scaled
+    lost_scales = cell.lost_scales or format != layout.format
     described = (layout.name, layout.shape, format, layout.use, layout.compute_dtype, lost_scales)
-    return _rebuild_cell, (cell.store, cell.pipeline, described, source)
+    return _rebuild_cell, (cell.store, cell.pipeline, described, source), (None, {"mark": cell.mark})
 
 
 def _rebuild_handle(

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 
 from headrace._native import engine, engine_dtype
-from headrace.origins import Origin
+from headrace.origins import Origin, Viewed
 from headrace.streaming.callers import calling_module
 from headrace.streaming.cells import Cell, new_id
 
@@ -125,4 +125,9 @@ def origin_of(tensor: torch.Tensor) -> Origin:
     """The values that a tensor has now."""
     if not isinstance(tensor, CellView):
         return Origin.of_tensor(tensor)
-    return tensor._cell.origin() if tensor._is_whole() else Origin.computed(tensor.shape, tensor.dtype, tensor._values)
+    if tensor._is_whole():
+        return tensor._cell.origin()
+    origin = Origin.computed(tensor.shape, tensor.dtype, tensor._values)
+    if tensor._covers_cell() and tensor._cell.record is not None and not tensor._cell.layout.format.is_plain:
+        origin.viewed = Viewed(tensor._cell.origin(), tensor._strides)
+    return origin

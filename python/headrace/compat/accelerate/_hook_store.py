@@ -15,6 +15,7 @@ from headrace.errors import ArgumentError
 from headrace.origins import Origin
 from headrace.streaming.cells import Cell, new_id
 from headrace.streaming.handle import Handle
+from headrace.streaming.install import new_cell
 from headrace.streaming.pipeline import Pipeline, device_argument
 from headrace.streaming.views import CellView
 
@@ -56,7 +57,10 @@ class HookStore:
         device, cell = device_argument(device), handle._cell
         if device not in self.pipelines:
             self.pipelines[device] = Pipeline(device, self._device_budget)
-        twin = Cell(cell.store, cell.current_weight(), cell.record, self.pipelines[device])
+        if cell.layout.format.is_plain or cell.layout.format.scaled:
+            twin = Cell(cell.store, cell.current_weight(), cell.record, self.pipelines[device])
+        else:
+            twin = new_cell(cell.store, cell.layout, cell.origin(), self.pipelines[device])
         return Handle.make(new_id(twin), twin, handle._sizes, handle._strides, handle._offset, handle._dtype)
 
     def handle(self, name: str, source: torch.Tensor | Origin, dtype: torch.dtype) -> torch.Tensor | None:
@@ -71,11 +75,13 @@ class HookStore:
                 return None
             memory = [engine.memory_extent(buffer(source.detach()))]
             source = Origin.in_place(source.shape, engine.StorageFormat(engine_dtype(source.dtype)), memory)
-        if source.record is None or not engine.can_cast(source.format.dtype, engine_dtype(dtype)):
+        rest = source.at_rest
+        if rest.record is None or not engine.can_cast(rest.format.dtype, engine_dtype(dtype)):
             return None
-        use = engine.guess_use(name, source.shape)
-        layout = engine.WeightLayout(name, source.shape, source.format, use, engine_dtype(dtype))
-        return Handle.of_cell(Cell(self.store, self.store.add(layout, source.record), source.record, None), dtype)
+        use = engine.guess_use(name, rest.shape)
+        layout = engine.WeightLayout(name, rest.shape, rest.format, use, engine_dtype(dtype))
+        handle = Handle.of_cell(Cell(self.store, self.store.add(layout, rest.record), rest.record, None), dtype)
+        return handle._viewed(source.shape, source.viewed.strides, 0) if source.viewed else handle
 
 
 def bytes_of(tensors: Iterable[torch.Tensor]) -> int:

@@ -97,9 +97,15 @@ def slots_for(
 
 
 def _reference_to(origin: Origin, dtype: torch.dtype) -> dict[str, object] | None:
-    if origin.info is None:
+    place: dict[str, object]
+    if origin.info is not None:
+        place = {"safetensors_file": str(Path(origin.info.path).absolute()), "weight_name": origin.info.name}
+    elif origin.decoded is not None:
+        # Under the usual key, another reader of the index would take the codes for the weight.
+        checkpoint, name, is_transposed = origin.decoded
+        place = {"quantized_checkpoint": str(checkpoint), "weight_name": name, "is_transposed": is_transposed}
+    else:
         return None
-    place = {"safetensors_file": str(Path(origin.info.path).absolute()), "weight_name": origin.info.name}
     return {**place, "dtype": str(dtype).removeprefix("torch."), "shape": list(origin.shape)}
 
 
@@ -122,7 +128,8 @@ def place(
             on_disk.append(slot)
         else:
             in_memory.append((slot, as_device("cpu" if device == "disk" else device)))
-    if offload_folder is None and (copied := [slot.names[0] for slot in on_disk if slot.origin.info is None]):
+    copied = [slot.names[0] for slot in on_disk if _reference_to(slot.origin, slot.dtype) is None]
+    if offload_folder is None and copied:
         raise ArgumentError(f"{listed(copied)} must be written out to rest on the disk. Give an offload_folder.")
 
     index: Index = {}
@@ -162,7 +169,7 @@ def load_checkpoint_in_model(
     """Places the checkpoint's tensors, and adds no hooks. Loading holds no second copy, so `offload_state_dict` has
     nothing to do."""
     if offload_8bit_bnb:
-        raise ArgumentError("headrace does not run bitsandbytes models. Leave offload_8bit_bnb out.")
+        raise ArgumentError("headrace reads bitsandbytes' weights into ordinary layers. Leave offload_8bit_bnb out.")
     if offload_folder is None and "disk" in (device_map or {}).values():
         raise ArgumentError("The device_map puts modules on the disk. Give an offload_folder for their index.")
     with slots_for(model, checkpoint, dtype, keep_in_fp32_modules, strict, runs_hooks=device_map is None) as slots:

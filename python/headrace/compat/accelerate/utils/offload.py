@@ -9,11 +9,13 @@ from typing import Any, Self
 import torch
 
 from headrace._native import PathLike, engine, engine_dtype, path_argument
+from headrace.checkpoints.quantized import decode
 from headrace.checkpoints.reading import open_checkpoint
 from headrace.compat.accelerate.utils.operations import Device, as_device
 from headrace.errors import ArgumentError, CheckpointError
 from headrace.loading.files import read_json_object
 from headrace.origins import Origin
+from headrace.rearranging import transposed
 from headrace.streaming.views import CellView
 
 Index = dict[str, dict[str, Any]]
@@ -108,26 +110,30 @@ class OffloadedWeightsLoader(Mapping[str, torch.Tensor]):
         self.save_folder, self.device = save_folder, device
         self.index = read_json_object(_index_file(save_folder)) if index is None and save_folder else index or {}
         self._origins: dict[str, Origin] = {}
-        self._checkpoints: dict[str, dict[str, Origin]] = {}
+        self._checkpoints: dict[tuple[str, bool], dict[str, Origin]] = {}
 
     def origin(self, key: str) -> Origin:
         """Where an entry of the index rests. Its file stays open from now on."""
         if key not in self._origins:
-            info = self.index[key]
-            file = info.get("safetensors_file") if isinstance(info, dict) else None
-            self._origins[key] = (
-                self._in_checkpoint(str(file), str(info.get("weight_name", key)))
-                if file
-                else _raw_origin(_data_file(self.save_folder or "", key), info)
-            )
+            info = self.index[key] if isinstance(self.index[key], dict) else {}
+            name = str(info.get("weight_name", key))
+            if file := info.get("safetensors_file"):
+                origin = self._in_checkpoint(str(file), name, decodes=False)
+            elif file := info.get("quantized_checkpoint"):
+                origin = self._in_checkpoint(str(file), name, decodes=True)
+                origin = transposed(origin) if info.get("is_transposed") else origin
+            else:
+                origin = _raw_origin(_data_file(self.save_folder or "", key), info)
+            self._origins[key] = origin
         return self._origins[key]
 
-    def _in_checkpoint(self, file: str, name: str) -> Origin:
-        if file not in self._checkpoints:
-            self._checkpoints[file] = open_checkpoint(file).tensors
-        if name not in self._checkpoints[file]:
+    def _in_checkpoint(self, file: str, name: str, decodes: bool) -> Origin:
+        if (file, decodes) not in self._checkpoints:
+            stored = open_checkpoint(file)
+            self._checkpoints[file, decodes] = (decode(stored, file).stored if decodes else stored).tensors
+        if name not in self._checkpoints[file, decodes]:
             raise CheckpointError(engine.printable(f"{file} no longer holds '{name}'. Load the model again."))
-        return self._checkpoints[file][name]
+        return self._checkpoints[file, decodes][name]
 
     def __getitem__(self, key: str) -> torch.Tensor:
         if key in self.state_dict:

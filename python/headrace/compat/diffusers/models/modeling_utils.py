@@ -19,7 +19,7 @@ from headrace.compat.diffusers.configuration_utils import ConfigMixin
 from headrace.compat.diffusers.utils import _add_variant, constants
 from headrace.errors import ArgumentError, CheckpointError
 from headrace.loading.conventions import DiffusersConventions
-from headrace.loading.files import read_json_object
+from headrace.loading.files import for_ordinary_layers, read_json_object
 from headrace.loading.filling import offer_to, set_extra_state
 from headrace.loading.hub import Source
 from headrace.loading.matching import match
@@ -171,8 +171,9 @@ class ModelMixin(torch.nn.Module):
         engine.check_not_quantized(folder)
         stored = _open_weights(folder, source.variant, use_safetensors)
         config = read_json_object(stored.pending_files.get(cls.config_name, folder / cls.config_name))
+        plain = for_ordinary_layers(config, stored.declared)
         with init_empty_weights() if low_cpu_mem_usage else contextlib.nullcontext():
-            model: Self = cls.from_config(config, **kwargs)  # type: ignore[attr-defined]
+            model: Self = cls.from_config(plain, **kwargs)  # type: ignore[attr-defined]
         model.register_to_config(_name_or_path=os.fspath(pretrained_model_name_or_path))
         asked = dtype or torch_dtype
         conventions = DiffusersConventions(model)

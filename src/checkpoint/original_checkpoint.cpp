@@ -1,0 +1,79 @@
+#include "headrace/internal/original_checkpoint.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/unicode.h"
+#include "checkpoint/model_config.h"
+#include "headrace/internal/encoding.h"
+#include "headrace/internal/quantized_weights.h"
+#include "headrace/internal/side_files.h"
+
+namespace headrace {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::json;
+
+// All the files of a configuration but these two are about quantization alone.
+bool only_declares(const std::string& name) {
+  return classify_side_file(name) == SideFile::kConfiguration && name != kConfigName &&
+         name != "generation_config.json";
+}
+
+std::optional<DType> dtype_in(const Json& config) {
+  for (const char* const key : {"dtype", "torch_dtype"}) {
+    for (const DType dtype : {DType::kF32, DType::kBF16, DType::kF16}) {
+      if (config.contains(key) && config[key] == std::string(dtype_name(dtype))) return dtype;
+    }
+  }
+  return config.contains("text_config") ? dtype_in(config["text_config"]) : std::nullopt;
+}
+
+}  // namespace
+
+std::map<std::string, std::string> declaring_files(const fs::path& folder,
+                                                   const std::map<std::string, fs::path>& replaced) {
+  const FileSystem& files = local_file_system();
+  std::map<std::string, std::string> texts;
+  if (files.kind(folder) != FileKind::kFolder) return texts;
+  for (const std::string& name : files.list(folder)) {
+    if (name != kConfigName && !only_declares(name)) continue;
+    const fs::path path = replaced.contains(name) ? replaced.at(name) : folder / name;
+    const Json contents = read_json_object(path, files);
+    if (contents.is_null()) continue;
+    std::string text = without_byte_order_mark(files.open(path)->read_all());
+    if (name != kConfigName || parse_json_object(without_quantization(text)) != contents) texts[name] = std::move(text);
+  }
+  return texts;
+}
+
+void remove_declaring_files(const fs::path& folder, std::span<const std::string> kept) {
+  FileSystem& files = local_file_system();
+  for (const std::string& name : files.list(folder)) {
+    if (!only_declares(name) || std::ranges::find(kept, name) != kept.end()) continue;
+    files.remove(folder / name);
+    files.sync_folder(folder);
+  }
+}
+
+std::optional<DType> configured_dtype(const fs::path& folder, const std::map<std::string, fs::path>& replaced) {
+  const fs::path path = replaced.contains(kConfigName) ? replaced.at(kConfigName) : folder / kConfigName;
+  return dtype_in(read_json_object(path, local_file_system()));
+}
+
+std::vector<StorageFormat> formats_in_original_dtype(std::span<const TensorToSave> tensors,
+                                                     std::optional<DType> storage_dtype, DType original) {
+  std::vector<StorageFormat> formats = saved_formats(tensors, storage_dtype);
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const TensorToSave& tensor = tensors[i];
+    const DType dtype = formats[i].dtype;
+    if (!is_plain(formats[i]) || !is_floating(dtype) || dtype == storage_dtype) continue;
+    const bool was_encoded = tensor.was_widened || (tensor.stored && !is_plain(*tensor.stored));
+    if (tensor.sensitivity == Sensitivity::kKeepWide || (tensor.rests_in_file && !was_encoded)) continue;
+    if (element_bits(dtype) > element_bits(original) || (was_encoded && !storage_dtype)) formats[i] = {original};
+  }
+  return formats;
+}
+
+}  // namespace headrace
