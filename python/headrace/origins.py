@@ -29,7 +29,6 @@ class Decoded(NamedTuple):
 
     checkpoint: Path
     name: str
-    is_transposed: bool = False
 
 
 @dataclasses.dataclass(eq=False)

@@ -75,14 +75,6 @@ class StandIn(torch.Tensor):
         raise NeedsValuesError(str(func))
 
 
-def transposed(origin: Origin) -> Origin:
-    """The same values with their last two dimensions exchanged."""
-    with torch.inference_mode(False):
-        shown: Any = StandIn.of(StandInSource(origin, origin.dtype), origin.dtype).mT
-    decoded = origin.decoded and origin.decoded._replace(is_transposed=not origin.decoded.is_transposed)
-    return dataclasses.replace(shown.origin(), decoded=decoded)
-
-
 def _opened(origins: dict[int, Origin]) -> dict[int, engine.ArrangedSource]:
     return {
         number: engine.ArrangedSource(x.shape, x.format, x.extents or [], x.open() if x.extents is None else None)

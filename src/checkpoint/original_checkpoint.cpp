@@ -6,20 +6,13 @@
 #include "base/unicode.h"
 #include "checkpoint/model_config.h"
 #include "headrace/internal/encoding.h"
-#include "headrace/internal/quantized_weights.h"
-#include "headrace/internal/side_files.h"
+#include "headrace/internal/quantization.h"
 
 namespace headrace {
 namespace {
 
 namespace fs = std::filesystem;
 using Json = nlohmann::json;
-
-// All the files of a configuration but these two are about quantization alone.
-bool only_declares(const std::string& name) {
-  return classify_side_file(name) == SideFile::kConfiguration && name != kConfigName &&
-         name != "generation_config.json";
-}
 
 std::optional<DType> dtype_in(const Json& config) {
   for (const char* const key : {"dtype", "torch_dtype"}) {
@@ -38,12 +31,11 @@ std::map<std::string, std::string> declaring_files(const fs::path& folder,
   std::map<std::string, std::string> texts;
   if (files.kind(folder) != FileKind::kFolder) return texts;
   for (const std::string& name : files.list(folder)) {
-    if (name != kConfigName && !only_declares(name)) continue;
+    if (name != kConfigName && !is_declaration_file(name)) continue;
     const fs::path path = replaced.contains(name) ? replaced.at(name) : folder / name;
-    const Json contents = read_json_object(path, files);
-    if (contents.is_null()) continue;
+    if (read_json_object(path, files).is_null()) continue;
     std::string text = without_byte_order_mark(files.open(path)->read_all());
-    if (name != kConfigName || parse_json_object(without_quantization(text)) != contents) texts[name] = std::move(text);
+    if (name != kConfigName || without_quantization(text) != text) texts[name] = std::move(text);
   }
   return texts;
 }
@@ -51,7 +43,7 @@ std::map<std::string, std::string> declaring_files(const fs::path& folder,
 void remove_declaring_files(const fs::path& folder, std::span<const std::string> kept) {
   FileSystem& files = local_file_system();
   for (const std::string& name : files.list(folder)) {
-    if (!only_declares(name) || std::ranges::find(kept, name) != kept.end()) continue;
+    if (!is_declaration_file(name) || std::ranges::find(kept, name) != kept.end()) continue;
     files.remove(folder / name);
     files.sync_folder(folder);
   }

@@ -26,12 +26,12 @@ from headrace.training.trainer import Engine
 def _main_dtype(tensors: dict[str, Outgoing], original: torch.dtype | None) -> torch.dtype | None:
     """The dtype that most values are saved in, or None if that is one that nothing computes in.
 
-    Encoded values count as the `original` dtype, if there is one.
+    Values in blocks count as the `original` dtype, if there is one.
     """
     counts: collections.Counter[torch.dtype] = collections.Counter()
     for each in tensors.values():
-        if each.origin.dtype.is_floating_point:
-            dtype = torch_dtype(each.format.dtype) if each.format.is_plain or original is None else original
+        dtype = original if each.format.is_blocks else torch_dtype(each.format.dtype)
+        if each.origin.dtype.is_floating_point and dtype is not None:
             counts[dtype] += each.origin.shape.numel()
     return next((dtype for dtype, _ in counts.most_common(1) if dtype.itemsize > 1), None)
 

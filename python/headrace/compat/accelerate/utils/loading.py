@@ -102,8 +102,7 @@ def _reference_to(origin: Origin, dtype: torch.dtype) -> dict[str, object] | Non
         place = {"safetensors_file": str(Path(origin.info.path).absolute()), "weight_name": origin.info.name}
     elif origin.decoded is not None:
         # Under the usual key, another reader of the index would take the codes for the weight.
-        checkpoint, name, is_transposed = origin.decoded
-        place = {"quantized_checkpoint": str(checkpoint), "weight_name": name, "is_transposed": is_transposed}
+        place = {"quantized_checkpoint": str(origin.decoded.checkpoint), "weight_name": origin.decoded.name}
     else:
         return None
     return {**place, "dtype": str(dtype).removeprefix("torch."), "shape": list(origin.shape)}

@@ -15,7 +15,6 @@ from headrace.compat.accelerate.utils.operations import Device, as_device
 from headrace.errors import ArgumentError, CheckpointError
 from headrace.loading.files import read_json_object
 from headrace.origins import Origin
-from headrace.rearranging import transposed
 from headrace.streaming.views import CellView
 
 Index = dict[str, dict[str, Any]]
@@ -121,7 +120,6 @@ class OffloadedWeightsLoader(Mapping[str, torch.Tensor]):
                 origin = self._in_checkpoint(str(file), name, decodes=False)
             elif file := info.get("quantized_checkpoint"):
                 origin = self._in_checkpoint(str(file), name, decodes=True)
-                origin = transposed(origin) if info.get("is_transposed") else origin
             else:
                 origin = _raw_origin(_data_file(self.save_folder or "", key), info)
             self._origins[key] = origin
