@@ -45,12 +45,12 @@ def write_gpt2(folder):
     GPT2LMHeadModel(GPT2Config()).save_pretrained(folder)
 
 
-def generated(name, write):
+def generated(name, write, *arguments):
     """Written on first use."""
     folder, partial = DATA / name, DATA / f"{name}.partial"
     if not folder.exists():
         shutil.rmtree(partial, ignore_errors=True)
-        in_new_process(write, partial)
+        in_new_process(write, partial, *arguments)
         partial.rename(folder)
     return folder
 

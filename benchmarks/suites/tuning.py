@@ -21,6 +21,10 @@ ADAM = {"lr": 1e-4, "eps": 1e-6, "weight_decay": 0.01}
 
 
 def lora_steps(folder):
+    return lora_steps_against(plain_model(folder), folder)
+
+
+def lora_steps_against(plain, folder):
     """The two models take their steps in turn."""
     import peft
     import torch
@@ -28,7 +32,7 @@ def lora_steps(folder):
     import headrace
 
     ids, runs = tokens(TOKENS), {}
-    for name, base in (("plain", plain_model(folder)), ("ours", headrace.load(folder, budget=BUDGET))):
+    for name, base in (("plain", plain), ("ours", headrace.load(folder, budget=BUDGET))):
         torch.manual_seed(0)
         model = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"])).train()
         trained = [p for p in model.parameters() if p.requires_grad]

@@ -8,6 +8,7 @@ the library read from them, and in its metadata the `declaration` that the libra
 """
 
 import json
+import re
 import shutil
 from importlib.metadata import version
 from pathlib import Path
@@ -112,8 +113,8 @@ def main():
     for folder in (HERE / "layers", HERE / "models"):
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-    unrecorded = ("gptq-g128", "gptq-bf16-scales")
-    layers = {name: gptq(name) for name in LAYOUTS if name.startswith("gptq") and name not in unrecorded}
+    # The matrix is too narrow for groups of 128, and GPTQModel packs its scales in float16.
+    layers = {name: gptq(name) for name in LAYOUTS if re.fullmatch(r"gptq(?!.*(g128|bf16)).*", name)}
     layers |= {"awq": awq(), "modelopt-nvfp4": modelopt_nvfp4()}
     layers |= {"comfy-header": comfy(torch.float8_e4m3fn), "comfy-header-e5m2": comfy(torch.float8_e5m2)}
     for name, (tensors, values, declaration) in layers.items():
