@@ -36,7 +36,7 @@ using Outgoing = std::tuple<std::string, StorageFormat, Shape, nb::callable, Sto
 
 std::map<std::string, std::uint64_t> save(const std::filesystem::path& folder, const std::vector<Outgoing>& given,
                                           std::uint64_t max_shard_bytes, const Text& variant, const std::string& stem,
-                                          const Texts& ties, const Texts& companions, int threads,
+                                          const Texts& ties, const Texts& companions, const Texts& metadata, int threads,
                                           nb::handle progress) {
   std::vector<OutgoingTensor> tensors;
   tensors.reserve(given.size());
@@ -48,7 +48,7 @@ std::map<std::string, std::uint64_t> save(const std::filesystem::path& folder, c
   }
   const nb::gil_scoped_release released;
   return save_checkpoint(folder, tensors,
-                         {max_shard_bytes, variant, stem, {}, ties, companions, nullptr, progress_to(progress)})
+                         {max_shard_bytes, variant, stem, metadata, ties, companions, nullptr, progress_to(progress)})
       .clamped;
 }
 
@@ -57,13 +57,13 @@ std::map<std::string, std::uint64_t> save(const std::filesystem::path& folder, c
 void bind_checkpoint_io(nb::module_& module) {
   module.def("read_tensors", &read, "reads"_a, "threads"_a);
   module.def("save_checkpoint", &save, "folder"_a, "tensors"_a, "max_shard_bytes"_a, "variant"_a, "stem"_a, "ties"_a,
-             "companions"_a, "threads"_a = 1, "progress"_a = nb::none());
+             "companions"_a, "metadata"_a = Texts(), "threads"_a = 1, "progress"_a = nb::none());
   module.def(
       "pending_companions", [](const Checkpoint& checkpoint) { return pending_companions(checkpoint); },
       "checkpoint"_a);
   nb::class_<TensorToSave>(module, "TensorToSave")
-      .def(nb::init<DType, Shape, std::optional<StorageFormat>, bool, Sensitivity, std::string, bool>(),
-           "shown_dtype"_a, "shape"_a, "stored"_a.none(), "was_widened"_a, "sensitivity"_a, "name"_a, "is_from_gguf"_a);
+      .def(nb::init<DType, Shape, std::optional<StorageFormat>, bool, Sensitivity, std::string, bool, bool>(),
+           "shown_dtype"_a, "shape"_a, "stored"_a.none(), "was_widened"_a, "sensitivity"_a, "name"_a, "is_from_gguf"_a, "rests_in_file"_a);
   module.def(
       "saved_formats",
       [](const std::vector<TensorToSave>& tensors, std::optional<DType> storage_dtype) {
