@@ -38,7 +38,11 @@ struct Layouts {
 // A checkpoint whose layout is refused can still be inspected.
 Layouts layouts_of(const Checkpoint& checkpoint) {
   Layouts layouts;
-  if (gguf_metadata(checkpoint) != nullptr) return layouts;
+  // An ordinary checkpoint is spared the search, which takes longer than reading its headers.
+  const auto is_wide = [](const TensorInfo& each) {
+    return is_floating(each.format.dtype) && element_bits(each.format.dtype) > 8;
+  };
+  if (gguf_metadata(checkpoint) != nullptr || std::ranges::all_of(checkpoint.tensors(), is_wide)) return layouts;
   try {
     layouts.quantized = quantized_weights(checkpoint);
     for (const QuantizedWeight& each : layouts.quantized.weights) ++layouts.counts[each.layout];

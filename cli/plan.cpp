@@ -95,6 +95,10 @@ Report make_report(const Arguments& arguments) {
       arguments.budget.empty() ? default_budget().bytes : parse_size(arguments.budget, report.total_bytes);
   report.smallest = smallest_budget(report.layouts);
   report.plan = plan_residency(report.layouts, report.budget_bytes);
+  // The plan counts a row's share of the scales in whole bytes, which can add up to more than the weight has.
+  for (std::size_t i = 0; i < report.tensors.size(); ++i) {
+    report.plan.resident_bytes_of[i] = std::min(report.plan.resident_bytes_of[i], report.tensors[i].bytes);
+  }
   return report;
 }
 
