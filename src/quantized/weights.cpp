@@ -127,7 +127,7 @@ class Recognition {
       offered.push_back(
           {tensor.name, tensor.format, tensor.shape, tensor.is_taken ? Destination::kOther : Destination::kUnknown});
     }
-    const std::optional<Quantization> found = find_quantization(offered, declared_, true);
+    std::optional<Quantization> found = find_quantization(offered, declared_, true);
     if (found || current_ == nullptr) return found;
     return Quantization{std::string(dtype_name(current_->format.dtype))};
   }
