@@ -52,6 +52,9 @@ class StandIn(torch.Tensor):
             extents = engine.extents_in_place(self.arrangement, _opened(origins))
             if extents is not None:
                 return Origin.in_place(self.shape, next(iter(origins.values())).format, extents)
+        stored = {number: weight for number, origin in origins.items() if (weight := origin.as_stored()) is not None}
+        if len(stored) == len(origins) and (weight := engine.stored_in_place(self.arrangement, stored)) is not None:
+            return Origin.of_stored(weight)
         arrangement, own = self.arrangement, engine_dtype(dtype)
         return Origin.in_parts(
             self.shape, dtype, lambda store: engine.rearranged(arrangement, _opened(origins), own, store)

@@ -1,12 +1,15 @@
 // The weights of a quantized safetensors checkpoint, each made of the tensors that hold its codes, scales and zeros.
 #pragma once
 
+#include <filesystem>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <unordered_set>
 #include <vector>
 
+#include "headrace/checkpoint_writer.h"
 #include "headrace/internal/quantization.h"
 #include "headrace/internal/stored_weight.h"
 
@@ -25,7 +28,7 @@ struct RawTensor {
 struct QuantizedWeight {
   StoredWeight weight;                    // It has the name and the shown shape that the unquantized model gives it.
   std::string layout;                     // For people, such as "GPTQ, 4 bits, groups of 128".
-  std::vector<std::string> stored_names;  // The tensors that it stands for, with any scales of its activations.
+  std::vector<std::string> stored_names;  // The tensors that it stands for: its codes first, and any scales of inputs.
 };
 
 struct QuantizedWeights {
@@ -41,8 +44,24 @@ QuantizedWeights quantized_weights(std::span<const RawTensor> tensors, const std
                                    std::string_view source);
 // For a checkpoint with no model.
 QuantizedWeights quantized_weights(const Checkpoint& checkpoint);
+// With a tensor for each further name of a tied one. None is taken.
+std::vector<RawTensor> raw_tensors(const Checkpoint& checkpoint);
 
-// The text of a config.json without what declares quantization, from which a library builds its ordinary layers.
-std::string without_quantization(std::string_view config);
+// The stored tensors that the weights stand for, and the unneeded ones. The result points into `quantized`.
+std::unordered_set<std::string_view> replaced_names(const QuantizedWeights& quantized);
+// The checkpoint's tensors but for those, in its order.
+std::vector<TensorInfo> other_tensors(const Checkpoint& checkpoint, const QuantizedWeights& quantized);
+
+// What the model was in before it was quantized: as config.json says, or else as the tensors suggest.
+DType original_dtype(const Checkpoint& checkpoint, const QuantizedWeights& quantized);
+
+// What convert_checkpoint does with a storage dtype: it saves the values, and leaves out what declares quantization.
+SaveResult save_dequantized(const Checkpoint& source, const QuantizedWeights& quantized,
+                            const std::filesystem::path& folder, const ConvertOptions& options, SaveOptions saving);
+
+// For a folder that a model is to be built from, and that may hold only the JSON files so far. Throws CheckpointError
+// if they show a layout that is not read, unless the declaration is not binding and may be stale: the caller then
+// checks the weights later. `source` is by default the folder.
+void check_quantization(const std::filesystem::path& folder, std::string_view source = {});
 
 }  // namespace headrace

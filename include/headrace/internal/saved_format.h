@@ -20,6 +20,7 @@ struct TensorToSave {
   Sensitivity sensitivity = Sensitivity::kNone;
   std::string name{};
   bool is_from_gguf = false;  // See rests_in_gguf_file. It matters only for a weight in blocks.
+  bool rests_in_file = false;  // It is streamed from the checkpoint, as that has it.
 };
 
 // One format for each tensor. A streamed weight is saved as it rests if the dtype that it shows holds that exactly, and

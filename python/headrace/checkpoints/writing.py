@@ -142,17 +142,25 @@ def _described(name: str, tensor: torch.Tensor, sensitivity: engine.Sensitivity)
     cells = [handle._cell for handle in _handles_behind(tensor)]
     stored, was_widened = _stored_format(tensor), any(cell.lost_scales for cell in cells)
     is_from_gguf = any(x.layout.format.is_blocks and engine.rests_in_gguf_file(x.current_weight()) for x in cells)
-    dtype = engine_dtype(tensor.dtype)
-    return engine.TensorToSave(dtype, tensor.shape, stored, was_widened, sensitivity, name, is_from_gguf)
+    dtype, in_file = engine_dtype(tensor.dtype), stored is not None and all(x.record is not None for x in cells)
+    return engine.TensorToSave(dtype, tensor.shape, stored, was_widened, sensitivity, name, is_from_gguf, in_file)
 
 
 def as_stored(
     tensors: Mapping[str, torch.Tensor],
     storage: engine.DType | None = None,
     sensitivity_of: Callable[[torch.Tensor], engine.Sensitivity] = lambda _: engine.Sensitivity.none,
+    original: torch.dtype | None = None,
 ) -> dict[str, Outgoing]:
-    """A model's tensors in the formats that the engine chooses: streamed ones as they rest, where that is exact."""
-    formats = engine.saved_formats([_described(name, x, sensitivity_of(x)) for name, x in tensors.items()], storage)
+    """A model's tensors in the formats that the engine chooses: streamed ones as they rest, where that is exact.
+
+    `original` is the dtype that quantized weights had before.
+    """
+    described = [_described(name, x, sensitivity_of(x)) for name, x in tensors.items()]
+    if original is None:
+        formats = engine.saved_formats(described, storage)
+    else:
+        formats = engine.formats_in_original_dtype(described, storage, engine_dtype(original))
     return {
         name: Outgoing(_origin_of(tensor), format)
         for (name, tensor), format in zip(tensors.items(), formats, strict=True)
@@ -167,6 +175,7 @@ def write(
     stem: str = engine.TRANSFORMERS_STEM,
     ties: Mapping[str, str] | None = None,
     companions: Mapping[str, str] | None = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
     entries: list[tuple[str, engine.StorageFormat, list[int], Callable[[], engine.Weight], engine.StorageFormat]] = []
     for name, each in tensors.items():
@@ -179,9 +188,8 @@ def write(
     quantizes = any(each.format.is_blocks and each.format != each.origin.format for each in tensors.values())
     threads = torch.get_num_threads() if quantizes else 1
     with quantizing_bar(quantizes) as bar:
-        clamped = engine.save_checkpoint(
-            path, entries, limit, variant or "", stem, dict(ties or {}), dict(companions or {}), threads, bar
-        )
+        texts = dict(ties or {}), dict(companions or {}), dict(metadata or {})
+        clamped = engine.save_checkpoint(path, entries, limit, variant or "", stem, *texts, threads, bar)
     for name, count in clamped.items():
         warn_of_clamping(name, count, tensors[name].format.dtype)
 

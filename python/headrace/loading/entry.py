@@ -55,14 +55,14 @@ def _build_from_folder(folder: Path, source: Source, settings: Settings, model_c
     if not (folder / "config.json").exists() and os.access(folder, os.R_OK):
         refuse_only_gguf(folder, os.listdir(folder))
     config = read_json_object(folder / "config.json")
-    engine.check_not_quantized(folder)
+    engine.check_quantization(folder)
     diffusers_own = "_class_name" in config and any(folder.glob(f"{engine.DIFFUSERS_STEM}*"))
     stored = open_checkpoint(folder, source.variant, engine.DIFFUSERS_STEM if diffusers_own else "")
     if "config.json" in stored.pending_files:
         config = read_json_object(stored.pending_files["config.json"])
     settings.follow_checkpoint(stored.tensors.values(), config.get("dtype") or config.get("torch_dtype"))
     label = engine.printable(str(folder / "config.json"))
-    model = build(folder, config, stored.pending_files, source, model_class, settings.dtype or torch.float32, label)
+    model = build(folder, config, stored, source, model_class, settings.dtype or torch.float32, label)
     _add_extra_files(stored, folder, conventions_of(model))
     return model, stored
 
