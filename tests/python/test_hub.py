@@ -12,6 +12,7 @@ from huggingface_hub import constants
 
 import headrace
 from headrace.loading.hub import Source
+from support import quantized_models
 from support.mock_hub import DROP, STALL, TRICKLE, MockHub, files_of
 from support.models import assert_agrees, transformers_model
 
@@ -184,17 +185,26 @@ def with_config(files, **entries):
 
 
 @pytest.mark.parametrize("place", ["config.json", "quantize_config.json", "hf_quant_config.json"])
-def test_a_quantized_model_is_refused_before_its_weights_are_downloaded(place, hub, versions):
-    declaration = {"quant_method": "gptq", "bits": 4}
+def test_a_layout_that_is_not_read_is_refused_before_its_weights_are_downloaded(place, hub, versions):
+    declaration = {"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}
     files = {"config.json": versions[0][0]["config.json"], "model.safetensors": b"codes"}
     if place == "config.json":
         files = with_config(files, quantization_config=declaration)
     else:
-        files[place] = json.dumps({"quantization": {"quant_algo": "FP8"}} if "hf" in place else declaration).encode()
+        files[place] = json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}} if "hf" in place else declaration).encode()
     hub.push(NAME, files)
     with pytest.raises(headrace.CheckpointError, match="quantized"):
         headrace.load(NAME)
     assert "model.safetensors" not in hub.downloaded()
+
+
+def test_a_quantized_model_is_downloaded_with_the_file_that_declares_it(hub, tmp_path):
+    plain = quantized_models.checkpoint("llama gptq", tmp_path / "gptq")
+    files = files_of(tmp_path / "gptq")
+    declaration = json.loads(files["config.json"])["quantization_config"]
+    hub.push(NAME, with_config(files, quantization_config=None) | {"quantize_config.json": json.dumps(declaration).encode()})
+    quantized_models.assert_same_logits(headrace.load(NAME, exact=True), plain)
+    assert "quantize_config.json" in hub.downloaded()
 
 
 def test_the_weights_that_the_configuration_names_are_the_ones_downloaded(hub, versions):

@@ -1,4 +1,4 @@
-"""Quantized checkpoints are refused by name at every entry point, and those that only resemble them are not."""
+"""Layouts that are not read are refused by name at every entry point, and what only resembles one is not."""
 
 import json
 
@@ -46,24 +46,34 @@ def write(folder, tensors, metadata=None, **files):
 
 # From a layout's name to what the error calls it, and one layer's tensors.
 LAYOUTS = {
-    "block fp8": ("fp8", {"weight": codes(FP8), "weight_scale_inv": scales(1, 1)}),
     "block fp8 cast to bf16": ("fp8", {"weight": codes(torch.bfloat16), "weight_scale_inv": scales(1, 1)}),
     "fp8 with a bare scale": ("fp8", {"weight": codes(FP8), "scale": scales(1, 1)}),
     "fp8 with a scale of a tool's own name": ("fp8", {"weight": codes(FP8), "weights_scaling_factor": scales()}),
-    "old ComfyUI": ("fp8", {"weight": codes(torch.float8_e5m2), "scale_weight": scales()}),
-    "new ComfyUI": ("ComfyUI", {"weight": codes(torch.uint8), "comfy_quant": codes(torch.uint8, 9)}),
-    "int8": ("int8", {"weight": codes(torch.int8), "weight_scale": scales(32, 1)}),
-    "LLM.int8": ("bitsandbytes", {"weight": codes(torch.int8), "SCB": scales(32)}),
-    "NF4": ("bitsandbytes", {"weight": codes(torch.uint8, 1024, 1), "weight.absmax": scales(32)}),
+    "ComfyUI with a broken marker": ("ComfyUI", {"weight": codes(torch.uint8), "comfy_quant": codes(torch.uint8, 9)}),
+    "int8 with misshapen scales": ("int8", {"weight": codes(torch.int8), "weight_scale": scales(5, 3)}),
+    "NF4 with no state": ("bitsandbytes", {"weight": codes(torch.uint8, 1024, 1), "weight.absmax": scales(32)}),
     "NF4 labelled bf16": ("bitsandbytes", {"weight": codes(torch.bfloat16, 512, 1), "weight.absmax": scales(32)}),
     "GPTQ": ("gptq", {"qweight": codes(torch.int32, 8, 32), "scales": scales(1, 32), "g_idx": codes(torch.int32, 64)}),
-    "AWQ": ("awq", {"qweight": codes(torch.int32, 64, 4), "qzeros": codes(torch.int32, 1, 4), "scales": scales(1, 32)}),
-    "packed": ("compressed-tensors", {"weight_packed": codes(torch.int32, 32, 8), "weight_scale": scales(32, 1)}),
-    "MXFP4": ("mxfp4", {"weight_blocks": codes(torch.uint8, 32, 2, 16), "weight_scales": codes(torch.uint8, 32, 2)}),
+    "no shape": ("compressed-tensors", {"weight_packed": codes(torch.int32, 32, 8), "weight_scale": scales(32, 1)}),
     "MLX": ("mlx", {"weight": codes(torch.uint32, 32, 8), "scales": scales(32, 1), "biases": scales(32, 1)}),
     "quanto": ("quanto", {"weight._data": codes(torch.int8), "weight._scale": scales(32, 1)}),
     "torchao": ("torchao", {"_weight_qdata": codes(FP8), "_weight_scale": scales(32, 1)}),
 }
+
+
+@pytest.mark.parametrize(
+    ("layer", "factor"),
+    [
+        ({"weight": codes(FP8), "weight_scale_inv": scales(1, 1)}, 0.01),
+        ({"weight": codes(torch.float8_e5m2), "scale_weight": scales()}, 0.01),
+        ({"weight": codes(torch.int8), "weight_scale": scales(32, 1)}, 0.01),
+        ({"weight": codes(torch.int8), "SCB": scales(32)}, 0.01 / 127),
+    ],
+)
+def test_the_tensors_alone_are_enough_to_read_some_layouts(tmp_path, layer, factor):
+    tensors = write(tmp_path, layer)
+    for model in (headrace.load(tmp_path, model_class=Net), headrace.stream(Net(), tensors), Net.from_pretrained(tmp_path)):
+        assert_agrees(model(X), X @ (codes(torch.float32) * factor).T)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -126,14 +136,14 @@ def test_a_declaration_counts_wherever_it_is_unless_the_weights_are_wide(tmp_pat
 
 def test_the_json_files_alone_are_enough_unless_an_index_shows_them_stale(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": None}))
-    engine.check_not_quantized(tmp_path)
-    (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4}), "utf-16")
+    engine.check_quantization(tmp_path)
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "checkpoint_format": "marlin"}), "utf-16")
     index = tmp_path / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": {"fc.qweight": "a.safetensors", "fc.qzeros": "a.safetensors"}}))
     with pytest.raises(headrace.CheckpointError, match="owner/name is quantized as 'gptq'"):
-        engine.check_not_quantized(tmp_path, "owner/name")
+        engine.check_quantization(tmp_path, "owner/name")
     index.write_text(json.dumps({"weight_map": {"fc.weight": "a.safetensors"}}))
-    engine.check_not_quantized(tmp_path)
+    engine.check_quantization(tmp_path)
 
 
 def test_integers_are_no_values_for_a_floating_point_matrix():
@@ -154,9 +164,9 @@ def test_scales_are_noticed_on_experts_that_loading_stacks(tmp_path):
     transformers_model("mixtral")[0].save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
     for name in [name for name in tensors if ".experts." in name]:
-        tensors |= {name: tensors[name].to(FP8), name + "_scale": scales()}
+        tensors |= {name: tensors[name].to(FP8), name + "s_scaling_factor": scales()}
     save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(headrace.CheckpointError, match=r"quantized as 'fp8'.*experts\.0\.w1\.weight_scale"):
+    with pytest.raises(headrace.CheckpointError, match=r"quantized as 'fp8'.*experts\.0\.w1\.weights_scaling"):
         headrace.load(tmp_path)
 
 
