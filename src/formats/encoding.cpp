@@ -18,7 +18,9 @@ ByteRange Plane::bytes_of(std::int64_t first_row, std::int64_t rows, std::int64_
   return {first * stride(columns), (end - first) * stride(columns)};
 }
 
-std::int64_t Encoding::row_step() const { return planes[0].block_rows; }
+std::int64_t Encoding::row_step() const {
+  return rows_together == 1 ? planes[0].block_rows : std::lcm(planes[0].block_rows, rows_together);
+}
 
 std::int64_t Encoding::column_step() const {
   std::int64_t step = 1;
@@ -26,6 +28,12 @@ std::int64_t Encoding::column_step() const {
     if (plane.block_columns != kWholeDimension) step = std::lcm(step, plane.block_columns);
   }
   return step;
+}
+
+std::uint64_t Encoding::shared_bytes(std::int64_t columns) const {
+  std::uint64_t bytes = 0;
+  for (const Plane& plane : planes) bytes += plane.block_rows == kWholeDimension ? plane.stride(columns) : 0;
+  return bytes;
 }
 
 const Encoding& encoding_of(StorageFormat format) {

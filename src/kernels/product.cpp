@@ -47,7 +47,8 @@ void add_part(const ConstMatrix& x, const EncodedRows& part, const Matrix& y) {
 }
 
 void add_part(const RoundedMatrix& x, const EncodedRows& part, const Matrix& y) {
-  if (!takes_rounded(*part.codec)) return add_part(x.exact(), part, y);
+  const bool is_in_order = part.codec->integer_inputs().evens_first == x.evens_first();
+  if (!takes_rounded(*part.codec) || !is_in_order) return add_part(x.exact(), part, y);
   part.codec->add_integer_product(x, part, y);
 }
 

@@ -10,7 +10,7 @@
 
 namespace headrace {
 
-inline constexpr std::size_t kMostPlanes = 4;
+inline constexpr std::size_t kMostPlanes = 8;
 // As the size of a block: all the rows, or all the columns.
 inline constexpr std::int64_t kWholeDimension = std::int64_t{1} << 62;
 
@@ -35,13 +35,16 @@ struct Plane {
 };
 
 struct Encoding {
-  std::string name;           // For messages.
-  std::vector<Plane> planes;  // The largest comes first. There are at most kMostPlanes.
+  std::string name;                // For messages.
+  std::vector<Plane> planes;       // The largest comes first. There are at most kMostPlanes.
+  std::int64_t rows_together = 1;  // A product sums this many rows apart from the others, so no cut may divide them.
 
-  // Panels are cut at multiples of this many rows, so that they share no block of the first plane.
+  // Panels are cut at multiples of this many rows, so that they share no block of the first plane either.
   std::int64_t row_step() const;
   // Decoding begins at multiples of this many columns.
   std::int64_t column_step() const;
+  // The bytes of the planes that every row needs whole, and of which each panel therefore has a copy.
+  std::uint64_t shared_bytes(std::int64_t columns) const;
   // Whether each row is one run of bytes that no other row needs.
   bool is_row_by_row() const { return planes.size() == 1 && planes[0].block_rows == 1; }
 };
