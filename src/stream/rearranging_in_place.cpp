@@ -1,5 +1,6 @@
 // Arrangements of encoded weights that are stored weights themselves, so that nothing has to be decoded for them.
 #include <algorithm>
+#include <utility>
 
 #include "headrace/error.h"
 #include "headrace/internal/encoding.h"
@@ -28,11 +29,15 @@ bool is_transposed(const StoredWeight& weight) {
 
 // None if a block of some plane spans either end of the rows.
 std::optional<StoredRows> rows_of(StoredRows part, std::int64_t first, std::int64_t rows, std::int64_t columns) {
-  const std::vector<Plane>& planes = encoding_of(part.format).planes;
+  const auto can_cut = [&](std::int64_t step) {
+    return first % step == 0 && (rows % step == 0 || first + rows == part.rows);
+  };
+  const Encoding& encoding = encoding_of(part.format);
+  if (!can_cut(encoding.row_step())) return std::nullopt;
+  const std::vector<Plane>& planes = encoding.planes;
   for (std::size_t i = 0; i < planes.size(); ++i) {
-    const std::int64_t step = planes[i].block_rows;
-    if (step == kWholeDimension) continue;
-    if (first % step != 0 || (rows % step != 0 && first + rows != part.rows)) return std::nullopt;
+    if (planes[i].block_rows == kWholeDimension) continue;
+    if (!can_cut(planes[i].block_rows)) return std::nullopt;
     const ByteRange range = planes[i].bytes_of(first, rows, columns);
     part.planes[i].offset += range.offset;
     part.planes[i].bytes = range.bytes;
