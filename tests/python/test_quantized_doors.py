@@ -21,11 +21,11 @@ from headrace.compat.accelerate import dispatch_model, load_checkpoint_and_dispa
 from headrace.compat.accelerate.utils import load_checkpoint_in_model
 from headrace.compat.diffusers import ConfigMixin, ModelMixin
 from headrace.rearranging import StandIn, StandInSource
+from support.flux import SMALL, flux_step, original_flux
 from support.models import assert_agrees, run_tests, transformers_model
 from support.quantized_checkpoints import tiny_model, uneven_matrix, write_model, write_module
 from support.quantized_layouts import LAYOUTS, SAMPLE
 from support.quantized_models import IDS, assert_same_logits, checkpoint, load
-from test_gguf_diffusers import SMALL, flux_step, original_flux
 
 pytestmark = pytest.mark.filterwarnings("error:.*does not use")
 X = torch.randn(3, 128, generator=torch.Generator().manual_seed(0))
@@ -126,12 +126,12 @@ def test_a_model_may_take_the_scales_of_one_layer_and_leave_those_of_another(tmp
 def test_the_configuration_loses_its_declarations_at_any_depth(tmp_path):
     plain = checkpoint("llama awq", tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    config["text_config"] = {"quantization_config": config["quantization_config"], "limit": float("inf")}
+    config["part"] = {"quantization_config": config["quantization_config"], "limit": float("inf")}
     (tmp_path / "config.json").write_text(json.dumps(config))
     model = load(tmp_path)
     assert type(model) is tf.LlamaForCausalLM and type(model.model.layers[0].mlp.up_proj) is nn.Linear
     assert "quantiz" not in json.dumps(model.config.to_dict() | {"_name_or_path": ""})
-    assert model.config.text_config == {"limit": float("inf")}
+    assert model.config.part == {"limit": float("inf")}
     assert_same_logits(model, plain)
 
 
@@ -187,13 +187,11 @@ def test_only_the_chosen_experts_are_read(name, tmp_path):
 
 @pytest.mark.parametrize(
     ("exceptions", "stays"),
-    [({"experts.1.": "ct-fp8-rows", "experts.2.w1": None}, True), ({"experts.1.": "gptq"}, False)],
+    [({"experts.1.": "fp8-block-fp4", "experts.2.w1": None}, True), ({"experts.1.": "gptq"}, False)],
 )
 def test_experts_in_several_layouts(exceptions, stays, tmp_path):
-    layout = "ct-fp8-block" if stays else None
-    plain = write_model(
-        tiny_model("mixtral"), layout, tmp_path, exceptions=exceptions, declaration=LAYOUTS[layout or "gptq"].declare()
-    )
+    layout, declared = ("fp8-block", "fp8-block") if stays else (None, "gptq")
+    plain = write_model(tiny_model("mixtral"), layout, tmp_path, exceptions=exceptions, declaration=LAYOUTS[declared].declare())
     model = load(tmp_path)
     assert_same_logits(model, plain)
     assert rests_packed_in_a_file(model.model.layers[0].mlp.experts.gate_up_proj) == stays

@@ -157,7 +157,7 @@ def test_the_original_dtype_is_the_configurations(dtype, tmp_path):
 
 
 def test_a_storage_dtype_takes_the_place_of_the_layout(tmp_path):
-    plain = checkpoint("mixtral awq", tmp_path)
+    plain = checkpoint("llama awq", tmp_path)
     headrace.save(load(tmp_path), tmp_path / "saved", storage_dtype="float32")
     assert_ordinary(tmp_path / "saved", plain, torch.float32)
     load(tmp_path, storage_dtype="bf16").save_pretrained(tmp_path / "narrowed")

@@ -1,5 +1,6 @@
 """Tiny language models in quantized checkpoints, by one name for the family and the layout, each written once."""
 
+import copy
 import functools
 import shutil
 import tempfile
@@ -41,8 +42,9 @@ def checkpoint(name, folder):
     """Writes a checkpoint such as "mixtral awq". Returns a float32 model of its values, which is the caller's own."""
     home, plain = _written(name)
     shutil.copytree(home, folder, dirs_exist_ok=True)
-    twin = type(plain)(plain.config).eval()
+    twin = type(plain)(copy.deepcopy(plain.config)).eval()
     twin.load_state_dict(plain.state_dict())
+    twin.name_or_path = twin.config.name_or_path = str(folder)  # peft would look any other name up on the Hub.
     return twin
 
 
