@@ -155,7 +155,8 @@ def test_gpt2s_layers_were_quantized_as_linear_ones(layout, tmp_path):
     assert rests_packed_in_a_file(model.transformer.h[0].attn.c_proj.weight)
     offloaded = empty(lambda: tf.GPT2LMHeadModel(plain.config)).eval()
     offloaded.tie_weights()
-    assert_same_logits(load_checkpoint_and_dispatch(offloaded, tmp_path, {"": "disk"}), plain)
+    load_checkpoint_and_dispatch(offloaded, tmp_path, {"": "disk"})
+    assert_agrees(offloaded(IDS).logits, plain(IDS).logits)  # With gradients, no activations are rounded.
 
 
 MIXTURES = ["mixtral gptq-act-order", "mixtral ct-int4-asymmetric", "mixtral bnb-nf4-double", "qwen3_moe awq"]

@@ -24,7 +24,9 @@ def decode_for(
         target = targets.get(stored.tensors[name]) if name in stored.tensors else None
         return target is None or target.is_floating_point()
 
-    decoding = decode(stored, label, {*used, *targets}, is_wanted)
+    # A floating-point weight asks for values, though its codes may be stored under its name.
+    codes = {x for name, x in stored.tensors.items() if name.rpartition(".")[2] == "weight" and is_wanted(name)}
+    decoding = decode(stored, label, {*used, *targets} - codes, is_wanted)
     tensors = decoding.stored.tensors
     if decoding.weights and single_files.has_original_names(model, tensors):
         # diffusers' converters drop the tensors that they do not know, which would hide scales that are left.
