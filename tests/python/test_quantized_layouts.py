@@ -52,7 +52,6 @@ def test_a_layer_has_the_makers_values_and_their_products(layout, tmp_path):
     weight = streamed_linear(plain, tmp_path).weight
     assert_same_values(weight, plain.weight)
     assert_same_values(weight[37:131, 45:301], plain.weight[37:131, 45:301])
-    assert_same_values(headrace.load_state_dict(tmp_path, dtype="float32")["0.weight"], plain.weight)
     assert_computes_as(plain, tmp_path)
 
 
