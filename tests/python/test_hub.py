@@ -191,7 +191,9 @@ def test_a_layout_that_is_not_read_is_refused_before_its_weights_are_downloaded(
     if place == "config.json":
         files = with_config(files, quantization_config=declaration)
     else:
-        files[place] = json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}} if "hf" in place else declaration).encode()
+        files[place] = json.dumps(
+            {"quantization": {"quant_algo": "W4A8_AWQ"}} if "hf" in place else declaration
+        ).encode()
     hub.push(NAME, files)
     with pytest.raises(headrace.CheckpointError, match="quantized"):
         headrace.load(NAME)
@@ -202,7 +204,9 @@ def test_a_quantized_model_is_downloaded_with_the_file_that_declares_it(hub, tmp
     plain = quantized_models.checkpoint("llama gptq", tmp_path / "gptq")
     files = files_of(tmp_path / "gptq")
     declaration = json.loads(files["config.json"])["quantization_config"]
-    hub.push(NAME, with_config(files, quantization_config=None) | {"quantize_config.json": json.dumps(declaration).encode()})
+    hub.push(
+        NAME, with_config(files, quantization_config=None) | {"quantize_config.json": json.dumps(declaration).encode()}
+    )
     quantized_models.assert_same_logits(headrace.load(NAME, exact=True), plain)
     assert "quantize_config.json" in hub.downloaded()
 

@@ -72,7 +72,11 @@ LAYOUTS = {
 )
 def test_the_tensors_alone_are_enough_to_read_some_layouts(tmp_path, layer, factor):
     tensors = write(tmp_path, layer)
-    for model in (headrace.load(tmp_path, model_class=Net), headrace.stream(Net(), tensors), Net.from_pretrained(tmp_path)):
+    for model in (
+        headrace.load(tmp_path, model_class=Net),
+        headrace.stream(Net(), tensors),
+        Net.from_pretrained(tmp_path),
+    ):
         assert_agrees(model(X), X @ (codes(torch.float32) * factor).T)
 
 

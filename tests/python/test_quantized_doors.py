@@ -81,7 +81,7 @@ def test_every_door_gives_the_values_of_the_checkpoint(layout, tmp_path):
     assert all(rests_packed_in_a_file(model.first.weight) for model in streamed)
     assert all(headrace.stats(model).bytes_read > 0 for model in offloaded)
     assert all(type(model.second.weight) is nn.Parameter for model in offloaded + in_memory)
-    assert "quantization_config" not in streamed[0].config and "quantization_config" not in in_memory[1].config
+    assert not any("quantization_config" in model.config for model in (streamed[0], in_memory[1]))
     assert headrace.load_state_dict(folder).keys() == tensors.keys()
 
 
@@ -129,10 +129,21 @@ def test_the_configuration_loses_its_declarations_at_any_depth(tmp_path):
     config["part"] = {"quantization_config": config["quantization_config"], "limit": float("inf")}
     (tmp_path / "config.json").write_text(json.dumps(config))
     model = load(tmp_path)
-    assert type(model) is tf.LlamaForCausalLM and type(model.model.layers[0].mlp.up_proj) is nn.Linear
+    assert (type(model), type(model.model.layers[0].mlp.up_proj)) == (tf.LlamaForCausalLM, nn.Linear)
     assert "quantiz" not in json.dumps(model.config.to_dict() | {"_name_or_path": ""})
     assert model.config.part == {"limit": float("inf")}
     assert_same_logits(model, plain)
+
+
+def test_a_model_that_was_built_with_the_declaration_loses_it_when_it_is_streamed(tmp_path):
+    plain, config = checkpoint("llama awq", tmp_path / "llama"), tf.AutoConfig.from_pretrained(tmp_path / "llama")
+    model = headrace.stream(empty(lambda: tf.LlamaForCausalLM(config)).eval(), tmp_path / "llama", exact=True)
+    assert not hasattr(model.config, "quantization_config")
+    assert_same_logits(model, plain)
+    written_net("awq", tmp_path / "net")
+    net = empty(lambda: Net.from_config(Net.load_config(tmp_path / "net")))
+    assert "quantization_config" in net.config
+    assert "quantization_config" not in headrace.stream(net, tmp_path / "net").config
 
 
 @pytest.mark.parametrize("layout", ["gptq", "bnb-nf4"])
@@ -168,7 +179,7 @@ def test_experts_stay_in_the_file(name, tmp_path):
     plain, model = checkpoint(name, tmp_path), load(tmp_path)
     assert_same_logits(model, plain)
     stacks = [x for name, x in model.named_parameters() if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]
-    assert stacks and all(map(rests_packed_in_a_file, stacks))
+    assert set(map(rests_packed_in_a_file, stacks)) == {True}
     assert headrace.stats(model).bytes_written == 0
 
 
@@ -192,7 +203,9 @@ def test_only_the_chosen_experts_are_read(name, tmp_path):
 )
 def test_experts_in_several_layouts(exceptions, stays, tmp_path):
     layout, declared = ("fp8-block", "fp8-block") if stays else (None, "gptq")
-    plain = write_model(tiny_model("mixtral"), layout, tmp_path, exceptions=exceptions, declaration=LAYOUTS[declared].declare())
+    plain = write_model(
+        tiny_model("mixtral"), layout, tmp_path, exceptions=exceptions, declaration=LAYOUTS[declared].declare()
+    )
     model = load(tmp_path)
     assert_same_logits(model, plain)
     assert rests_packed_in_a_file(model.model.layers[0].mlp.experts.gate_up_proj) == stays

@@ -52,7 +52,9 @@ def test_attach_train_save_and_merge(name, tmp_path):
     assert headrace.stats(model).bytes_written == 0
 
     model.save_pretrained(tmp_path / "adapter")
-    assert_same_logits(peft.PeftModel.from_pretrained(checkpoint(name, tmp_path / "again"), tmp_path / "adapter"), plain)
+    assert_same_logits(
+        peft.PeftModel.from_pretrained(checkpoint(name, tmp_path / "again"), tmp_path / "adapter"), plain
+    )
     assert_same_logits(load(base, adapter=tmp_path / "adapter"), plain)
 
     merged = model.merge_and_unload()

@@ -14,6 +14,7 @@ import tokenizers
 import torch
 import transformers
 
+from support import quantized_models
 from support.models import PROGRAM, run_program, transformers_model, without_privileges
 
 
@@ -55,6 +56,15 @@ def test_an_adapter_is_applied_and_the_tokenizer_is_its_base_models(folder, tmp_
     wanted = tuned.generate(prompt, max_new_tokens=6)[0, prompt.shape[1] :].tolist()
     done = run_program("run", folder, "--adapter", tmp_path, "--prompt", "hi", "--max-new-tokens", 6, "--json")
     assert json.loads(done.stdout)["token_ids"] == wanted != greedy(folder, "Q: hi A:", 6)[0]
+
+
+def test_a_quantized_checkpoint(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    plain = quantized_models.checkpoint("mixtral gptq", tmp_path)
+    prompt = torch.tensor([transformers.AutoTokenizer.from_pretrained(folder)("Q: hi A:").input_ids])
+    done = run_program("run", tmp_path, "--prompt", "hi", "--max-new-tokens", 6, "--exact", "--json")
+    wanted = plain.generate(prompt, max_new_tokens=6)[0, prompt.shape[1] :].tolist()
+    assert json.loads(done.stdout)["token_ids"] == wanted
 
 
 def test_text_is_printable_and_the_summary_goes_to_standard_error(folder):

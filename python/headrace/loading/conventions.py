@@ -37,6 +37,9 @@ class Conventions:
         """The name of the model's tensor that each stored one would go to, as far as names alone tell."""
         return {name: name for name in stored}
 
+    def forget_quantization(self) -> None:
+        """Takes the declaration out of the configuration of a model whose layers hold decoded weights."""
+
     def finish_loading(self, folder: Path, trust_remote_code: bool) -> None:
         """What the library's `from_pretrained` does once the weights are in place."""
 
@@ -102,6 +105,12 @@ class DiffusersConventions(Conventions):
         moved = {origin: name for name, origin in renamed.items() if name not in stored}
         self.new_names = {name: moved[origin] for name, origin in stored.items() if origin in moved}
         return renamed
+
+    def forget_quantization(self) -> None:
+        config = vars(self.model).get("_internal_dict", {})
+        if "quantization_config" in config:
+            kept = {key: value for key, value in config.items() if key != "quantization_config"}
+            vars(self.model)["_internal_dict"] = type(config)(kept)
 
     def may_be_unused(self, name: str) -> bool:
         patterns = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()

@@ -179,5 +179,7 @@ def stream(
         fill(conventions, offer, settings, runs_hooks=True, spare=adapter.replacements() if adapter else None)
         if adapter:
             adapter.apply_to(model)
+    if offer is not None and offer.decoding:
+        conventions.forget_quantization()
     _replace_save_pretrained(model)
     return model

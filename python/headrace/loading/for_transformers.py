@@ -149,6 +149,11 @@ class TransformersConventions(Conventions):
         model._weight_conversions = [each for each in transforms if not hasattr(each, "was_used") or each.was_used()]
         return renamed
 
+    def forget_quantization(self) -> None:
+        for module in self.model.modules():
+            if isinstance(config := vars(module).get("config"), transformers.PretrainedConfig):
+                vars(config).pop("quantization_config", None)
+
     def finish_loading(self, folder: Path, trust_remote_code: bool) -> None:
         if trust_remote_code:
             finishing.use_custom_generate(self.model, folder)
