@@ -36,8 +36,8 @@ using Outgoing = std::tuple<std::string, StorageFormat, Shape, nb::callable, Sto
 
 std::map<std::string, std::uint64_t> save(const std::filesystem::path& folder, const std::vector<Outgoing>& given,
                                           std::uint64_t max_shard_bytes, const Text& variant, const std::string& stem,
-                                          const Texts& ties, const Texts& companions, const Texts& metadata, int threads,
-                                          nb::handle progress) {
+                                          const Texts& ties, const Texts& companions, const Texts& metadata,
+                                          int threads, nb::handle progress) {
   std::vector<OutgoingTensor> tensors;
   tensors.reserve(given.size());
   for (const Outgoing& each : given) {
@@ -63,7 +63,8 @@ void bind_checkpoint_io(nb::module_& module) {
       "checkpoint"_a);
   nb::class_<TensorToSave>(module, "TensorToSave")
       .def(nb::init<DType, Shape, std::optional<StorageFormat>, bool, Sensitivity, std::string, bool, bool>(),
-           "shown_dtype"_a, "shape"_a, "stored"_a.none(), "was_widened"_a, "sensitivity"_a, "name"_a, "is_from_gguf"_a, "rests_in_file"_a);
+           "shown_dtype"_a, "shape"_a, "stored"_a.none(), "was_widened"_a, "sensitivity"_a, "name"_a, "is_from_gguf"_a,
+           "rests_in_file"_a);
   module.def(
       "saved_formats",
       [](const std::vector<TensorToSave>& tensors, std::optional<DType> storage_dtype) {

@@ -32,9 +32,10 @@ std::optional<std::vector<Extent>> extents_in_place(const Arrangement& arrangeme
 
 using StoredSources = std::map<std::int64_t, StoredWeight>;  // By their numbers. Each counts as its shown values.
 
-// The arrangement as a nameless weight that rests in the sources' planes, in any mixture of formats. It may take runs of
-// whole rows that share no block with other rows, stack transposed sources or join two of them along their shown rows,
-// and exchange the last two dimensions. None for anything else, for many short runs, and if no source has a codec.
+// The arrangement as a nameless weight that rests in the sources' planes, in any mixture of formats. It may take runs
+// of whole rows that share no block with other rows, stack transposed sources or join two of them along their shown
+// rows, and exchange the last two dimensions. None for anything else, for many short runs, and if no source has a
+// codec.
 std::optional<StoredWeight> stored_in_place(const Arrangement& arrangement, const StoredSources& sources);
 
 // The arrangement's values in `dtype`, as a weight for reading once, in order. They are put together as they are read,

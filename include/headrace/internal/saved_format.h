@@ -19,7 +19,7 @@ struct TensorToSave {
   bool was_widened = false;               // An edit has moved the weight out of an encoded format, such as scaled fp8.
   Sensitivity sensitivity = Sensitivity::kNone;
   std::string name{};
-  bool is_from_gguf = false;  // See rests_in_gguf_file. It matters only for a weight in blocks.
+  bool is_from_gguf = false;   // See rests_in_gguf_file. It matters only for a weight in blocks.
   bool rests_in_file = false;  // It is streamed from the checkpoint, as that has it.
 };
 
