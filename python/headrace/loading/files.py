@@ -49,7 +49,9 @@ def for_ordinary_layers(config: dict[str, Any], declared: engine.Quantization | 
 
 
 @contextlib.contextmanager
-def clean_view(folder: Path, pending: dict[str, Path] | None = None, config: dict[str, Any] | None = None) -> Iterator[Path]:
+def clean_view(
+    folder: Path, pending: dict[str, Path] | None = None, config: dict[str, Any] | None = None
+) -> Iterator[Path]:
     """The folder, or a stand-in that other libraries can read.
 
     They find `pending` files in place there, no byte order marks, and a path that is UTF-8, as tokenizers requires.

@@ -94,7 +94,7 @@ def _offer_as_it_is(conventions: Conventions, stored: Stored, label: str, is_hoo
 
 
 def offer_to(conventions: Conventions, stored: Stored, label: str, runs_hooks: bool, unwraps: bool = True) -> Offer:
-    """Decodes quantized weights, gives the tensors the model's names, runs its pre-hooks, and refuses codes that are left.
+    """Decodes quantized weights, gives them the model's names, runs its pre-hooks, and refuses codes that are left.
 
     With `runs_hooks`, use it inside `hooks.restored_after_an_error`.
     """

@@ -65,7 +65,7 @@ def _own_adapter_config(folder: Path, model: torch.nn.Module) -> dict[str, str]:
 
 
 def _undeclared(folder: Path, companions: dict[str, str], variant: str | None) -> dict[str, str]:
-    """The files to write beside weights that are no longer in a quantized layout, so that no config.json says they are."""
+    """The files to write beside weights that are no longer quantized, so that no config.json says that they are."""
     declaring = engine.declaring_files(folder, {})
     if declaring and variant:
         raise CheckpointError(
