@@ -159,8 +159,7 @@ std::optional<StoredWeight> stored_in_place(const Arrangement& arrangement, cons
   std::optional<StoredWeight> weight = of_shown_rows(original.viewed(exchanged(original.view())), sources);
   if (!weight) return std::nullopt;
   if (!weight->view) return transposed(*std::move(weight));
-  weight->view.reset();
-  return weight;
+  return StoredWeight{"", std::move(weight->shape), weight->format, std::move(weight->parts)};
 }
 
 }  // namespace headrace::internal
