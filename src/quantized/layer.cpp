@@ -67,9 +67,9 @@ const RawTensor* TensorIndex::find(std::string_view name) const {
 }
 
 std::span<const RawTensor* const> TensorIndex::starting_with(std::string_view prefix) const {
-  const auto found = std::ranges::equal_range(
-      by_name_, prefix, {}, [&](const RawTensor* tensor) { return name_of(tensor).substr(0, prefix.size()); });
-  return {found.begin(), found.end()};
+  const auto start_of = [&](const RawTensor* tensor) { return name_of(tensor).substr(0, prefix.size()); };
+  return {std::ranges::lower_bound(by_name_, prefix, {}, start_of),
+          std::ranges::upper_bound(by_name_, prefix, {}, start_of)};
 }
 
 Layer::Layer(const TensorIndex& index, const RawTensor& codes)

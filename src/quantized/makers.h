@@ -21,7 +21,7 @@ Reader compressed_tensors_reader(const Json& settings);
 Reader fbgemm_reader(const Json& settings);
 Reader fp8_reader(const Json& settings);
 Reader gptq_reader(const Json& settings);
-Reader modelopt_reader(const Json& settings);
+Reader modelopt_reader(const Json& declaration);
 Reader mxfp4_reader(const Json& settings);
 
 // Whether a tensor holds codes of 4 bits, whatever type it is labelled as.

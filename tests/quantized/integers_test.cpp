@@ -94,7 +94,7 @@ float gptq_value(std::int64_t output, std::int64_t input, std::int64_t group, in
 TEST(QuantizedGptq, TheVersionsDifferInTheirZeros) {
   for (const auto& [format, zero] : {std::pair("gptq", 8), std::pair("gptq_v2", 7)}) {
     expect_values(gptq(R"(, "checkpoint_format": ")" + std::string(format) + '"').weight(), {8, 64},
-                  [zero](std::int64_t at) { return gptq_value(at / 64, at % 64, at % 64 / 32, zero); });
+                  [own = zero](std::int64_t at) { return gptq_value(at / 64, at % 64, at % 64 / 32, own); });
   }
   Tensors undeclared = gptq();
   undeclared.declared.reset();
