@@ -8,7 +8,7 @@ namespace {
 // Saves a bfloat16 model with one layer in fp8 and one in GPTQ, and returns the model that they stand for.
 std::shared_ptr<Net> save_quantized_net(const ScratchFolder& folder) {
   const torch::NoGradGuard no_grad;
-  const auto net = seeded_net();
+  auto net = seeded_net();
   hr::save(*net, folder.path(), {.storage_dtype = at::kBFloat16});
   hr::load(*net, folder.path());
   hr::StateDict tensors = hr::load_state_dict(folder.path());
