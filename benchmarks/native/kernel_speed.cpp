@@ -1,8 +1,11 @@
 // The fused product on weights far larger than the caches, beside the fastest plain read of the same memory.
 #include <benchmark/benchmark.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <functional>
+#include <random>
 #include <utility>
 #include <vector>
 
@@ -20,6 +23,8 @@ using namespace headrace;
 constexpr std::size_t kBytes = std::size_t{1} << 30;
 constexpr std::int64_t kColumns = 2048;
 constexpr std::size_t kPanelBytes = std::size_t{4} << 20;
+// A safetensors file aligns its tensors to no more than this, and a direct read keeps their alignment.
+constexpr std::size_t kFileAlignment = 8;
 
 const std::byte* weights() {
   static const HugePages pages(kBytes);
@@ -100,30 +105,35 @@ BENCHMARK_CAPTURE(integer, Q4_K, BlockType::kQ4K)->UseRealTime();
 BENCHMARK_CAPTURE(integer, Q6_K, BlockType::kQ6K)->UseRealTime();
 
 // A matrix a call, as for a resident model. The arguments are the rows of x and the weight's inputs and outputs.
-void layout(benchmark::State& state, StorageFormat format, Orientation orientation) {
+void layout(benchmark::State& state, const std::function<StorageFormat(std::int64_t inputs)>& format_for,
+            Orientation orientation) {
   const std::int64_t x_rows = state.range(0);
   const std::int64_t inputs = state.range(1);
   const std::int64_t outputs = state.range(2);
+  const StorageFormat format = format_for(inputs);
   const std::int64_t rows = orientation == Orientation::kOutIn ? outputs : inputs;
   const std::int64_t columns = inputs + outputs - rows;
   const std::uint64_t bytes = stored_bytes(format, {rows, columns});
-  const std::uint64_t matrices = kBytes / bytes / (x_rows > 16 ? 16 : 1);
+  const std::uint64_t matrices = (kBytes - kFileAlignment) / bytes / (x_rows > 16 ? 16 : 1);
   const std::vector<Plane>& planes = encoding_of(format).planes;
   // Only scattered groups have a plane that takes four bytes a row.
   std::vector<std::int32_t> groups(rows);
-  for (std::int64_t row = 0; row < rows; ++row) groups[row] = static_cast<std::int32_t>(row * 7 % 16);
+  for (std::int64_t row = 0; row < rows; ++row) groups[row] = static_cast<std::int32_t>(row / 128);
+  std::shuffle(groups.begin(), groups.end(), std::mt19937());
+  const std::vector<std::byte> symmetric_zeros(inputs / 128 * outputs, std::byte{0x77});
   const std::vector<float> values(x_rows * inputs, 1.0F);
   std::vector<float> sums(x_rows * outputs);
   const ConstMatrix x{values.data(), x_rows, inputs, inputs};
   const Matrix y{sums.data(), x_rows, outputs, outputs};
   while (state.KeepRunning()) {
-    const std::byte* data = weights();
+    const std::byte* data = weights() + kFileAlignment;
     for (std::uint64_t matrix = 0; matrix < matrices; ++matrix) {
       EncodedRows all{format.codec, {}, columns, 0, rows, 0, columns};
       for (std::size_t plane = 0; plane < planes.size(); ++plane) {
         all.planes[plane] = std::exchange(data, data + planes[plane].bytes_of(0, rows, columns).bytes);
       }
       if (orientation == Orientation::kInOut) {
+        all.planes[2] = symmetric_zeros.data();
         all.planes[3] = reinterpret_cast<const std::byte*>(groups.data());
         multiply_add_rounding(x, {&all, 1}, y, usable_cores());
       } else if (takes_rounded(*format.codec)) {
@@ -142,12 +152,16 @@ void layout(benchmark::State& state, StorageFormat format, Orientation orientati
 const bool kHasLayouts = [] {
   using enum Codes;
   using enum DType;
-  const auto add = [](const char* name, StorageFormat format, Orientation orientation = Orientation::kOutIn) {
-    benchmark::RegisterBenchmark(name, layout, format, orientation)
+  const auto add_for = [](const char* name, const auto& format_for, Orientation orientation) {
+    benchmark::RegisterBenchmark(name, layout, format_for, orientation)
+        ->Args({1, 2048, 2048})
         ->Args({1, 2048, 8192})
         ->Args({1, 8192, 2048})
         ->Args({128, 2048, 8192})
         ->UseRealTime();
+  };
+  const auto add = [&](const char* name, StorageFormat format, Orientation orientation = Orientation::kOutIn) {
+    add_for(name, [format](std::int64_t /*inputs*/) { return format; }, orientation);
   };
   add("layout/Q4_K", block_format(BlockType::kQ4K));
   add("layout/block_fp8", grouped_format({kFloat8E4M3, 8, kF32, 128, 128}));
@@ -158,7 +172,11 @@ const bool kHasLayouts = [] {
   add("layout/NVFP4", grouped_format({kE2M1, 4, kF8E4M3, 1, 16, Zeros::kNone, Factor::kDivisor}));
   add("layout/NF4", grouped_format({kNormalFloat4, 4, kF32, 1, 64}));
   add("layout/GPTQ", transposed_format({}), Orientation::kInOut);
-  add("layout/act_order", transposed_format({Packing::kGptq, 4, kF16, kWholeDimension, 16}), Orientation::kInOut);
+  add("layout/8_bit_GPTQ", transposed_format({Packing::kGptq, 8}), Orientation::kInOut);
+  const auto in_act_order = [](std::int64_t inputs) {
+    return transposed_format({Packing::kGptq, 4, kF16, kWholeDimension, inputs / 128});
+  };
+  add_for("layout/act_order", in_act_order, Orientation::kInOut);
   add("layout/AWQ", transposed_format({Packing::kAwq}), Orientation::kInOut);
   return true;
 }();

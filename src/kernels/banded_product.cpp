@@ -1,4 +1,5 @@
 // How threads share a product of rounded activations with an [in, out] weight. Both ways give the same bits.
+#include <atomic>
 #include <optional>
 #include <vector>
 
@@ -60,24 +61,26 @@ void divide_outputs(std::span<const Piece> pieces, std::int64_t cost, const Matr
   });
 }
 
-// Each thread reads whole rows, which memory delivers far faster than a part of each. The first thread's bands go
-// straight into y, and those of the others follow in order.
+// Each thread reads whole rows, which memory delivers far faster than a part of each. A band goes straight into y if
+// all those before it are there. The others follow in order.
 void divide_bands(std::span<const Piece> bands, const Matrix& y, int threads) {
   const std::int64_t count = std::ssize(bands);
   const std::int64_t size = y.rows * y.columns;
-  const std::int64_t direct = count / threads;
-  const auto sums = std::make_unique_for_overwrite<float[]>((count - direct) * size);
-  const auto add_bands = [&](int thread) {
-    for (std::int64_t band = count * thread / threads; band < count * (thread + 1) / threads; ++band) {
-      const Matrix outputs = band < direct ? y : Matrix{&sums[(band - direct) * size], y.rows, y.columns, y.columns};
-      if (band >= direct) std::fill_n(outputs.data, size, 0.0F);
+  const auto sums = std::make_unique_for_overwrite<float[]>(count * size);
+  std::atomic<std::int64_t> added = 0;
+  share_between_threads(count, 1, cost_of(count * kBandRows, y), threads, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t band = begin; band < end; ++band) {
+      const bool is_next = added == band;
+      const Matrix outputs = is_next ? y : Matrix{&sums[band * size], y.rows, y.columns, y.columns};
+      if (!is_next) std::fill_n(outputs.data, size, 0.0F);
       bands[band].rows.codec->add_integer_product(bands[band].rounded(1), bands[band].rows, outputs);
+      if (is_next) added = band + 1;
     }
-  };
-  run_in_parallel(threads, std::cref(add_bands));
+  });
+  const std::int64_t direct = added;
   split_over_threads(y.columns, kOutputStep, (count - direct) * size * 4, threads,
                      [&](std::int64_t begin, std::int64_t end) {
-                       for (std::int64_t row = 0; row < (count - direct) * y.rows; ++row) {
+                       for (std::int64_t row = direct * y.rows; row < count * y.rows; ++row) {
                          const float* const __restrict own = &sums[row * y.columns];
                          float* const __restrict outputs = y.data + row % y.rows * y.row_stride;
                          for (std::int64_t at = begin; at < end; ++at) outputs[at] += own[at];

@@ -37,6 +37,15 @@ inline constexpr std::int64_t kLanes = hn::MaxLanes(kFloats);
 // Formats are widened two vectors at a time, which is one full vector of 16-bit codes.
 inline constexpr std::int64_t kPair = 2 * kLanes;
 inline constexpr std::int32_t kInfinityBits = 0x7F800000;
+
+// For whole vectors. Compared as integers, infinities are larger than any number, and NaNs larger still.
+HWY_INLINE std::int32_t largest_magnitude_bits(const float* values, int count) {
+  Ints largest = hn::Zero(kInts);
+  for (int at = 0; at < count; at += kLanes) {
+    largest = hn::Max(largest, hn::BitCast(kInts, hn::Abs(hn::LoadU(kFloats, values + at))));
+  }
+  return hn::GetLane(hn::MaxOfLanes(kInts, largest));
+}
 inline constexpr std::int32_t kMagnitudeBits = 0x7FFFFFFF;
 
 template <typename Tag>

@@ -7,27 +7,10 @@
 #define HEADRACE_KERNELS_SCALES_INL_H
 #endif
 
-#include <hwy/aligned_allocator.h>
-
-#include <new>
-
 #include "kernels/unpack-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace headrace::simd::HWY_NAMESPACE {
-
-// Vectors on the heap, with no initial values.
-class Vectors {
- public:
-  explicit Vectors(std::int64_t count)
-      : values_(hwy::AllocateAligned<float>(std::max<std::int64_t>(count, 1) * kLanes)) {
-    if (!values_) throw std::bad_alloc();
-  }
-  HWY_INLINE Floats* data() const { return reinterpret_cast<Floats*>(values_.get()); }
-
- private:
-  hwy::AlignedFreeUniquePtr<float[]> values_;
-};
 
 inline constexpr int kPieceBytes = 16;
 
@@ -40,6 +23,19 @@ HWY_INLINE void for_each_element(const std::byte* const* rows, std::int64_t coun
     HEADRACE_UNROLLED
     for (int at = 0; at < kPieceBytes; at += kBytes) visit(first + at / kBytes, words[at / 4], 8 * (at % 4));
   }
+}
+
+// Whether all are positive, normal and numbers, as nearly all scales are. It looks at whole pieces.
+HWY_INLINE bool are_ordinary_e4m3(const std::byte* const* rows, std::int64_t count) {
+  const hn::Full128<std::uint8_t> piece;
+  auto others = hn::Zero(piece);
+  for (int row = 0; row < kLanes; ++row) {
+    for (std::int64_t first = 0; first < count; first += kPieceBytes) {
+      const auto bytes = load_bytes(piece, rows[row] + first);
+      others = hn::Max(others, hn::Sub(bytes, hn::Set(piece, 8)));
+    }
+  }
+  return hn::AllTrue(piece, hn::Eq(hn::SaturatedSub(others, hn::Set(piece, 126 - 8)), hn::Zero(piece)));
 }
 
 // Writes a vector for each of `count` scales of the rows, times `factor`. `out` has room for those of whole pieces.
@@ -59,6 +55,11 @@ inline HWY_FLATTEN HWY_NOINLINE void load_scales(DType dtype, const std::byte* c
       return for_each_element<2>(rows, count,
                                  [&](std::int64_t index, Ints words, int bit) { put(index, float16_at(words, bit)); });
     case DType::kF8E4M3:
+      if (are_ordinary_e4m3(rows, count)) {
+        return for_each_element<1>(rows, count, [&](std::int64_t index, Ints words, int bit) {
+          put_bits(index, hn::Add(field(words, bit, 7, 20), hn::Set(kInts, (127 - 7) << 23)));
+        });
+      }
       return for_each_element<1>(rows, count, [&](std::int64_t index, Ints words, int bit) {
         // As the top bits of a float16 it is a 256th of its value. Adding one carries into the gap for NaN alone.
         const Ints magnitude = field(words, bit, 7, 7);

@@ -166,20 +166,11 @@ HWY_INLINE Grid fit_about_zero(const Groups& groups, const Summary& summary) {
   return best;
 }
 
-// Compared as integers, infinities are larger than any number, and NaNs larger still.
-HWY_INLINE bool is_within(const float* values, int count, float limit) {
-  Ints largest = hn::Zero(kInts);
-  for (int at = 0; at < count; at += kLanes) {
-    largest = hn::Max(largest, hn::BitCast(kInts, hn::Abs(hn::LoadU(kFloats, values + at))));
-  }
-  return hn::GetLane(hn::MaxOfLanes(kInts, largest)) <= std::bit_cast<std::int32_t>(limit);
-}
-
 }  // namespace
 
 bool fit_groups(const float* values, int count, float limit, GroupBatch& batch) {
   const int length = batch.shape.length;
-  if (!is_within(values, count * length, limit)) return false;
+  if (largest_magnitude_bits(values, count * length) > std::bit_cast<std::int32_t>(limit)) return false;
   for (int i = 0; i < length; ++i) {
     for (int group = 0; group < count; ++group) batch.values[i][group] = values[group * length + i];
     for (int group = count; group < kBatchGroups; ++group) batch.values[i][group] = 0;

@@ -21,17 +21,8 @@ constexpr float kLargestCode = 127;
 // A group whose values are all smaller becomes zeros, since its scale would be subnormal.
 constexpr float kSmallestMagnitude = 0x1p-119F;
 
-// Compared as integers, infinities are larger than any number, and NaNs larger still.
-HWY_INLINE std::int32_t largest_magnitude_bits(const float* values) {
-  Ints largest = hn::Zero(kInts);
-  for (int at = 0; at < kGroupValues; at += kLanes) {
-    largest = hn::Max(largest, hn::BitCast(kInts, hn::Abs(hn::LoadU(kFloats, values + at))));
-  }
-  return hn::GetLane(hn::MaxOfLanes(kInts, largest));
-}
-
 HWY_INLINE void round_group(const float* values, RoundedGroup& group) {
-  const std::int32_t bits = largest_magnitude_bits(values);
+  const std::int32_t bits = largest_magnitude_bits(values, kGroupValues);
   const auto largest = std::bit_cast<float>(bits);
   if (HWY_UNLIKELY(bits >= kInfinityBits || largest < kSmallestMagnitude)) {
     group = {.scale = bits >= kInfinityBits ? std::numeric_limits<float>::quiet_NaN() : 0};

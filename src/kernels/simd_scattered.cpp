@@ -1,10 +1,8 @@
 // y += x @ weight, for a weight of GPTQ whose rows' groups are scattered, so that each row has scales of its own.
 //
-// The sums run on from the values in y, row by row, so an output's bits do not depend on where the weight's rows are
-// divided among calls, or on the other rows of x.
-#include <hwy/aligned_allocator.h>
-
-#include <new>
+// It goes down the whole weight for one block of outputs at a time, with the block's scales for every group in the
+// first-level cache. The sums run on from the values in y, row by row, so an output's bits do not depend on where the
+// weight's rows are divided among calls.
 #include <vector>
 
 #include "kernels/codecs/grouped.h"
@@ -22,18 +20,32 @@ namespace headrace::simd::HWY_NAMESPACE {
 namespace {
 
 constexpr int kMostRows = kHas32Registers ? 4 : 2;
-constexpr int kVectors = 4;
-constexpr std::int64_t kBlockOutputs = kVectors * kLanes;
-// A block's scales and offsets come into the first-level cache for this many rows of the weight for each group.
-constexpr std::int64_t kRowsPerGroup = 16;
-// Those of a range of outputs stay in the second-level cache.
-constexpr std::int64_t kMostFactors = 1 << 16;
+constexpr int kGroupVectors = 8;  // Of a block's factors, for each group.
 
-// Some lines of the weight, and what meets their rows.
-struct Band {
+// A block's part of all the lines, and what meets their rows.
+template <int kVectors>
+struct Block {
+  static constexpr std::int64_t kOutputs = kVectors * kLanes;
+  static constexpr std::int64_t kBytes = 4 * kOutputs;
+  static constexpr std::int64_t kLinesAhead = 64 / kVectors;
+
+  // Also prefetches those that come some lines later, which after the last line are the next block's.
+  HWY_INLINE void load_words(std::int64_t line, Ints (&words)[kVectors]) const {
+    const std::int64_t later = line + kLinesAhead;
+    const std::int64_t offset = later < lines ? later * line_bytes : (later - lines) * line_bytes + kBytes;
+    HEADRACE_UNROLLED
+    for (std::int64_t at = 0; at <= kBytes; at += kCacheLine) {
+      prefetch<Cache::kSecondLevel>(first, offset + std::min(at, kBytes - 1));
+    }
+    HEADRACE_UNROLLED
+    for (int at = 0; at < kVectors; ++at) words[at] = load_bytes(kInts, first + line * line_bytes + at * kLanes * 4);
+  }
+
   ConstMatrix x;
-  const std::int32_t* factors;  // For each row, where its group's begin among a block's.
-  const std::byte* lines;
+  const std::int32_t* groups;  // Of each row.
+  const Floats* factors;
+  const std::byte* first;
+  std::int64_t lines;
   std::int64_t line_bytes;
 };
 
@@ -46,126 +58,167 @@ HWY_INLINE Floats raised_codes(Ints words, int first_bit) {
   return hn::BitCast(kFloats, hn::OrAnd(hn::Set(kInts, (127 + kBits) << 23), moved, mask));
 }
 
-// For each block of outputs and each group, the block's scales and then its offsets.
-class Factors {
- public:
-  Factors(const TransposedLayout& layout, const TransposedPlanes& planes, const EncodedRows& weight)
-      : block_floats_(2 * kBlockOutputs * layout.scattered_groups) {
-    const std::int64_t blocks = pieces(weight.columns, kBlockOutputs);
-    values_ = hwy::AllocateAligned<float>(blocks * block_floats_);
-    if (!values_) throw std::bad_alloc();
-    std::vector<float> scales(blocks * kBlockOutputs);
-    std::vector<float> zeros(blocks * kBlockOutputs);
-    const Floats less = hn::Set(kFloats, static_cast<float>(-(1 << layout.bits)));
-    for (std::int64_t group = 0; group < layout.scattered_groups; ++group) {
-      widen_scales(layout.scale, planes.scales(group), weight.first_column, weight.columns, scales.data());
-      planes.widen_zeros(group, weight.first_column, weight.columns, zeros.data());
-      for (std::int64_t block = 0; block < blocks; ++block) {
-        float* const out = values_.get() + block * block_floats_ + 2 * kBlockOutputs * group;
-        for (std::int64_t at = 0; at < kBlockOutputs; at += kLanes) {
-          const Floats scale = hn::LoadU(kFloats, &scales[block * kBlockOutputs + at]);
-          const Floats zero = hn::LoadU(kFloats, &zeros[block * kBlockOutputs + at]);
-          hn::Store(scale, kFloats, out + at);
-          hn::Store(hn::Mul(hn::Sub(less, zero), scale), kFloats, out + kBlockOutputs + at);
-        }
+// For any zeros. A group's factors are the block's scales, and then its offsets.
+template <int kBits>
+struct WithOffsets {
+  static constexpr int kVectors = kGroupVectors / 2;
+
+  static HWY_INLINE void read_offsets(const TransposedLayout& layout, const std::byte* zeros, Floats* factors) {
+    HEADRACE_UNROLLED
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const Ints first_bits = hn::Mul(hn::Iota(kInts, vector * kLanes), hn::Set(kInts, kBits));
+      Ints words = hn::Zero(kInts);
+      HEADRACE_UNROLLED
+      for (int word = vector * kLanes * kBits / 32; word * 32 < (vector + 1) * kLanes * kBits; ++word) {
+        const auto own = static_cast<std::int32_t>(value_at<std::uint32_t>(zeros, word) + missing_from_zeros(layout));
+        words = hn::IfThenElse(hn::Lt(first_bits, hn::Set(kInts, word * 32)), words, hn::Set(kInts, own));
       }
+      const Floats raised = raised_codes<kBits>(words >> hn::And(first_bits, hn::Set(kInts, 31)), 0);
+      factors[kVectors + vector] = hn::Neg(hn::Mul(raised, factors[vector]));
     }
   }
 
-  const float* of_block(std::int64_t block) const { return values_.get() + block * block_floats_; }
+  static HWY_FLATTEN HWY_NOINLINE void add(Block<kVectors> block, const Matrix& y) {
+    std::int64_t row = 0;
+    for (; row + kMostRows <= y.rows; row += kMostRows) add_tile<kMostRows>(block, row, y);
+    for (; row < y.rows; ++row) add_tile<1>(block, row, y);
+  }
 
- private:
-  std::int64_t block_floats_;
-  hwy::AlignedFreeUniquePtr<float[]> values_;
+  // For kRows of x, from `first` on.
+  template <int kRows>
+  static HWY_INLINE void add_tile(const Block<kVectors>& block, std::int64_t first, const Matrix& y) {
+    constexpr int kLineRows = 32 / kBits;
+    const float* const x = block.x.data + first * block.x.row_stride;
+    const auto output = [&](int at) {
+      return y.data + (first + at / kVectors) * y.row_stride + at % kVectors * kLanes;
+    };
+    Floats sums[kRows][kVectors];
+    HEADRACE_UNROLLED
+    for (int at = 0; at < kRows * kVectors; ++at) sums[at / kVectors][at % kVectors] = hn::LoadU(kFloats, output(at));
+    for (std::int64_t line = 0; line < block.lines; ++line) {
+      Ints words[kVectors];
+      block.load_words(line, words);
+      HEADRACE_UNROLLED
+      for (int step = 0; step < kLineRows; ++step) {
+        const std::int64_t row = line * kLineRows + step;
+        const Floats* const own = block.factors + std::int64_t{block.groups[row]} * kGroupVectors;
+        HEADRACE_UNROLLED
+        for (int at = 0; at < kVectors; ++at) {
+          const Floats values = hn::MulAdd(raised_codes<kBits>(words[at], step * kBits), own[at], own[kVectors + at]);
+          HEADRACE_UNROLLED
+          for (int i = 0; i < kRows; ++i) {
+            sums[i][at] = hn::MulAdd(hn::Set(kFloats, x[i * block.x.row_stride + row]), values, sums[i][at]);
+          }
+        }
+      }
+    }
+    HEADRACE_UNROLLED
+    for (int at = 0; at < kRows * kVectors; ++at) hn::StoreU(sums[at / kVectors][at % kVectors], kFloats, output(at));
+  }
 };
 
-// Adds a block's terms for kRows of x, from `first` on.
-template <int kBits, int kRows>
-HWY_INLINE void add_tile(const Band& band, std::int64_t first, const float* factors, const Matrix& y,
-                         Lookahead& ahead) {
-  constexpr int kLineRows = 32 / kBits;
-  const float* const x = band.x.data + first * band.x.row_stride;
-  const auto output = [&](int at) { return y.data + (first + at / kVectors) * y.row_stride + at % kVectors * kLanes; };
-  Floats sums[kRows][kVectors];
-  HEADRACE_UNROLLED
-  for (int at = 0; at < kRows * kVectors; ++at) sums[at / kVectors][at % kVectors] = hn::LoadU(kFloats, output(at));
-  const std::byte* line = band.lines;
-  for (std::int64_t start = 0; start < band.x.columns; start += kLineRows, line += band.line_bytes) {
-    ahead.advance();
-    Ints words[kVectors];
+#if HWY_TARGET == HWY_AVX3
+// For one row of x, and 4 bits whose zeros are all 8, as most checkpoints' are. A vector then holds an input's products
+// with all 16 codes, and one instruction looks them up. A group's factors are only scales.
+struct ByTable {
+  static constexpr int kVectors = kGroupVectors;
+
+  // It looks at whole rows of zeros, so that every thread and every panel makes the same choice.
+  static bool suits(const TransposedLayout& layout, const EncodedRows& weight, const Matrix& y) {
+    if (y.rows != 1 || layout.bits != 4) return false;
+    const std::uint32_t eights = 0x88888888 - missing_from_zeros(layout);
+    std::uint32_t differing = 0;
+    for (std::int64_t word = 0; word < layout.scattered_groups * weight.row_length / 8; ++word) {
+      differing |= value_at<std::uint32_t>(weight.planes[kZerosPlane], word) ^ eights;
+    }
+    return differing == 0;
+  }
+
+  static HWY_INLINE void read_offsets(const TransposedLayout& /*layout*/, const std::byte* /*zeros*/,
+                                      Floats* /*factors*/) {}
+
+  static HWY_FLATTEN HWY_NOINLINE void add(Block<kVectors> block, const Matrix& y) {
+    Floats sums[kVectors];
     HEADRACE_UNROLLED
-    for (int vector = 0; vector < kVectors; ++vector) words[vector] = load_bytes(kInts, line + vector * kLanes * 4);
-    HEADRACE_UNROLLED
-    for (int row = 0; row < kLineRows; ++row) {
-      const float* const own = factors + band.factors[start + row];
+    for (int at = 0; at < kVectors; ++at) sums[at] = hn::LoadU(kFloats, y.data + at * kLanes);
+    const Floats codes = hn::Iota(kFloats, -8);
+    for (std::int64_t line = 0; line < block.lines; ++line) {
+      Ints words[kVectors];
+      block.load_words(line, words);
       HEADRACE_UNROLLED
-      for (int vector = 0; vector < kVectors; ++vector) {
-        const Floats values =
-            hn::MulAdd(raised_codes<kBits>(words[vector], row * kBits), hn::Load(kFloats, own + vector * kLanes),
-                       hn::Load(kFloats, own + kBlockOutputs + vector * kLanes));
+      for (int step = 0; step < 8; ++step) {
+        const Floats* const scales = block.factors + std::int64_t{block.groups[line * 8 + step]} * kGroupVectors;
+        const Floats table = hn::Mul(codes, hn::Set(kFloats, block.x.data[line * 8 + step]));
         HEADRACE_UNROLLED
-        for (int i = 0; i < kRows; ++i) {
-          sums[i][vector] =
-              hn::MulAdd(hn::Set(kFloats, x[i * band.x.row_stride + start + row]), values, sums[i][vector]);
+        for (int at = 0; at < kVectors; ++at) {
+          // The instruction reads only the low 4 bits of each index.
+          const Floats products{_mm512_permutexvar_ps(hn::ShiftRightSame(words[at], 4 * step).raw, table.raw)};
+          sums[at] = hn::MulAdd(products, scales[at], sums[at]);
         }
       }
     }
+    HEADRACE_UNROLLED
+    for (int at = 0; at < kVectors; ++at) hn::StoreU(sums[at], kFloats, y.data + at * kLanes);
   }
-  HEADRACE_UNROLLED
-  for (int at = 0; at < kRows * kVectors; ++at) hn::StoreU(sums[at / kVectors][at % kVectors], kFloats, output(at));
+};
+#endif
+
+// Reads the factors of the `count` outputs from the weight's column `first` on, and prefetches the next block's.
+template <typename Way>
+HWY_FLATTEN HWY_NOINLINE void read_factors(const TransposedLayout& layout, const TransposedPlanes& planes,
+                                           std::int64_t first, std::int64_t count, Floats* factors) {
+  constexpr std::int64_t kOutputs = Block<Way::kVectors>::kOutputs;
+  std::byte padded[2][4 * kOutputs] = {};
+  const auto whole = [&](const std::byte* row, int bits, std::byte* padding) {
+    const std::byte* const own = row + first * bits / 8;
+    for (std::int64_t at = 0; at < kOutputs * bits / 8; at += kCacheLine) {
+      prefetch<Cache::kSecondLevel>(own, 2 * kOutputs * bits / 8 + at);
+    }
+    return count == kOutputs ? own : static_cast<const std::byte*>(std::memcpy(padding, own, count * bits / 8));
+  };
+  with_format(layout.scale, [&]<typename Format>(Format) {
+    for (std::int64_t group = 0; group < layout.scattered_groups; ++group) {
+      Floats* const own = factors + group * kGroupVectors;
+      const std::byte* const scales = whole(planes.scales(group), 8 * Format::kBytes, padded[0]);
+      for (int at = 0; at < Way::kVectors; at += 2) {
+        Format::widen(scales + at * kLanes * Format::kBytes, own[at], own[at + 1]);
+      }
+      Way::read_offsets(layout, whole(planes.zeros(group), layout.bits, padded[1]), own);
+    }
+  });
 }
 
-template <int kBits>
-HWY_FLATTEN HWY_NOINLINE void add_whole_block(const Band& band, const float* factors, const Matrix& y,
-                                              Lookahead& lookahead) {
-  Lookahead ahead = lookahead;  // A copy stays in registers.
-  std::int64_t row = 0;
-  for (; row + kMostRows <= y.rows; row += kMostRows) add_tile<kBits, kMostRows>(band, row, factors, y, ahead);
-  for (; row < y.rows; ++row) add_tile<kBits, 1>(band, row, factors, y, ahead);
-  lookahead = ahead;
-}
-
-// If the weight ends inside the block, this works on padded copies.
-void add_block(int bits, Band band, const float* factors, const Matrix& y, Lookahead& ahead) {
-  const auto add = bits == 2 ? add_whole_block<2> : bits == 4 ? add_whole_block<4> : add_whole_block<8>;
-  if (y.columns == kBlockOutputs) return add(band, factors, y, ahead);
-  const std::int64_t lines = band.x.columns * bits / 32;
-  std::vector<std::int32_t> words(lines * kBlockOutputs);
-  for (std::int64_t line = 0; line < lines; ++line) {
-    std::memcpy(&words[line * kBlockOutputs], band.lines + line * band.line_bytes, y.columns * sizeof(std::int32_t));
+// Where the weight ends inside a block, this works on padded copies.
+template <typename Way>
+void add_padded(Block<Way::kVectors> block, const Matrix& y) {
+  std::vector<std::byte> words(block.lines * block.kBytes);
+  for (std::int64_t line = 0; line < block.lines; ++line) {
+    std::memcpy(&words[line * block.kBytes], block.first + line * block.line_bytes, 4 * y.columns);
   }
-  band.lines = reinterpret_cast<const std::byte*>(words.data());
-  band.line_bytes = kBlockOutputs * sizeof(std::int32_t);
-  std::vector<float> sums(y.rows * kBlockOutputs);
-  for (std::int64_t i = 0; i < y.rows; ++i) std::copy_n(y.data + i * y.row_stride, y.columns, &sums[i * kBlockOutputs]);
-  add(band, factors, {sums.data(), y.rows, kBlockOutputs, kBlockOutputs}, ahead);
-  for (std::int64_t i = 0; i < y.rows; ++i) std::copy_n(&sums[i * kBlockOutputs], y.columns, y.data + i * y.row_stride);
+  block.first = words.data();
+  block.line_bytes = block.kBytes;
+  std::vector<float> padded(y.rows * block.kOutputs);
+  const Matrix sums{padded.data(), y.rows, block.kOutputs, block.kOutputs};
+  for (std::int64_t i = 0; i < y.rows; ++i)
+    std::copy_n(y.data + i * y.row_stride, y.columns, &padded[i * sums.columns]);
+  Way::add(block, sums);
+  for (std::int64_t i = 0; i < y.rows; ++i)
+    std::copy_n(&padded[i * sums.columns], y.columns, y.data + i * y.row_stride);
 }
 
-void add_range(const ConstMatrix& x, const TransposedLayout& layout, const EncodedRows& weight, const Matrix& y) {
+template <typename Way>
+void add_blocks(const ConstMatrix& x, const TransposedLayout& layout, const EncodedRows& weight, const Matrix& y) {
   const TransposedPlanes planes(layout, weight);
-  const Factors factors(layout, planes, weight);
-  const std::int64_t blocks = pieces(weight.columns, kBlockOutputs);
-  const std::int64_t depth = kRowsPerGroup * layout.scattered_groups;
-  const std::int64_t lines = depth * layout.bits / 32;
-  std::vector<std::int32_t> places(std::min(depth, weight.rows));
-  for (std::int64_t first = 0; first < weight.rows; first += depth) {
-    const std::int64_t rows = std::min(depth, weight.rows - first);
-    for (std::int64_t row = 0; row < rows; ++row) {
-      places[row] = static_cast<std::int32_t>(2 * kBlockOutputs * planes.group_of(first + row));
-    }
-    Band band{{x.data + first, x.rows, rows, x.row_stride},
-              places.data(),
-              planes.line(first) + weight.first_column * 4,
-              planes.line_bytes()};
-    // After the last band comes the first of the next range.
-    const std::int64_t next = first + depth < weight.rows ? lines * band.line_bytes
-                                                          : planes.line(0) - planes.line(first) + weight.columns * 4;
-    Lookahead ahead(band.lines, next, lines, weight.columns * 4, band.line_bytes, blocks * lines);
-    for (std::int64_t column = 0; column < weight.columns; column += kBlockOutputs, band.lines += kBlockOutputs * 4) {
-      const Matrix outputs{y.data + column, y.rows, std::min(kBlockOutputs, weight.columns - column), y.row_stride};
-      add_block(layout.bits, band, factors.of_block(column / kBlockOutputs), outputs, ahead);
-    }
+  const Vectors factors(layout.scattered_groups * kGroupVectors);
+  std::vector<std::int32_t> groups(weight.rows);
+  for (std::int64_t row = 0; row < weight.rows; ++row) groups[row] = static_cast<std::int32_t>(planes.group_of(row));
+  Block<Way::kVectors> block{
+      x, groups.data(), factors.data(), nullptr, weight.rows * layout.bits / 32, planes.line_bytes()};
+  for (std::int64_t column = 0; column < weight.columns; column += block.kOutputs) {
+    const Matrix outputs{y.data + column, y.rows, std::min(block.kOutputs, weight.columns - column), y.row_stride};
+    read_factors<Way>(layout, planes, weight.first_column + column, outputs.columns, factors.data());
+    block.first = planes.line(0) + 4 * (weight.first_column + column);
+    outputs.columns == block.kOutputs ? Way::add(block, outputs) : add_padded<Way>(block, outputs);
   }
 }
 
@@ -173,13 +226,13 @@ void add_range(const ConstMatrix& x, const TransposedLayout& layout, const Encod
 
 void add_scattered_products(const ConstMatrix& x, const TransposedLayout& layout, const EncodedRows& weight,
                             const Matrix& y) {
-  constexpr std::int64_t kStep = 16 * kVectors;  // It is whole blocks, and whole words of zeros.
-  const std::int64_t range =
-      pieces(std::max<std::int64_t>(1, kMostFactors / 2 / layout.scattered_groups), kStep) * kStep;
-  for (std::int64_t first = 0; first < weight.columns; first += range) {
-    const std::int64_t count = std::min(range, weight.columns - first);
-    add_range(x, layout, weight.with_columns(first, count), {y.data + first, y.rows, count, y.row_stride});
-  }
+  // Without vectors, a block would not be whole words of zeros.
+  if (kLanes == 1) return weight.codec->Codec::multiply_add(x, weight, Orientation::kInOut, y);
+#if HWY_TARGET == HWY_AVX3
+  if (ByTable::suits(layout, weight, y)) return add_blocks<ByTable>(x, layout, weight, y);
+#endif
+  if (layout.bits == 2) return add_blocks<WithOffsets<2>>(x, layout, weight, y);
+  (layout.bits == 4 ? add_blocks<WithOffsets<4>> : add_blocks<WithOffsets<8>>)(x, layout, weight, y);
 }
 
 }  // namespace headrace::simd::HWY_NAMESPACE

@@ -17,29 +17,16 @@
 
 #if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
 #include "kernels/integer_tiles-inl.h"
-#include "kernels/scales-inl.h"
+#include "kernels/unpack_transposed-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace headrace::simd::HWY_NAMESPACE {
 namespace {
 
-// A block is the outputs whose 4-bit zeros fill a vector.
-constexpr int kBlockTiles = 8;
 constexpr int kBlockStrips = kBlockTiles / kTiles;
-constexpr std::int64_t kBlockOutputs = kBlockTiles * kLanes;
 // The sums of the outputs that are worked on at a time stay in the second-level cache, and so do their scales.
 constexpr std::int64_t kMostSums = 1 << 15;
 constexpr std::int64_t kMostRangeOutputs = 1 << 13;
-
-// A block's part of some lines.
-struct Window {
-  HWY_INLINE Ints words(int line, int vector = 0) const {
-    return load_bytes(kInts, first + line * stride + vector * sizeof(Ints));
-  }
-
-  const std::byte* first;
-  std::int64_t stride;
-};
 
 // Lets a whole block be read where the weight ends inside it.
 template <int kLines, int kBlockBytes>
@@ -61,94 +48,40 @@ class Padding {
   std::byte bytes_[kLines * kBlockBytes];
 };
 
-// A group's scales for a block, and what its zeros add to the values.
-struct BlockFactors {
-  Floats scales[kBlockTiles];
-  Floats offsets[kBlockTiles];
+// Prefetches the same columns of later lines, in the order in which they lie, kBytes at a time.
+template <int kBytes>
+class LinesAhead {
+ public:
+  LinesAhead(const std::byte* base, std::int64_t offset, std::int64_t run_bytes, std::int64_t stride)
+      : base_(base),
+        offset_(offset),
+        end_(run_bytes < stride ? offset + run_bytes : kWholeDimension),
+        run_bytes_(run_bytes),
+        stride_(stride) {}
+
+  HWY_INLINE void advance() {
+    prefetch_share<kBytes, Cache::kSecondLevel>(base_, offset_);
+    if (HWY_LIKELY(offset_ < end_)) return;
+    end_ += stride_;
+    offset_ = end_ - run_bytes_;
+  }
+
+ private:
+  const std::byte* base_;
+  std::int64_t offset_;
+  std::int64_t end_;
+  std::int64_t run_bytes_;
+  std::int64_t stride_;
 };
+template <typename Packing>
+using WordsAhead = LinesAhead<Packing::kLines * Packing::kBlockBytes / kGroupWords>;
 
-// Each packing says which output a lane of a tile has, and reads a block's factors and a group of its codes.
-template <int kBits>
-struct Gptq {
-  using Sums = Coding<kBits, kGroupValues, true>;
-  static constexpr int kLines = kBits;  // Of a group.
-  static constexpr int kBlockBytes = kBlockOutputs * 4;
-
-  static constexpr std::int64_t output_of(int tile, int lane) { return tile * kLanes + lane; }
-
-  static HWY_INLINE void read_factors(const TransposedLayout& layout, const std::byte* scales, Ints first_zeros,
-                                      Ints more_zeros, BlockFactors& out) {
-    with_format(layout.scale, [&]<typename Format>(Format) {
-      for (int tile = 0; tile < kBlockTiles; tile += 2) {
-        Format::widen(scales + tile * kLanes * Format::kBytes, out.scales[tile], out.scales[tile + 1]);
-      }
-    });
-    const Ints missing = hn::Set(kInts, static_cast<std::int32_t>(missing_from_zeros(layout)));
-    HWY_ALIGN std::uint8_t packed[kBlockOutputs];
-    HWY_ALIGN std::uint8_t spread[kBlockOutputs];
-    hn::Store(hn::BitCast(kBytes, hn::Add(first_zeros, missing)), kBytes, packed);
-    hn::Store(hn::BitCast(kBytes, hn::Add(more_zeros, missing)), kBytes, packed + sizeof(Ints));
-    for (int at = 0; kBits == 4 && at < kBlockOutputs / 2; at += kPieceBytes) {
-      const hn::Full128<std::uint8_t> piece;
-      const auto pairs = hn::Load(piece, packed + at);
-      const auto evens = hn::And(pairs, hn::Set(piece, 15));
-      hn::Store(hn::InterleaveLower(piece, evens, hn::ShiftRight<4>(pairs)), piece, spread + 2 * at);
-      hn::Store(hn::InterleaveUpper(piece, evens, hn::ShiftRight<4>(pairs)), piece, spread + 2 * at + kPieceBytes);
-    }
-    for (int tile = 0; tile < kBlockTiles; ++tile) {
-      const auto zeros =
-          hn::LoadU(hn::Rebind<std::uint8_t, FloatTag>(), (kBits == 4 ? spread : packed) + tile * kLanes);
-      out.offsets[tile] = hn::Neg(times(out.scales[tile], hn::PromoteTo(kInts, zeros)));
-    }
-  }
-
-  static HWY_INLINE Ints codes(const Window& lines, int tile, int word) {
-    return kBits == 8 ? lines.words(word, tile) : byte_fields(lines.words(word / 2, tile), word % 2 * 4, 4);
-  }
-};
-
-// A lane has the eight outputs of a word, and tile number t the one in its half-byte number t.
-struct Awq {
-  using Sums = Coding<4, kGroupValues, true>;
-  static constexpr int kLines = kGroupValues;
-  static constexpr int kBlockBytes = kBlockOutputs / 2;
-
-  static constexpr std::int64_t output_of(int tile, int lane) { return lane * kBlockTiles + tile % 4 * 2 + tile / 4; }
-
-  static HWY_INLINE void read_factors(const TransposedLayout& layout, const std::byte* scales, Ints zeros,
-                                      Ints /*more_zeros*/, BlockFactors& out) {
-    const std::byte* words[kLanes];
-    const std::int64_t word_bytes = layout.scale == DType::kF32 ? 32 : 16;
-    for (int lane = 0; lane < kLanes; ++lane) words[lane] = scales + lane * word_bytes;
-    Floats in_order[kBlockTiles];
-    load_scales(layout.scale, words, kBlockTiles, 1, in_order);
-    HEADRACE_UNROLLED
-    for (int tile = 0; tile < kBlockTiles; ++tile) {
-      out.scales[tile] = in_order[output_of(tile, 0)];
-      out.offsets[tile] = hn::Neg(times(out.scales[tile], field(zeros, 4 * tile, 4)));
-    }
-  }
-
-  // The compiler shares the work among the tiles of a word.
-  static HWY_INLINE Ints codes(const Window& lines, int tile, int word) {
-    Ints bytes[4] = {lines.words(4 * word), lines.words(4 * word + 1), lines.words(4 * word + 2),
-                     lines.words(4 * word + 3)};
-    // These transpose each lane's four by four bytes.
-    exchange<16>(bytes[0], bytes[2]);
-    exchange<16>(bytes[1], bytes[3]);
-    exchange<8>(bytes[0], bytes[1]);
-    exchange<8>(bytes[2], bytes[3]);
-    return byte_fields(bytes[tile / 2], tile % 2 * 4, 4);
-  }
-
-  // Exchanges the odd fields of `first` with the even ones of `second`.
-  template <int kFieldBits>
-  static HWY_INLINE void exchange(Ints& first, Ints& second) {
-    const Ints evens = hn::Set(kInts, kFieldBits == 16 ? 0xFFFF : 0x00FF00FF);
-    const Ints odds = hn::Or(hn::And(evens, shifted(first, kFieldBits)), hn::AndNot(evens, second));
-    first = hn::Or(hn::And(evens, first), hn::AndNot(evens, shifted(second, -kFieldBits)));
-    second = odds;
-  }
+// As a WeightGroup.
+template <typename Codes>
+struct Tile {
+  Codes words;
+  const Floats* scales;
+  const Floats* offsets;
 };
 
 // A group of a block's tiles, whose codes are unpacked as they are asked for. Each word prefetches its share.
@@ -163,17 +96,93 @@ struct PackedTiles {
     const PackedTiles& all;
     int tile;
   };
-  struct Tile {
-    Codes words;
-    const Floats* scales;
-    const Floats* offsets;
-  };
 
-  HWY_INLINE Tile operator[](int tile) const { return {{*this, tile}, factors.scales + tile, factors.offsets + tile}; }
+  HWY_INLINE Tile<Codes> operator[](int tile) const {
+    return {{*this, tile}, factors.scales + tile, factors.offsets + tile};
+  }
 
   Window lines;
   const BlockFactors& factors;
-  Lookahead& ahead;
+  WordsAhead<Packing>& ahead;
+};
+
+// Lines lie a power of two apart, so more than these evict each other from the first-level cache.
+constexpr int kMostLinesAtOnce = 8;
+
+// Stands for a Dot whose total is known already, and is passed as each word.
+template <typename Dot>
+struct KnownDot {
+  static constexpr int kSubtracted = Dot::kSubtracted;
+
+  HWY_INLINE KnownDot() {}
+  HWY_INLINE void add(int /*word*/, Ints total, Ints /*x*/) { known = total; }
+  HWY_INLINE Ints total() const { return known; }
+
+  Ints known;
+};
+
+// Multiplies one group of x with several blocks, going along a few of their lines at a time.
+template <typename Packing, typename Dot>
+class Sweep {
+ public:
+  HWY_INLINE Sweep() {}
+
+  // Returns whether it can take no more.
+  HWY_INLINE bool take(const PackedTiles<Packing>& tiles) {
+    lines_[count_] = tiles.lines;
+    factors_[count_] = &tiles.factors;
+    return ++count_ == kMostBlocks;
+  }
+
+  // Calls `visit(before, tiles)` with the totals of the block that was taken so many before the last.
+  template <typename Visit>
+  HWY_INLINE void run(const RoundedGroup& x, WordsAhead<Packing>& ahead, const Visit& visit) {
+    const int count = std::exchange(count_, 0);
+    HEADRACE_UNROLLED
+    for (int first = 0; first < kGroupWords; first += kWords) {
+      for (int block = 0; block < count; ++block) {
+        const Window lines = lines_[block];
+        Dot dots[kBlockTiles];
+        HEADRACE_UNROLLED
+        for (int tile = 0; tile < (first == 0 ? 0 : kBlockTiles); ++tile) dots[tile] = dots_[block][tile];
+        HEADRACE_UNROLLED
+        for (int word = first; word < first + kWords; ++word) {
+          ahead.advance();
+          const Ints four = hn::Set(kInts, value_at<std::int32_t>(reinterpret_cast<const std::byte*>(x.codes), word));
+          HEADRACE_UNROLLED
+          for (int tile = 0; tile < kBlockTiles; ++tile) dots[tile].add(word, Packing::codes(lines, tile, word), four);
+        }
+        if (first + kWords == kGroupWords) {
+          visit(count - 1 - block, Totals{dots, *factors_[block]});
+          continue;
+        }
+        HEADRACE_UNROLLED
+        for (int tile = 0; tile < kBlockTiles; ++tile) dots_[block][tile] = dots[tile];
+      }
+    }
+  }
+
+ private:
+  static constexpr int kMostBlocks = 16;
+  static constexpr int kWords = kMostLinesAtOnce / 4;
+
+  struct Totals {
+    struct Total {
+      HWY_INLINE Ints operator[](int /*word*/) const { return dot.total(); }
+      const Dot& dot;
+    };
+    HWY_INLINE Tile<Total> operator[](int tile) const {
+      return {{dots[tile]}, factors.scales + tile, factors.offsets + tile};
+    }
+
+    const Dot* dots;
+    const BlockFactors& factors;
+  };
+
+  Dot dots_[kMostBlocks][kBlockTiles];
+  Window lines_[kMostBlocks];
+  const BlockFactors* factors_[kMostBlocks];
+  int count_ = 0;
 };
 
 // The product of a slab of x with a range of the weight's columns.
@@ -192,21 +201,21 @@ class RangeProduct {
         sums_(blocks_ * kBlockTiles * y.rows),
         factors_(depth_ * blocks_ * 2 * kBlockTiles) {}
 
-  // One row of x meets each group in registers, and each band's sums go to y.
+  // One row of x meets each group as it is unpacked, and each band's sums go to y.
   HWY_FLATTEN HWY_NOINLINE void add_one_row(const RoundedMatrix& x, std::int64_t slab) {
+    Sweep<Packing, Dot> sweep;
     for (std::int64_t row = 0; row < weight_.rows; row += kGroupValues) {
       if (row % kBandRows == 0) clear_sums();
-      for_each_group(row, 1,
-                     [&, inputs = groups_of(x, slab, row)](std::int64_t block, std::int64_t /*at*/,
-                                                           const PackedTiles<Packing>& tiles) {
-                       Floats* const kept = sums_.data() + block * kBlockTiles;
-                       Floats sums[1][kBlockTiles];
-                       HEADRACE_UNROLLED
-                       for (int tile = 0; tile < kBlockTiles; ++tile) sums[0][tile] = kept[tile];
-                       add_group<Sums, Dot>(inputs, tiles, sums);
-                       HEADRACE_UNROLLED
-                       for (int tile = 0; tile < kBlockTiles; ++tile) kept[tile] = sums[0][tile];
-                     });
+      const RoundedGroup* const inputs = groups_of(x, slab, row);
+      for_each_group(row, 1, [&](std::int64_t block, std::int64_t /*at*/, const PackedTiles<Packing>& tiles) {
+        if constexpr (Packing::kLines <= kMostLinesAtOnce) {
+          add_to_block<Dot>(block, inputs, tiles);
+        } else if (sweep.take(tiles) || block == blocks_ - 1) {
+          sweep.run(*inputs, tiles.ahead, [&](std::int64_t before, const auto& summed) {
+            add_to_block<KnownDot<Dot>>(block - before, inputs, summed);
+          });
+        }
+      });
       if (const std::int64_t end = row + kGroupValues; end % kBandRows == 0 || end == weight_.rows) {
         for_each_sum([](const float& sum, float& output) { output += sum; });
       }
@@ -249,6 +258,17 @@ class RangeProduct {
     return reinterpret_cast<Floats(*)[kTiles]>(sums_.data()) + (block * kBlockStrips + strip) * y_.rows;
   }
 
+  template <typename AnyDot, typename Tiles>
+  HWY_INLINE void add_to_block(std::int64_t block, const RoundedGroup* inputs, const Tiles& tiles) const {
+    Floats* const kept = sums_.data() + block * kBlockTiles;
+    Floats sums[1][kBlockTiles];
+    HEADRACE_UNROLLED
+    for (int tile = 0; tile < kBlockTiles; ++tile) sums[0][tile] = kept[tile];
+    add_group<Sums, AnyDot>(inputs, tiles, sums);
+    HEADRACE_UNROLLED
+    for (int tile = 0; tile < kBlockTiles; ++tile) kept[tile] = sums[0][tile];
+  }
+
   HWY_INLINE void clear_sums() const { std::fill_n(sums_.data(), blocks_ * kBlockTiles * y_.rows, hn::Zero(kFloats)); }
 
   static HWY_INLINE const RoundedGroup* groups_of(const RoundedMatrix& x, std::int64_t slab, std::int64_t column) {
@@ -265,22 +285,14 @@ class RangeProduct {
       for (std::int64_t block = 0; block < blocks_; ++block) {
         float* const outputs = y_.data + row * y_.row_stride + block * kBlockOutputs;
         const std::int64_t count = outputs_of(block);
-        // Whole blocks go through an array in a fixed order, for which the compiler finds vector instructions.
         HWY_ALIGN float sums[kBlockOutputs];
         HWY_ALIGN float in_order[kBlockOutputs];
         const auto tile_of = [&](int tile) -> Floats& { return sums_of(block, tile / kTiles)[row][tile % kTiles]; };
         for (int tile = 0; tile < kBlockTiles; ++tile) hn::Store(tile_of(tile), kFloats, sums + tile * kLanes);
-        const auto for_each_lane = [&](const auto& pair) {
-          for (int lane = 0; lane < kLanes; ++lane) {
-            HEADRACE_UNROLLED
-            for (int tile = 0; tile < kBlockTiles; ++tile)
-              pair(sums[tile * kLanes + lane], in_order[Packing::output_of(tile, lane)]);
-          }
-        };
-        for_each_lane([](const float& sum, float& ordered) { ordered = sum; });
+        Packing::to_outputs(sums, in_order);
         for (std::int64_t at = 0; at < count; ++at) visit(in_order[at], outputs[at]);
         if constexpr (std::is_invocable_v<Visit, const float&, float&>) continue;
-        for_each_lane([](float& sum, const float& ordered) { sum = ordered; });
+        Packing::to_lanes(in_order, sums);
         for (int tile = 0; tile < kBlockTiles; ++tile) tile_of(tile) = hn::Load(kFloats, sums + tile * kLanes);
       }
     }
@@ -319,8 +331,8 @@ class RangeProduct {
       unread[at] = std::exchange(last_group_, group) == group ? -1 : group;
       lines[at] = planes_.line(row + at * kGroupValues) + start;
     }
-    Lookahead ahead(lines[0], depth_ * Packing::kLines * stride, depth * Packing::kLines,
-                    weight_.columns * Packing::kBlockBytes / kBlockOutputs, stride, depth * blocks_ * kGroupWords);
+    WordsAhead<Packing> ahead(lines[0], depth_ * Packing::kLines * stride,
+                              weight_.columns * Packing::kBlockBytes / kBlockOutputs, stride);
     for (std::int64_t block = 0; block < blocks_; ++block) {
       for (std::int64_t at = 0; at < depth; ++at) {
         BlockFactors& own = factors[at][block];

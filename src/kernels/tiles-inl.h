@@ -6,7 +6,10 @@
 #define HEADRACE_KERNELS_TILES_INL_H
 #endif
 
+#include <hwy/aligned_allocator.h>
+
 #include <algorithm>
+#include <new>
 #include <type_traits>
 
 #include "kernels/formats-inl.h"
@@ -82,6 +85,19 @@ class Lookahead {
   std::int64_t run_bytes_;
   std::int64_t lines_left_;
   std::int64_t lines_per_turn_;
+};
+
+// Vectors on the heap, with no initial values.
+class Vectors {
+ public:
+  explicit Vectors(std::int64_t count)
+      : values_(hwy::AllocateAligned<float>(std::max<std::int64_t>(count, 1) * kLanes)) {
+    if (!values_) throw std::bad_alloc();
+  }
+  HWY_INLINE Floats* data() const { return reinterpret_cast<Floats*>(values_.get()); }
+
+ private:
+  hwy::AlignedFreeUniquePtr<float[]> values_;
 };
 
 constexpr std::int64_t pieces(std::int64_t count, std::int64_t size) { return (count + size - 1) / size; }

@@ -13,10 +13,15 @@
 
 namespace headrace::testing {
 
+// Kernels have shorter ways for what checkpoints usually hold: scales that are positive and normal, and symmetric
+// zeros.
+enum class Contents : std::uint8_t { kAny, kUsual };
+
 class RandomPlanes {
  public:
-  RandomPlanes(const GroupedLayout& layout, std::int64_t row_count, std::int64_t column_count)
-      : RandomPlanes(grouped_format(layout), layout.scale, row_count, column_count) {
+  RandomPlanes(const GroupedLayout& layout, std::int64_t row_count, std::int64_t column_count,
+               Contents contents = Contents::kAny)
+      : RandomPlanes(grouped_format(layout), layout.scale, row_count, column_count, contents) {
     const std::int64_t groups = std::max(layout.scattered_groups, (columns - 1) / layout.group_columns + 1);
     if (layout.scattered_groups > 0) fill_groups(groups);
     double factor = layout.factor == Factor::kOver127 ? 1.0 / 127 : 1;
@@ -44,8 +49,11 @@ class RandomPlanes {
     }
   }
 
-  RandomPlanes(const TransposedLayout& layout, std::int64_t row_count, std::int64_t column_count)
-      : RandomPlanes(transposed_format(layout), layout.scale, row_count, column_count) {
+  RandomPlanes(const TransposedLayout& layout, std::int64_t row_count, std::int64_t column_count,
+               Contents contents = Contents::kAny)
+      : RandomPlanes(transposed_format(layout), layout.scale, row_count, column_count, contents) {
+    if (contents == Contents::kUsual)
+      std::ranges::fill(planes[2], std::byte(layout.packing == Packing::kGptq ? 0x77 : 0x88));
     if (layout.scattered_groups > 0) fill_groups(layout.scattered_groups);
     const int bits = layout.bits;
     for (std::int64_t at = 0; at < rows * columns; ++at) {
@@ -97,7 +105,7 @@ class RandomPlanes {
   std::vector<double> values;
 
  private:
-  RandomPlanes(StorageFormat own, DType scale, std::int64_t row_count, std::int64_t column_count)
+  RandomPlanes(StorageFormat own, DType scale, std::int64_t row_count, std::int64_t column_count, Contents contents)
       : format(own), rows(row_count), columns(column_count), random_(std::hash<std::string>()(encoding_of(own).name)) {
     for (const Plane& plane : encoding_of(format).planes) {
       for (std::byte& each : planes.emplace_back(plane.bytes_of(0, rows, columns).bytes)) each = std::byte(random_());
@@ -106,8 +114,9 @@ class RandomPlanes {
     for (std::size_t at = 0; at < planes[1].size(); at += width) {
       const int exponent = static_cast<int>(random_() % 4) - 5;
       // Every type of scale but the powers of two holds these exactly.
-      const float value =
-          std::ldexp(scale == DType::kF8E8M0 ? 1.0F : static_cast<float>(random_() % 16) / 8 - 1, exponent);
+      const float eighths = static_cast<float>(random_() % 16) / 8;
+      const float factor = contents == Contents::kUsual ? std::max(eighths, 1.0F) : eighths - 1;
+      const float value = std::ldexp(scale == DType::kF8E8M0 ? 1.0F : factor, exponent);
       scales_.push_back(value);
       planes[1][at] = std::byte(127 + exponent);
       if (scale != DType::kF8E8M0) cast(&value, DType::kF32, &planes[1][at], scale, 1, 1);

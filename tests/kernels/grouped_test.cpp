@@ -68,6 +68,13 @@ std::deque<Case>& cases() {
   transposed(true, {kAwq, 4, kF32, 32}, 136);
   transposed(true, {kAwq, 4, kBF16, 96}, 8);
   transposed(false, {kAwq, 4, kF16, 16, 0, false}, 24, 45);
+  const auto usual = [&](bool rounds, const auto& layout, std::int64_t rows, std::int64_t columns,
+                         Orientation orientation) {
+    all.emplace_back(Case{{layout, rows, columns, Contents::kUsual}, orientation, rounds});
+  };
+  usual(true, GroupedLayout{kE2M1, 4, kF8E4M3, 1, 16}, 53, 768, Orientation::kOutIn);
+  usual(false, TransposedLayout{kGptq, 4, kF16, kAll, 9}, 288, 280, Orientation::kInOut);
+  usual(false, TransposedLayout{kGptqV2, 4, kF32, kAll, 2}, 64, 136, Orientation::kInOut);
   const auto beside = [&](bool rounds, const TransposedLayout& left, const TransposedLayout& right) {
     all.emplace_back(Case{{{left, 160, 88}, {right, 160, 88}}, Orientation::kInOut, rounds});
   };
@@ -135,6 +142,22 @@ TEST_P(Grouped, MultiplyExactlyBothWays) {
                               out_in ? Shape{1, weight.columns} : Shape{weight.columns, 1}, weight.columns + skipped);
         EXPECT_LT(relative_difference(y, expected), 1e-5) << encoding_of(weight.format).name;
       }
+    }
+  }
+}
+
+TEST_P(Grouped, AWholeTransposedWeightMultipliesExactlyWhateverTheThreadsAndTheCuts) {
+  for (auto& [weight, orientation, rounds] : cases()) {
+    if (orientation != Orientation::kInOut || weight.rows % 32 != 0) continue;
+    const EncodedRows all = weight.guarded();
+    const EncodedRows parts[] = {all.with_rows(0, 32), all.with_rows(32, weight.rows - 32)};
+    const std::vector<float> x = random_floats(5 * weight.rows, 4);
+    for (const std::span<const float> rows : {std::span(x), std::span(x).first(weight.rows)}) {
+      const std::vector<float> y = product(rows, {&all, 1}, orientation, false);
+      const std::vector<double> expected = reference_product({rows.begin(), rows.end()}, weight.values, weight.rows,
+                                                             weight.columns, Shape{weight.columns, 1});
+      EXPECT_LT(relative_difference(y, expected), 1e-5) << encoding_of(weight.format).name;
+      EXPECT_EQ(product(rows, parts, orientation, false, 3), y) << encoding_of(weight.format).name;
     }
   }
 }
