@@ -67,6 +67,7 @@ void widen_codes(Codes codes, int bits, const std::byte* row, std::int64_t first
     case Codes::kInt8:
       return widen_integers<std::int8_t>(bytes, count, values);
     case Codes::kE2M1:
+    case Codes::kE2M1Down:
       return widen_pairs(kE2M1Pairs, bytes, count, values);
     case Codes::kNormalFloat4:
       return widen_pairs(kNormalFloat4Pairs, bytes, count, values);
@@ -77,6 +78,10 @@ void widen_codes(Codes codes, int bits, const std::byte* row, std::int64_t first
       return bits == 8 ? widen_integers<std::uint8_t>(bytes, count, values)
                        : widen_bit_stream(bits, bytes, count, values);
   }
+}
+
+void widen_e2m1_halves(const std::byte* bytes, bool is_high, std::int64_t count, float* values) {
+  for (std::int64_t at = 0; at < count; ++at) values[at] = kE2M1Pairs[value_at<std::uint8_t>(bytes, at)][is_high];
 }
 
 void widen_awq_codes(const std::byte* row, std::int64_t first, std::int64_t count, float* values) {

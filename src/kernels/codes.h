@@ -42,6 +42,9 @@ Value value_at(const std::byte* values, std::int64_t index = 0) {
 // stand for themselves.
 void widen_codes(Codes codes, int bits, const std::byte* row, std::int64_t first, std::int64_t count, float* values);
 
+// The same for the low or the high half of each byte.
+void widen_e2m1_halves(const std::byte* bytes, bool is_high, std::int64_t count, float* values);
+
 // The same for whole words of AWQ's codes or zeros.
 void widen_awq_codes(const std::byte* row, std::int64_t first, std::int64_t count, float* values);
 

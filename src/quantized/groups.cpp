@@ -51,6 +51,7 @@ std::string describe(const GroupedLayout& layout) {
       case Codes::kPacked:
         return fmt::format("{} bits", layout.bits);
       case Codes::kE2M1:
+      case Codes::kE2M1Down:
         return layout.scale == DType::kF8E8M0 ? "MXFP4" : "NVFP4";
       case Codes::kNormalFloat4:
         return "NF4";
@@ -64,6 +65,7 @@ std::string describe(const GroupedLayout& layout) {
     if (layout.scattered_groups > 0) return "groups in act-order";
     if (layout.group_rows == 1)
       return has_whole_rows ? "a scale for each row" : fmt::format("groups of {}", layout.group_columns);
+    if (layout.codes == Codes::kE2M1Down) return fmt::format("groups of {}", layout.group_rows);
     if (layout.group_rows == kWholeDimension && has_whole_rows) return "one scale";
     if (layout.group_rows == kWholeDimension) return fmt::format("a scale for each {} columns", layout.group_columns);
     if (has_whole_rows) return fmt::format("a scale for each {} rows", layout.group_rows);

@@ -57,6 +57,24 @@ QuantizedWeight read_bytes(Layer& layer, const RawTensor& scales, std::span<cons
   return scaled_weight(layer, {"ModelOpt", byte_codes(layer.dtype()), scales, groups});
 }
 
+// Llama 4's and gpt-oss's experts are [experts, inputs, outputs], so their pairs and groups run down the columns.
+bool has_groups_down(const Layer& layer, const RawTensor& scales) {
+  const Shape& shape = layer.codes().shape;
+  return shape.size() == 3 && scales.shape.size() == 3 && scales.shape[2] == shape[2] && scales.shape[1] < shape[1];
+}
+
+QuantizedWeight read_nvfp4_down(Layer& layer, const RawTensor& scales, const RawTensor& factor,
+                                std::vector<Group> groups) {
+  const Shape& shape = layer.codes().shape;
+  const Matrices matrices({shape[0], 2 * shape[1], shape[2]}, true);
+  for (Group& each : groups) std::swap(each.rows, each.columns);
+  const Group group = group_of(layer, scales, matrices, groups);
+  return grouped_weight(
+      layer, "ModelOpt", matrices,
+      {Codes::kE2M1Down, 4, DType::kF8E4M3, group.rows, group.columns, Zeros::kNone, Factor::kMultiplier},
+      std::vector{layer.codes().extent, scales.extent, factor_extent(layer, factor, matrices)});
+}
+
 }  // namespace
 
 Reader modelopt_reader(const Json& declaration) {
@@ -79,6 +97,7 @@ Reader modelopt_reader(const Json& declaration) {
     if (!is_nvfp4) return scaled_weight(layer, {"ModelOpt", Codes::kE2M1, scales, groups.mxfp4});
     layer.expect_dtype(scales, {DType::kF8E4M3});
     const RawTensor& factor = layer.need({scales.name + "_2"});
+    if (has_groups_down(layer, scales)) return read_nvfp4_down(layer, scales, factor, groups.nvfp4);
     return scaled_weight(layer, {"ModelOpt", Codes::kE2M1, scales, groups.nvfp4, Factor::kMultiplier, &factor});
   };
 }

@@ -116,6 +116,18 @@ TEST(QuantizedNvfp4, ModelOptMultipliesByItsFactorAndCompressedTensorsDivides) {
   expect_values(packed.weight(), {2, 32}, [&](std::int64_t at) { return unscaled(at) / 4; });
 }
 
+TEST(QuantizedNvfp4, ModelOptsExpertsOfInputsByOutputsHaveTheirPairsAndGroupsDownTheColumns) {
+  Tensors tensors(R"({"quant_method": "modelopt", "quant_algo": "NVFP4"})");
+  const auto scale = [](std::int64_t at) { return static_cast<std::uint8_t>(kFp8One + 8 * (at % 7)); };
+  tensors.set("e.down_proj", kU8, {2, 16, 3}, some_byte).set("e.down_proj_weight_scale", kF8E4M3, {2, 2, 3}, scale);
+  tensors.list<float>("e.down_proj_weight_scale_2", kF32, {4});
+  EXPECT_EQ(tensors.weight().layout, "ModelOpt, NVFP4, groups of 16");
+  expect_values(tensors.weight(), {2, 32, 3}, [](std::int64_t at) {
+    const std::int64_t row = at / 3, column = at % 3;
+    return 4 * std::ldexp(e2m1_at((row / 2 * 3 + column) * 2 + row % 2), static_cast<int>((row / 16 * 3 + column) % 7));
+  });
+}
+
 TEST(QuantizedMxfp4, ExpertsRestAsStoredAndAreShownTransposed) {
   Tensors tensors(R"({"quant_method": "mxfp4"})");
   tensors.set("e.down_proj_blocks", kU8, {2, 3, 2, 16}, some_byte);

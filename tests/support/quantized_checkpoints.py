@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import headrace
+from support import quantized_formulas as formulas
 from support import quantized_makers as makers
 from support.quantized_layouts import LAYOUTS, Layout
 
@@ -129,20 +130,36 @@ def write_mixed_model(model, folder):
     return write_model(model, "ct-nvfp4-weights-only", folder, exceptions=exceptions, declaration=declaration)
 
 
-def write_gpt_oss(model, folder):
-    """With its experts in MXFP4. Returns a float32 model of the values written."""
+def _modelopt_experts(name, stack):
+    """ModelOpt quantizes a stack of [experts, inputs, outputs] transposed, and then transposes its tensors back."""
+    parts, values = formulas.modelopt_nvfp4(stack.mT.flatten(0, 1))
+    codes, scales, values = (
+        x.unflatten(0, (len(stack), -1)).mT for x in (parts["weight"], parts["weight_scale"], values)
+    )
+    return {name: codes, f"{name}_weight_scale": scales, f"{name}_weight_scale_2": parts["weight_scale_2"]}, values
+
+
+def _mxfp4_experts(name, stack):
+    blocks, scales, values = makers.gpt_oss_experts(stack)
+    return {f"{name}_blocks": blocks, f"{name}_scales": scales}, values
+
+
+def write_gpt_oss(model, folder, layout="mxfp4"):
+    """With its experts in "mxfp4" or "modelopt-nvfp4". Returns a float32 model of the values written."""
 
     def rewrite(tensors):
         stored, values = {}, {}
         for name, tensor in tensors.items():
             if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
-                stored[f"{name}_blocks"], stored[f"{name}_scales"], values[name] = makers.gpt_oss_experts(tensor)
+                parts, values[name] = (_mxfp4_experts if layout == "mxfp4" else _modelopt_experts)(name, tensor)
+                stored |= parts
             else:
                 stored[name], values[name] = tensor, tensor.float()
         return stored, None, values
 
     plain = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
-    return _rewrite(model, folder, rewrite, {"quant_method": "mxfp4", "modules_to_not_convert": plain}, torch.bfloat16)
+    own = {"quant_method": "mxfp4", "modules_to_not_convert": plain}
+    return _rewrite(model, folder, rewrite, own if layout == "mxfp4" else LAYOUTS[layout].declare(), torch.bfloat16)
 
 
 def streamed_linear(like, folder, **options):

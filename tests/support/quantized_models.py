@@ -35,7 +35,7 @@ def _deepseek():
 def _written(name):
     kind, layout = name.split(" ")
     folder, model = Path(_scratch.name, name), _deepseek() if kind == "deepseek_v3" else tiny_model(kind)
-    return folder, write_gpt_oss(model, folder) if layout == "mxfp4" else write_model(model, layout, folder)
+    return folder, write_gpt_oss(model, folder, layout) if kind == "gpt_oss" else write_model(model, layout, folder)
 
 
 def checkpoint(name, folder):

@@ -18,6 +18,7 @@ enum class Codes : std::uint8_t {
   kE2M1,          // Floats of 4 bits. The first of a pair is in the low half of its byte.
   kNormalFloat4,  // bitsandbytes' NF4. The first of a pair is in the high half of its byte.
   kFloat4,        // bitsandbytes' FP4, in the same order.
+  kE2M1Down,      // As kE2M1, but a pair is in two rows of one column.
 };
 
 // Each is stored as the codes are. Without them the zero of packed codes is 2^(bits - 1), and that of others is 0.

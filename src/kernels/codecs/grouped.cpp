@@ -18,7 +18,7 @@ namespace headrace {
 namespace {
 
 // In the order of the enumerators.
-constexpr std::string_view kCodesWords[] = {"E4M3", "E5M2", "INT", "UINT", "E2M1", "NF4", "FP4"};
+constexpr std::string_view kCodesWords[] = {"E4M3", "E5M2", "INT", "UINT", "E2M1", "NF4", "FP4", "E2M1-down"};
 constexpr std::string_view kZerosWords[] = {"", "zeros", "packed-zeros"};
 constexpr std::string_view kFactorWords[] = {"", "multiplied", "divided", "over-127"};
 constexpr std::string_view kScatteredWord = "scattered";
@@ -63,7 +63,8 @@ bool has_factor_plane(const GroupedLayout& layout) {
 std::vector<Plane> planes_of(const GroupedLayout& layout) {
   const int unit_bits = std::lcm(layout.bits, layout.codes == Codes::kPacked ? 32 : 8);
   const auto groups = static_cast<std::uint64_t>(std::max<std::int64_t>(layout.scattered_groups, 1));
-  std::vector<Plane> planes{{1, unit_bits / layout.bits, static_cast<std::uint64_t>(unit_bits / 8)},
+  const Plane along_rows{1, unit_bits / layout.bits, static_cast<std::uint64_t>(unit_bits / 8)};
+  std::vector<Plane> planes{layout.codes == Codes::kE2M1Down ? Plane{2, 1, 1} : along_rows,
                             {layout.group_rows, layout.group_columns, groups * element_bytes(layout.scale)}};
   if (layout.zeros == Zeros::kInt8) planes.push_back({layout.group_rows, layout.group_columns, groups});
   if (layout.zeros == Zeros::kPacked) planes.push_back({32 / layout.bits, layout.group_columns, groups * 4});
@@ -105,6 +106,10 @@ class RowGroups {
   void apply(const float* codes, float* values) const {
     if (layout_.scattered_groups > 0) return apply_scattered(codes, values);
     std::int64_t at = 0;
+    if (layout_.group_columns == 1) {
+      for (; at < block_.columns; ++at) values[at] = (codes[at] - zeros_[at]) * scales_[at];
+      return;
+    }
     for (std::int64_t group = 0; group < std::ssize(scales_); ++group) {
       const std::int64_t end =
           std::min(block_.columns, (first_ + group + 1) * layout_.group_columns - block_.first_column);
@@ -139,7 +144,12 @@ class GroupedCodec final : public Codec {
     RowGroups groups(layout_, tile);
     for (std::int64_t row = 0; row < tile.rows; ++row) {
       float* const out = values.data + row * values.row_stride;
-      widen_codes(layout_.codes, layout_.bits, tile.grid_row(kCodesPlane, row), tile.first_column, tile.columns, out);
+      const std::byte* const codes = tile.grid_row(kCodesPlane, row);
+      if (layout_.codes == Codes::kE2M1Down) {
+        widen_e2m1_halves(codes + tile.first_column, (tile.first_row + row) % 2 == 1, tile.columns, out);
+      } else {
+        widen_codes(layout_.codes, layout_.bits, codes, tile.first_column, tile.columns, out);
+      }
       if (row == 0 || (tile.first_row + row) % layout_.group_rows == 0) groups.move_to(row);
       groups.apply(out, out);
     }
@@ -158,7 +168,8 @@ class GroupedCodec final : public Codec {
   bool has_integer_product() const override {
     const bool has_whole_groups =
         layout_.group_columns % kGroupValues == 0 || (layout_.codes == Codes::kE2M1 && layout_.group_columns == 16);
-    return !is_fp8(layout_.codes) && layout_.bits % 4 == 0 && layout_.scattered_groups == 0 && has_whole_groups;
+    return !is_fp8(layout_.codes) && layout_.codes != Codes::kE2M1Down && layout_.bits % 4 == 0 &&
+           layout_.scattered_groups == 0 && has_whole_groups;
   }
 
   IntegerInputs integer_inputs() const override { return {.evens_first = layout_.bits == 4}; }
