@@ -72,8 +72,7 @@ NonFinite check_values(const StoredWeight& weight) {
 // Codes are judged by the values that they decode to, whatever type they are labelled as.
 Findings check(const Checkpoint& checkpoint, const QuantizedWeights& quantized) {
   const std::vector<TensorInfo>& tensors = checkpoint.tensors();
-  std::map<std::string_view, const StoredWeight*> by_codes;
-  for (const QuantizedWeight& each : quantized.weights) by_codes[each.stored_names.front()] = &each.weight;
+  const auto by_codes = weights_by_codes(quantized);
   std::vector<TensorInfo> others;
   std::ranges::copy_if(tensors, std::back_inserter(others),
                        [&](const TensorInfo& each) { return !by_codes.contains(each.name); });

@@ -2,7 +2,6 @@
 #include <fmt/format.h>
 
 #include <memory>
-#include <unordered_map>
 
 #include "commands.h"
 #include "headrace/checkpoint.h"
@@ -55,8 +54,7 @@ std::vector<TensorInfo> gguf_tensors(const Checkpoint& checkpoint) {
 std::vector<TensorInfo> decoded_tensors(const Checkpoint& checkpoint, const std::string& label) {
   const QuantizedWeights quantized = quantized_weights(raw_tensors(checkpoint), declared_for(checkpoint), label);
   refuse_quantization(find_quantization(checkpoint, other_tensors(checkpoint, quantized)), label);
-  std::unordered_map<std::string_view, const StoredWeight*> by_codes;
-  for (const QuantizedWeight& each : quantized.weights) by_codes[each.stored_names.front()] = &each.weight;
+  const auto by_codes = weights_by_codes(quantized);
   const auto replaced = replaced_names(quantized);
   std::vector<TensorInfo> tensors;
   for (const TensorInfo& tensor : checkpoint.tensors()) {
@@ -95,10 +93,6 @@ Report make_report(const Arguments& arguments) {
       arguments.budget.empty() ? default_budget().bytes : parse_size(arguments.budget, report.total_bytes);
   report.smallest = smallest_budget(report.layouts);
   report.plan = plan_residency(report.layouts, report.budget_bytes);
-  // The plan counts a row's share of the scales in whole bytes, which can add up to more than the weight has.
-  for (std::size_t i = 0; i < report.tensors.size(); ++i) {
-    report.plan.resident_bytes_of[i] = std::min(report.plan.resident_bytes_of[i], report.tensors[i].bytes);
-  }
   return report;
 }
 

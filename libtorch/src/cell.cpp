@@ -29,7 +29,7 @@ Cell::Cell(const Contents& contents, at::ScalarType dtype)
       shape_(contents.shape),
       store_(contents.store),
       shard_(contents.shard),
-      original_dtype_(contents.original_dtype) {
+      original_(contents.original) {
   if (contents.weight) {
     own_ =
         std::make_shared<internal::Cell>(*store_, contents.weight->layout(), internal::Cell::Contents{contents.weight});
@@ -40,7 +40,7 @@ Cell::Cell(const Contents& contents, at::ScalarType dtype)
 }
 
 Cell::Cell(const Cell& original, at::ScalarType dtype)
-    : Cell({original.name_, original.shape_, original.store_, std::nullopt, original.shard_, original.original_dtype_},
+    : Cell({original.name_, original.shape_, original.store_, std::nullopt, original.shard_, original.original_},
            dtype) {
   if (original.own_) own_ = original.own_->fork();
 }

@@ -17,6 +17,8 @@ namespace headrace::libtorch {
 // It lies below autograd and above the CPU, and LibTorch itself gives it to no tensor.
 inline constexpr c10::DispatchKey kHandleKey = c10::DispatchKey::CustomRNGKeyId;
 
+struct Original;
+
 // The engine's cell, or a shard, as a storage. Views share their storage, so LibTorch's own kernels make them.
 class Cell final : public c10::StorageImpl {
  public:
@@ -25,8 +27,8 @@ class Cell final : public c10::StorageImpl {
     Shape shape;
     std::shared_ptr<WeightStore> store;  // Null if it has no values.
     std::optional<Weight> weight;
-    std::shared_ptr<Shard> shard;           // In place of a weight.
-    std::optional<DType> original_dtype{};  // Of a quantized checkpoint's model, before it was quantized.
+    std::shared_ptr<Shard> shard;                // In place of a weight.
+    std::shared_ptr<const Original> original{};  // Set if the model has quantized weights.
   };
 
   Cell(const Contents& contents, at::ScalarType dtype);
@@ -37,7 +39,8 @@ class Cell final : public c10::StorageImpl {
   const Shape& shape() const { return shape_; }
   const std::shared_ptr<WeightStore>& store() const { return store_; }
   const std::shared_ptr<Shard>& shard() const { return shard_; }
-  std::optional<DType> original_dtype() const { return original_dtype_; }
+  const Original* original() const { return original_.get(); }
+  bool is_edited() const { return own_ && own_->version() > 0; }
   bool has_values() const { return store_ != nullptr; }
   // Whether an edit has widened it from a format with scales.
   bool lost_scales() const { return own_ && own_->contents().lost_scales; }
@@ -61,7 +64,7 @@ class Cell final : public c10::StorageImpl {
   const Shape shape_;
   const std::shared_ptr<WeightStore> store_;
   const std::shared_ptr<Shard> shard_;
-  const std::optional<DType> original_dtype_;
+  const std::shared_ptr<const Original> original_;
   std::shared_ptr<internal::Cell> own_;  // Null if it is sharded or has no values.
 };
 

@@ -7,6 +7,7 @@
 #include "headrace/error.h"
 #include "headrace/internal/budgets.h"
 #include "headrace/internal/names.h"
+#include "headrace/internal/original_checkpoint.h"
 #include "headrace/internal/progress_bar.h"
 #include "headrace/internal/quantization.h"
 #include "headrace/internal/quantizing.h"
@@ -14,6 +15,7 @@
 #include "headrace/libtorch/streaming.h"
 #include "headrace/text.h"
 #include "model.h"
+#include "original.h"
 #include "stored.h"
 
 namespace headrace::libtorch {
@@ -186,8 +188,27 @@ class Source {
   bool is_readable_;
 };
 
+// Null unless some weight is or will be quantized. A GGUF file does not tell what its weights were before.
+std::shared_ptr<const Original> original_for(const std::vector<Slot>& slots, const StreamOptions& options,
+                                             const std::shared_ptr<const StoredTensors>& opened) {
+  const Checkpoint& checkpoint = opened->checkpoint();
+  const auto is_encoded = [](const Slot& slot) { return slot.stored && slot.stored->format().codec != nullptr; };
+  const bool is_quantized =
+      std::ranges::any_of(slots, is_encoded) || quantizes(storage_argument(options.storage_dtype));
+  if (!is_quantized || gguf_metadata(checkpoint) != nullptr) return nullptr;
+  const auto original = std::make_shared<Original>(Original{original_dtype(checkpoint, opened->quantized())});
+  const bool is_whole = std::ranges::all_of(slots, [](const Slot& slot) { return slot.stored != nullptr; });
+  if (opened->quantized().weights.empty() || !is_whole || options.rename || options.storage_dtype) return original;
+  original->tensors = opened;
+  for (const Slot& slot : slots) original->sources[slot.member.name()] = slot.stored;
+  original->declaring_files =
+      declaring_files(fs::absolute(checkpoint.path()).parent_path(), pending_companions(checkpoint));
+  return original;
+}
+
 // The model is changed only once nothing can fail any more.
-void install(const std::vector<Slot>& slots, const StreamOptions& options, std::optional<DType> original_dtype = {}) {
+void install(const std::vector<Slot>& slots, const StreamOptions& options,
+             const std::shared_ptr<const Original>& original = nullptr) {
   const std::optional<DType> storage_dtype = storage_argument(options.storage_dtype);
   std::vector<Slot> buffers;
   std::vector<const Slot*> parameters;
@@ -225,12 +246,9 @@ void install(const std::vector<Slot>& slots, const StreamOptions& options, std::
   for (std::size_t i = 0, done_bytes = 0; i < layouts.size(); ++i) {
     const Weight weight = Source(*parameters[i]).add_to(*store, layouts[i]);
     if (progress) progress(done_bytes += stored_bytes(layouts[i].format, layouts[i].shape), total_bytes);
-    Cell::Contents contents{layouts[i].name, layouts[i].shape, store, weight};
     const Stored* const stored = parameters[i]->stored;
-    if (stored && original_dtype && !storage_dtype && (stored->weight || stored->format().dtype == original_dtype)) {
-      contents.original_dtype = original_dtype;
-    }
-    const at::Tensor handle = make_handle(contents, parameters[i]->dtype);
+    const at::Tensor handle =
+        make_handle({layouts[i].name, layouts[i].shape, store, weight, nullptr, original}, parameters[i]->dtype);
     if (const View* const view = stored ? stored->view() : nullptr) {
       handle.unsafeGetTensorImpl()->set_sizes_and_strides(view->sizes, view->strides);
     }
@@ -273,9 +291,10 @@ StateDict load_state_dict(const fs::path& checkpoint, const StateDictOptions& op
 LoadReport stream(torch::nn::Module& model, const fs::path& checkpoint, const StreamOptions& options) {
   const Plainly plainly;
   std::vector<Slot> slots = slots_of(model, options.dtype);
-  const StoredTensors opened(Checkpoint::open(checkpoint, {options.variant}), names_of(slots), options.rename);
-  LoadReport report = pair_up(slots, opened, checkpoint, model.name(), options.rename, options.allow_missing);
-  install(slots, options, opened.original_dtype());
+  const auto opened = std::make_shared<const StoredTensors>(Checkpoint::open(checkpoint, {options.variant}),
+                                                            names_of(slots), options.rename);
+  LoadReport report = pair_up(slots, *opened, checkpoint, model.name(), options.rename, options.allow_missing);
+  install(slots, options, original_for(slots, options, opened));
   return report;
 }
 

@@ -32,7 +32,7 @@ std::vector<StoredRows> Stored::parts() const {
 }
 
 StoredTensors::StoredTensors(Checkpoint checkpoint) : checkpoint_(std::move(checkpoint)) {
-  gguf_metadata(checkpoint_) != nullptr ? add_gguf_weights(GgufNames::kStored) : add_tensors({});
+  gguf_metadata(checkpoint_) != nullptr ? add_gguf_weights(GgufNames::kStored) : add_tensors();
 }
 
 StoredTensors::StoredTensors(Checkpoint checkpoint, const std::vector<std::string>& own_names, const Rename& rename)
@@ -41,26 +41,26 @@ StoredTensors::StoredTensors(Checkpoint checkpoint, const std::vector<std::strin
     add_gguf_weights(gguf_names_for(checkpoint_, own_names, rename));
     return;
   }
-  const QuantizedWeights quantized = quantized_weights_for(checkpoint_, own_names, rename);
-  add_tensors(quantized);
-  if (!quantized.weights.empty()) original_dtype_ = headrace::original_dtype(checkpoint_, quantized);
+  quantized_ = quantized_weights_for(checkpoint_, own_names, rename);
+  add_tensors();
 }
 
 void StoredTensors::add_gguf_weights(GgufNames names) {
-  weights_ = gguf_weights(checkpoint_, names);
-  for (const StoredWeight& weight : weights_) by_name_.push_back({weight.name, {.weight = &weight}});
+  gguf_weights_ = gguf_weights(checkpoint_, names);
+  for (const StoredWeight& weight : gguf_weights_) by_name_.push_back({weight.name, {.weight = &weight}});
 }
 
-void StoredTensors::add_tensors(const QuantizedWeights& quantized) {
-  const auto replaced = replaced_names(quantized);
+void StoredTensors::add_tensors() {
+  const auto replaced = replaced_names(quantized_);
   for (const TensorInfo& tensor : checkpoint_.tensors()) {
     if (!replaced.contains(tensor.name)) by_name_.push_back({tensor.name, {&tensor}});
   }
   for (const auto& [alias, name] : checkpoint_.ties()) {
     if (!replaced.contains(alias)) by_name_.push_back({alias, {checkpoint_.find(name)}});
   }
-  for (const QuantizedWeight& each : quantized.weights) weights_.push_back(each.weight);
-  for (const StoredWeight& weight : weights_) by_name_.push_back({weight.name, {.weight = &weight}});
+  for (const QuantizedWeight& each : quantized_.weights) {
+    by_name_.push_back({each.weight.name, {.weight = &each.weight}});
+  }
 }
 
 std::vector<at::Tensor> read_all(const std::vector<std::pair<Stored, at::ScalarType>>& wanted) {

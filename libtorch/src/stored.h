@@ -3,7 +3,6 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -40,16 +39,16 @@ class StoredTensors {
   const Checkpoint& checkpoint() const { return checkpoint_; }
   // A tensor that is tied comes once more for each further name.
   const std::vector<std::pair<std::string, Stored>>& by_name() const { return by_name_; }
-  // Set if the checkpoint is a safetensors one with quantized weights.
-  std::optional<DType> original_dtype() const { return original_dtype_; }
+  // Those of a safetensors checkpoint that took the place of their codes.
+  const QuantizedWeights& quantized() const { return quantized_; }
 
  private:
   void add_gguf_weights(GgufNames names);
-  void add_tensors(const QuantizedWeights& quantized);
+  void add_tensors();
 
   Checkpoint checkpoint_;
-  std::optional<DType> original_dtype_;
-  std::vector<StoredWeight> weights_;
+  QuantizedWeights quantized_;
+  std::vector<StoredWeight> gguf_weights_;
   std::vector<std::pair<std::string, Stored>> by_name_;
 };
 

@@ -22,6 +22,7 @@ __all__ = [
     "engine",
     "engine_dtype",
     "keep_from_dynamo",
+    "memory_of",
     "path_argument",
     "quantizing_bar",
     "size_argument",
@@ -94,6 +95,11 @@ def buffer(tensor: torch.Tensor) -> Any:
     if tensor.element_size() == 1:  # Not every PyTorch release exports the 8-bit floats.
         tensor = tensor.view(torch.uint8)
     return torch._C._to_dlpack(tensor)
+
+
+def memory_of(tensor: torch.Tensor) -> Any:
+    """As `buffer`, for reading any dense tensor's values. They are copied if they have to be."""
+    return buffer(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous())
 
 
 def keep_from_dynamo(*functions: Any, and_its_callees: bool = True) -> None:

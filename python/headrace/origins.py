@@ -8,13 +8,22 @@ from typing import NamedTuple
 
 import torch
 
-from headrace._native import buffer, engine, engine_dtype, torch_dtype
+from headrace._native import buffer, engine, engine_dtype, memory_of, torch_dtype
 from headrace.errors import CheckpointError
 
 _PART_VALUES = 1 << 20
 
 # The places of a weight's rows, in order.
 Record = list[engine.StoredRows]
+
+
+def is_quantized(format: engine.StorageFormat) -> bool:
+    """Whether only a codec of blocks or groups reads it. Scaled fp8 does not count."""
+    return not (format.is_plain or format.scaled)
+
+
+def extent_in_memory(tensor: torch.Tensor) -> engine.Extent:
+    return engine.memory_extent(memory_of(tensor))
 
 
 class Viewed(NamedTuple):
@@ -88,10 +97,8 @@ class Origin:
         format = engine.StorageFormat(engine_dtype(dtype))
 
         def open() -> engine.Weight:
-            values = compute().detach().cpu().resolve_conj().resolve_neg().contiguous()
-            return engine.standalone_weight(
-                shape, format, [engine.memory_extent(buffer(values))] if values.numel() else []
-            )
+            values = compute()
+            return engine.standalone_weight(shape, format, [extent_in_memory(values)] if values.numel() else [])
 
         return Origin(torch.Size(shape), format, None, open)
 

@@ -1,4 +1,4 @@
-// The file names of transformers and diffusers. Pure functions.
+// The names of transformers' and diffusers' files, and of tensors. Pure functions.
 #pragma once
 
 #include <cstddef>
@@ -30,5 +30,8 @@ std::string index_name(std::string_view stem, std::string_view variant);
 std::string old_index_name(std::string_view stem, std::string_view variant);
 // `number` counts from 1.
 std::string shard_name(std::string_view stem, std::string_view variant, std::size_t number, std::size_t count);
+
+// The part of a tensor's name after its last dot.
+inline std::string_view leaf_of(std::string_view name) { return name.substr(name.rfind('.') + 1); }
 
 }  // namespace headrace

@@ -1,12 +1,16 @@
 #include "headrace/internal/original_checkpoint.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/unicode.h"
 #include "checkpoint/model_config.h"
+#include "headrace/error.h"
 #include "headrace/internal/encoding.h"
 #include "headrace/internal/quantization.h"
+#include "headrace/text.h"
 
 namespace headrace {
 namespace {
@@ -40,18 +44,45 @@ std::map<std::string, std::string> declaring_files(const fs::path& folder,
   return texts;
 }
 
-void remove_declaring_files(const fs::path& folder, std::span<const std::string> kept) {
+void remove_declaring_files(const fs::path& folder, const std::map<std::string, std::string>& companions) {
   FileSystem& files = local_file_system();
   for (const std::string& name : files.list(folder)) {
-    if (!is_declaration_file(name) || std::ranges::find(kept, name) != kept.end()) continue;
+    if (!is_declaration_file(name) || companions.contains(name)) continue;
     files.remove(folder / name);
     files.sync_folder(folder);
   }
 }
 
+std::map<std::string, std::string> undeclared(const fs::path& folder, std::map<std::string, std::string> companions,
+                                              std::string_view variant) {
+  const std::map<std::string, std::string> declaring = declaring_files(folder);
+  if (!declaring.empty() && !variant.empty()) {
+    throw CheckpointError(
+        fmt::format("{} holds a quantized checkpoint, whose {} would not describe the new variant. Use another folder.",
+                    printable(folder.string()), declaring.begin()->first));
+  }
+  if (const auto config = declaring.find(kConfigName); config != declaring.end()) companions.insert(*config);
+  if (const auto config = companions.find(kConfigName); config != companions.end()) {
+    config->second = without_quantization(config->second);
+  }
+  return companions;
+}
+
 std::optional<DType> configured_dtype(const fs::path& folder, const std::map<std::string, fs::path>& replaced) {
   const fs::path path = replaced.contains(kConfigName) ? replaced.at(kConfigName) : folder / kConfigName;
   return dtype_in(read_json_object(path, local_file_system()));
+}
+
+DType original_dtype(std::optional<DType> configured, std::optional<DType> shown,
+                     std::span<const std::pair<StorageFormat, Shape>> tensors) {
+  if (configured || shown) return configured ? *configured : *shown;
+  std::map<DType, std::int64_t> counts{{DType::kBF16, 0}};
+  for (const auto& [format, shape] : tensors) {
+    if (is_plain(format) && is_floating(format.dtype) && element_bits(format.dtype) > 8) {
+      counts[format.dtype] += element_count(shape);
+    }
+  }
+  return std::ranges::max_element(counts, {}, [](const auto& each) { return each.second; })->first;
 }
 
 std::vector<StorageFormat> formats_in_original_dtype(std::span<const TensorToSave> tensors,

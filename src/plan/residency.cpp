@@ -109,11 +109,17 @@ ResidencyPlan plan_residency(std::span<const WeightLayout> weights, std::uint64_
     const StorageFormat format = format_in_memory(weight);
     const std::int64_t columns = row_length(weight.format, weight.shape);
     const std::int64_t rows = columns == 0 ? 0 : element_count(weight.shape) / columns;
+    // Scales that several panels share count once.
+    const auto bytes_before = [&](std::int64_t row) {
+      std::uint64_t bytes = 0;
+      for (const Plane& plane : encoding_of(weight.format).planes) bytes += plane.bytes_of(0, row, columns).bytes;
+      return row == 0 ? 0 : bytes;
+    };
     for (std::int64_t row = 0, end = 0; row < rows; row = end) {
       end = end_of_panel(split, weight, format, row, rows);
       panels.push_back({(end - row) * stored_row_bytes(format, columns), panels.size(), expected_coldness(weight.use)});
       owners.push_back(index);
-      stored.push_back((end - row) * stored_row_bytes(weight.format, columns));
+      stored.push_back(bytes_before(end) - bytes_before(row));
     }
   }
   ResidencyPlan plan;

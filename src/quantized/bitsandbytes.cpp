@@ -2,11 +2,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <numeric>
 
 #include "headrace/text.h"
+#include "kernels/codes.h"
 #include "quantized/bitsandbytes_planes.h"
 #include "quantized/makers.h"
 
@@ -16,13 +16,8 @@ namespace {
 constexpr std::string_view kMaker = "bitsandbytes";
 constexpr std::string_view kState = ".quant_state.bitsandbytes__";
 
-// The codecs have these tables built in.
+// The codecs have the tables built in.
 constexpr float kTableTolerance = 1e-6F;
-constexpr std::array<float, 16> kNormalFloats = {
-    -1.0F,      -0.6961928F, -0.5250731F, -0.3949175F, -0.2844414F, -0.1847734F, -0.0910500F, 0.0F,
-    0.0795803F, 0.1609302F,  0.2461123F,  0.3379152F,  0.4407098F,  0.5626170F,  0.7229568F,  1.0F};
-// In twelfths. The second half of the table is the first, negated.
-constexpr std::array<float, 8> kFloats = {0, 0.0625F, 8, 12, 4, 6, 2, 3};
 
 const RawTensor& need_vector(Layer& layer, const std::string& suffix, DType dtype, std::int64_t length) {
   const RawTensor& tensor = layer.need({layer.name() + suffix});
@@ -34,10 +29,9 @@ const RawTensor& need_vector(Layer& layer, const std::string& suffix, DType dtyp
 void check_table(Layer& layer, Codes codes) {
   const RawTensor& tensor = need_vector(layer, ".quant_map", DType::kF32, 16);
   const std::vector<float> table = read_elements<float>(tensor);
+  const FloatTable& fixed = codes == Codes::kNormalFloat4 ? kNormalFloat4Values : kFloat4Values;
   for (std::size_t code = 0; code < table.size(); ++code) {
-    const float fixed =
-        codes == Codes::kNormalFloat4 ? kNormalFloats[code] : kFloats[code % 8] / (code < 8 ? 12.0F : -12.0F);
-    if (std::abs(table[code] - fixed) <= kTableTolerance) continue;
+    if (std::abs(table[code] - fixed[code]) <= kTableTolerance) continue;
     refuse(fmt::format("{} is a table of its own", in_quotes(tensor.name)));
   }
 }

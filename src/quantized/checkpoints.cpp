@@ -1,31 +1,14 @@
 // Quantized checkpoints in files, with no model to ask.
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "checkpoint/model_config.h"
-#include "headrace/internal/encoding.h"
+#include "headrace/internal/original_checkpoint.h"
 #include "headrace/internal/quantized_weights.h"
 #include "stream/convert.h"
 
 namespace headrace {
-namespace {
 
 namespace fs = std::filesystem;
-
-constexpr DType kModelDtypes[] = {DType::kBF16, DType::kF16, DType::kF32};
-
-std::optional<DType> configured_dtype(const Checkpoint& checkpoint) {
-  const nlohmann::json config =
-      read_json_object(fs::absolute(checkpoint.path()).parent_path() / kConfigName, local_file_system());
-  for (const char* key : {"dtype", "torch_dtype"}) {
-    for (const DType dtype : kModelDtypes) {
-      if (member(config, key) == std::string(dtype_name(dtype))) return dtype;
-    }
-  }
-  return std::nullopt;
-}
-
-}  // namespace
 
 std::vector<RawTensor> raw_tensors(const Checkpoint& checkpoint) {
   std::vector<RawTensor> tensors;
@@ -51,6 +34,12 @@ std::unordered_set<std::string_view> replaced_names(const QuantizedWeights& quan
   return names;
 }
 
+std::unordered_map<std::string_view, const StoredWeight*> weights_by_codes(const QuantizedWeights& quantized) {
+  std::unordered_map<std::string_view, const StoredWeight*> weights;
+  for (const QuantizedWeight& each : quantized.weights) weights[each.stored_names.front()] = &each.weight;
+  return weights;
+}
+
 std::vector<TensorInfo> other_tensors(const Checkpoint& checkpoint, const QuantizedWeights& quantized) {
   const std::unordered_set<std::string_view> replaced = replaced_names(quantized);
   std::vector<TensorInfo> others;
@@ -60,14 +49,17 @@ std::vector<TensorInfo> other_tensors(const Checkpoint& checkpoint, const Quanti
 }
 
 DType original_dtype(const Checkpoint& checkpoint, const QuantizedWeights& quantized) {
-  if (const std::optional<DType> dtype = configured_dtype(checkpoint)) return *dtype;
-  if (quantized.original_dtype) return *quantized.original_dtype;
-  TensorInfo largest{.format = {DType::kBF16}};
-  for (const TensorInfo& tensor : other_tensors(checkpoint, quantized)) {
-    const bool is_wide = is_plain(tensor.format) && std::ranges::count(kModelDtypes, tensor.format.dtype) > 0;
-    if (is_wide && tensor.bytes > largest.bytes) largest = tensor;
-  }
-  return largest.format.dtype;
+  std::vector<std::pair<StorageFormat, Shape>> others;
+  for (const TensorInfo& tensor : other_tensors(checkpoint, quantized))
+    others.emplace_back(tensor.format, tensor.shape);
+  const fs::path folder = fs::absolute(checkpoint.path()).parent_path();
+  return original_dtype(configured_dtype(folder, pending_companions(checkpoint)), quantized.original_dtype, others);
+}
+
+SaveResult save_as_it_is(const Checkpoint& source, const fs::path& folder, SaveOptions saving) {
+  saving.metadata = source.metadata();
+  saving.ties = source.ties();
+  return save_converted({source.tensors()}, folder, {}, saving);
 }
 
 SaveResult save_dequantized(const Checkpoint& source, const QuantizedWeights& quantized, const fs::path& folder,

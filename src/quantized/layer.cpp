@@ -47,8 +47,6 @@ void fail(std::string_view what) {
   throw Unreadable(fmt::format("{}. Download it again, with its configuration files.", what));
 }
 
-std::string_view leaf_of(std::string_view name) { return name.substr(name.rfind('.') + 1); }
-
 bool contains_any(std::string_view text, std::initializer_list<std::string_view> parts) {
   return std::ranges::any_of(parts, [&](std::string_view part) { return text.find(part) != std::string_view::npos; });
 }

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "checkpoint/naming.h"
 #include "headrace/internal/quantized_weights.h"
 
 namespace headrace::quantized {
@@ -25,7 +26,6 @@ class Unreadable : public std::runtime_error {
 // For a checkpoint that contradicts itself.
 [[noreturn]] void fail(std::string_view what);
 
-std::string_view leaf_of(std::string_view name);
 bool contains_any(std::string_view text, std::initializer_list<std::string_view> parts);
 bool is_fp8(DType dtype);
 

@@ -155,8 +155,10 @@ class Recognition {
     const bool has_cache_scheme = is_set(member(settings, "kv_cache_scheme")) ||
                                   is_set(member(settings, "kv_cache_quant_algo")) ||
                                   is_set(member(member(settings, "quantization"), "kv_cache_quant_algo"));
-    const bool is_awq = std::ranges::any_of(result_.weights,
-                                            [](const QuantizedWeight& each) { return each.layout.starts_with("AWQ"); });
+    // With no declaration, only AWQ's codes are read under this name.
+    const auto has_qweight = [](const QuantizedWeight& each) { return leaf_of(each.stored_names[0]) == "qweight"; };
+    const bool is_awq =
+        declared_ ? lower_case(declared_->method) == "awq" : std::ranges::any_of(result_.weights, has_qweight);
     for (const RawTensor& tensor : tensors_) {
       if (tensor.is_taken) continue;
       if (!result_.weights.empty()) {

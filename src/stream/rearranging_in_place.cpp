@@ -13,18 +13,12 @@ namespace {
 using Parts = std::vector<StoredRows>;
 using Runs = std::vector<Arrangement::Run>;
 
-View exchanged(View view) {
-  std::swap(view.sizes.end()[-1], view.sizes.end()[-2]);
-  std::swap(view.strides.end()[-1], view.strides.end()[-2]);
-  return view;
-}
-
 bool is_same(const View& a, const View& b) {
   return a.sizes == b.sizes && a.strides == b.strides && a.offset == b.offset;
 }
 
 bool is_transposed(const StoredWeight& weight) {
-  return weight.view && weight.shape.size() > 1 && is_same(*weight.view, exchanged(row_major(weight.shape)));
+  return weight.view && weight.shape.size() > 1 && is_same(*weight.view, transposed(row_major(weight.shape)));
 }
 
 // None if a block of some plane spans either end of the rows.
@@ -135,7 +129,7 @@ std::optional<StoredWeight> of_shown_rows(const Arrangement& arrangement, const 
   if (std::optional<Parts> parts = parts_of_rows(*runs, sources)) return weight_of(shape, *std::move(parts));
   std::optional<Parts> parts = parts_of_transposes(*runs, sources, shape.end()[-2]);
   if (!parts) return std::nullopt;
-  std::optional<StoredWeight> weight = weight_of(exchanged(row_major(shape)).sizes, *std::move(parts));
+  std::optional<StoredWeight> weight = weight_of(transposed(row_major(shape)).sizes, *std::move(parts));
   return weight ? std::optional(transposed(*std::move(weight))) : std::nullopt;
 }
 
@@ -156,7 +150,7 @@ std::optional<StoredWeight> stored_in_place(const Arrangement& arrangement, cons
   if (shape.size() < 2 || element_count(shape) == 0 || std::ranges::none_of(sources, is_encoded)) return std::nullopt;
   if (std::optional<StoredWeight> weight = of_shown_rows(arrangement, sources)) return weight;
   const Arrangement original = uncopied(arrangement);
-  std::optional<StoredWeight> weight = of_shown_rows(original.viewed(exchanged(original.view())), sources);
+  std::optional<StoredWeight> weight = of_shown_rows(original.viewed(transposed(original.view())), sources);
   if (!weight) return std::nullopt;
   if (!weight->view) return transposed(*std::move(weight));
   return StoredWeight{"", std::move(weight->shape), weight->format, std::move(weight->parts)};

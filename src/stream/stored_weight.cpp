@@ -4,10 +4,14 @@
 
 namespace headrace {
 
-StoredWeight transposed(StoredWeight weight) {
-  View& view = weight.view.emplace(internal::row_major(weight.shape));
+View transposed(View view) {
   std::swap(view.sizes.end()[-1], view.sizes.end()[-2]);
   std::swap(view.strides.end()[-1], view.strides.end()[-2]);
+  return view;
+}
+
+StoredWeight transposed(StoredWeight weight) {
+  weight.view = transposed(internal::row_major(weight.shape));
   return weight;
 }
 

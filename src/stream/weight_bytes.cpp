@@ -1,40 +1,22 @@
 // A weight's stored bytes, and where they come from.
-#include <cstring>
-
-#include "base/arithmetic.h"
 #include "headrace/internal/gguf.h"
 #include "headrace/internal/records.h"
+#include "stream/computed_extent.h"
 #include "stream/walk.h"
 
 namespace headrace {
-namespace {
-
-class WeightBytes final : public WeightSource {
- public:
-  explicit WeightBytes(Weight weight) : weight_(std::move(weight)) {}
-
-  void read_at_least(std::uint64_t offset, std::span<std::byte> buffer, std::size_t needed_bytes,
-                     Transfer /*transfer*/) const override {
-    const WeightLayout& layout = weight_.layout();
-    const std::uint64_t unit = stored_row_bytes(layout.format, unit_values(layout.format, layout.shape));
-    const std::uint64_t start = round_down(offset, unit);
-    std::vector<std::byte> rows(round_up(offset + needed_bytes, unit) - start);
-    weight_.read_as(layout.format, start, rows, {});
-    std::memcpy(buffer.data(), rows.data() + (offset - start), needed_bytes);
-  }
-
-  // The weight's own store reads ahead, so one that reads these bytes should not.
-  bool is_cached(std::uint64_t /*offset*/, std::uint64_t /*bytes*/) const override { return true; }
-
- private:
-  Weight weight_;
-};
-
-}  // namespace
 
 Extent extent_of_weight(Weight weight) {
-  const std::uint64_t bytes = stored_bytes(weight.layout().format, weight.layout().shape);
-  return {std::make_shared<WeightBytes>(std::move(weight)), 0, bytes};
+  const StorageFormat format = weight.layout().format;
+  const std::uint64_t unit_bytes = stored_row_bytes(format, unit_values(format, weight.layout().shape));
+  const auto units = static_cast<std::int64_t>(stored_bytes(format, weight.layout().shape) / unit_bytes);
+  const auto write = [weight = std::move(weight), format, unit_bytes](std::int64_t first, std::int64_t /*count*/,
+                                                                      std::span<std::byte> destination) {
+    weight.read_as(format, first * unit_bytes, destination, {});
+  };
+  // The weight's own store reads ahead, so one that reads these bytes should not.
+  const auto is_cached = [](std::int64_t /*first*/, std::int64_t /*count*/) { return true; };
+  return computed_extent({units, unit_bytes, units, write, is_cached});
 }
 
 bool rests_in_gguf_file(const Weight& weight) {

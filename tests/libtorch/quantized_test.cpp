@@ -48,7 +48,21 @@ TEST(Quantized, WeightsAreDecodedForAModelAndRawInAStateDict) {
   EXPECT_TRUE(agrees(own.block(0).up->weight * scales, expected->block(0).up->weight, 0));
 }
 
-TEST(Quantized, AStreamedModelIsSavedInItsOriginalDtype) {
+TEST(Quantized, AnUneditedModelKeepsItsBytesAndItsDeclaration) {
+  const ScratchFolder folder, saved;
+  save_quantized_net(folder);
+  const auto model = empty_net();
+  hr::stream(*model, folder.path());
+  hr::save(*model, saved.path());
+  for (const char* const name : {"model.safetensors", "config.json"}) EXPECT_EQ(saved.read(name), folder.read(name));
+
+  model->block(1).up->bias.detach().add_(1);
+  hr::save(*model, saved.path());
+  EXPECT_EQ(hr::load_state_dict(saved.path()).at("blocks.1.up.weight").scalar_type(), at::kBFloat16);
+  EXPECT_EQ(saved.read("config.json"), R"({"dtype": "bfloat16"})");
+}
+
+TEST(Quantized, AnEditedModelIsSavedInItsOriginalDtype) {
   const ScratchFolder folder, saved;
   const auto expected = save_quantized_net(folder);
   const auto model = empty_net();

@@ -85,6 +85,35 @@ def test_every_door_gives_the_values_of_the_checkpoint(layout, tmp_path):
     assert headrace.load_state_dict(folder).keys() == tensors.keys()
 
 
+@pytest.mark.parametrize("device_map", [None, {"first": "disk", "second": "cpu"}])
+@pytest.mark.parametrize("door", ["diffusers", "accelerate"])
+@pytest.mark.parametrize("layout", ["bnb-nf4-double", "gptq"])
+def test_a_stand_ins_model_keeps_its_bytes_until_it_is_edited(layout, door, device_map, tmp_path):
+    source, saved, name = tmp_path / "source", tmp_path / "saved", "diffusion_pytorch_model.safetensors"
+    plain = written_net(layout, source)
+    if door == "diffusers":
+        model = Net.from_pretrained(source, device_map=device_map)
+    else:
+        model = load_checkpoint_and_dispatch(empty(), source, device_map)
+    model.save_pretrained(saved)
+    torch.testing.assert_close(load_file(saved / name), load_file(source / name), rtol=0, atol=0)
+    assert Net.load_config(saved)["quantization_config"] == Net.load_config(source)["quantization_config"]
+    for each in (model, plain):
+        each.second.weight.data[3, 5] = 7
+    model.save_pretrained(saved)
+    assert "quantization_config" not in Net.load_config(saved)
+    tensors = load_file(saved / name)
+    assert {tensor.dtype.itemsize for tensor in tensors.values()} == {2}
+    torch.testing.assert_close(tensors, plain.state_dict(), check_dtype=False, rtol=2**-7, atol=1e-7)
+
+
+def test_a_model_in_memory_is_saved_after_its_checkpoint_was_overwritten(tmp_path):
+    plain, model = written_net("awq", tmp_path), Net.from_pretrained(tmp_path)
+    (tmp_path / "diffusion_pytorch_model.safetensors").write_bytes(b"")
+    model.save_pretrained(tmp_path / "saved")
+    assert_agrees(Net.from_pretrained(tmp_path / "saved")(X), plain(X), 0.01)
+
+
 @pytest.mark.parametrize("layout", ["fp8-block", "bnb-nf4-double", "comfy-tensor"])
 def test_a_state_dict_is_decoded_and_not_kept(layout, tmp_path):
     expected = write_module(Net(), layout, tmp_path)(X)
@@ -172,6 +201,7 @@ def test_gpt2s_layers_were_quantized_as_linear_ones(layout, tmp_path):
 
 MIXTURES = ["mixtral gptq-act-order", "mixtral ct-int4-asymmetric", "mixtral bnb-nf4-double", "qwen3_moe awq"]
 MIXTURES += ["qwen3_moe ct-nvfp4", "qwen3_moe fp8-block", "deepseek_v3 fp8-block", "gpt_oss mxfp4"]
+MIXTURES += ["gpt_oss modelopt-nvfp4"]
 
 
 @pytest.mark.parametrize("name", MIXTURES)

@@ -34,6 +34,11 @@ class ScratchFolder {
     return file;
   }
 
+  std::string read(const std::filesystem::path& name) const {
+    std::ifstream file(path_ / name, std::ios::binary);
+    return {std::istreambuf_iterator<char>(file), {}};
+  }
+
  private:
   std::filesystem::path path_;
 };

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
@@ -49,12 +50,16 @@ std::vector<RawTensor> raw_tensors(const Checkpoint& checkpoint);
 
 // The stored tensors that the weights stand for, and the unneeded ones. The result points into `quantized`.
 std::unordered_set<std::string_view> replaced_names(const QuantizedWeights& quantized);
-// The checkpoint's tensors but for those, in its order.
+// Each weight by the name of the tensor that holds its codes. The result points into `quantized`.
+std::unordered_map<std::string_view, const StoredWeight*> weights_by_codes(const QuantizedWeights& quantized);
+// The checkpoint's tensors but for the replaced ones, in its order.
 std::vector<TensorInfo> other_tensors(const Checkpoint& checkpoint, const QuantizedWeights& quantized);
 
 // What the model was in before it was quantized: as config.json says, or else as the tensors suggest.
 DType original_dtype(const Checkpoint& checkpoint, const QuantizedWeights& quantized);
 
+// Saves the checkpoint's tensors byte for byte, with their ties and metadata.
+SaveResult save_as_it_is(const Checkpoint& source, const std::filesystem::path& folder, SaveOptions saving);
 // What convert_checkpoint does with a storage dtype: it saves the values, and leaves out what declares quantization.
 SaveResult save_dequantized(const Checkpoint& source, const QuantizedWeights& quantized,
                             const std::filesystem::path& folder, const ConvertOptions& options, SaveOptions saving);

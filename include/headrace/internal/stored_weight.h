@@ -22,6 +22,8 @@ struct StoredWeight {
   const Shape& shown_shape() const { return view ? view->sizes : shape; }
 };
 
+// With its last two dimensions exchanged.
+View transposed(View view);
 // The same values, shown with their last two dimensions exchanged. `weight` has no view yet.
 StoredWeight transposed(StoredWeight weight);
 

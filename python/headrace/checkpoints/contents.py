@@ -7,6 +7,12 @@ import torch
 from headrace.streaming.install import owner_of
 
 
+def every_tensor(module: torch.nn.Module, recurse: bool = True) -> dict[str, torch.Tensor]:
+    """Parameters and buffers, once for each of their names."""
+    parameters = module.named_parameters(recurse=recurse, remove_duplicate=False)
+    return dict([*parameters, *module.named_buffers(recurse=recurse, remove_duplicate=False)])
+
+
 def is_persistent(model: torch.nn.Module, name: str) -> bool:
     owner, leaf = owner_of(model, name)
     return leaf not in owner._non_persistent_buffers_set

@@ -5,16 +5,16 @@ from collections.abc import Callable, Collection
 
 import torch
 
-from headrace._native import buffer, engine, torch_dtype
+from headrace._native import engine, torch_dtype
 from headrace.checkpoints.stored import Stored
-from headrace.origins import Decoded, Origin
+from headrace.origins import Decoded, Origin, extent_in_memory
 
 
 @dataclasses.dataclass
 class Decoding:
     stored: Stored  # It has the weights, and the tensors that are no part of one.
     weights: list[str]
-    original_dtype: torch.dtype | None
+    original_dtype: engine.DType | None  # If the layout shows it.
 
 
 def quantization_of(stored: Stored) -> engine.Quantization | None:
@@ -32,7 +32,7 @@ def _extent_of(origin: Origin) -> engine.Extent | None:
         return extents[0] if len(extents) == 1 else None
     if origin.tensor.layout != torch.strided or not origin.tensor.numel():
         return None
-    return engine.memory_extent(buffer(origin.tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()))
+    return extent_in_memory(origin.tensor)
 
 
 def _raw_tensors(stored: Stored, taken: Collection[Origin]) -> list[engine.RawTensor]:
@@ -68,5 +68,4 @@ def decode(
             weights[weight.name] = _origin_of(weight, stored, [stored.tensors[name] for name in names])
             replaced.update(names)
     tensors = {name: origin for name, origin in stored.tensors.items() if name not in replaced} | weights
-    original = None if found.original_dtype is None else torch_dtype(found.original_dtype)
-    return Decoding(dataclasses.replace(stored, tensors=tensors), list(weights), original)
+    return Decoding(dataclasses.replace(stored, tensors=tensors), list(weights), found.original_dtype)

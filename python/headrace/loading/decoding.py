@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Collection
 
 from headrace._native import engine
+from headrace.checkpoints.contents import every_tensor
 from headrace.checkpoints.quantized import Decoding, decode, quantization_of
 from headrace.checkpoints.stored import Stored
 from headrace.loading import single_files
@@ -16,7 +17,7 @@ def decode_for(
 ) -> Decoding:
     """`unwrapped` is the checkpoint without wrappers' names, and `used` are the tensors that load hooks have read."""
     model = conventions.model
-    own = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+    own = every_tensor(model)
     places = conventions.names_for(unwrapped.tensors)
     targets = {unwrapped.tensors[name]: own[place] for name, place in places.items() if place in own}
 

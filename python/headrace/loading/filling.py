@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 import torch
 
 from headrace._native import engine
-from headrace.checkpoints.contents import is_persistent, tied_groups, with_extra_state
+from headrace.checkpoints.contents import every_tensor, is_persistent, tied_groups, with_extra_state
 from headrace.checkpoints.quantized import quantization_of
 from headrace.checkpoints.stored import Stored
 from headrace.errors import CheckpointError
@@ -21,10 +21,6 @@ from headrace.origins import Origin
 from headrace.streaming.install import Settings, install
 
 
-def _own_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
-
-
 def _destination(tensor: torch.Tensor | None, is_used_by_hook: bool) -> engine.Destination:
     if tensor is None:
         return engine.Destination.other if is_used_by_hook else engine.Destination.unused
@@ -36,7 +32,7 @@ def _check_not_quantized(
     conventions: Conventions, stored: Stored, label: str, targets: dict[str, str], used: Collection[Origin]
 ) -> None:
     """`targets` gives the model's name for each stored one, and `used` the stored tensors that hooks took."""
-    model, own, filled = conventions.model, _own_tensors(conventions.model), set(targets.values())
+    model, own, filled = conventions.model, every_tensor(conventions.model), set(targets.values())
     lacks_values = any(
         filled.isdisjoint(names) and is_persistent(model, names[0]) and not conventions.may_be_missing(names[0])
         for names, _ in tied_groups(own.items())
@@ -52,7 +48,7 @@ def _check_not_quantized(
 
 def _unwrapped(model: torch.nn.Module, stored: Stored, is_hooked: bool) -> Stored:
     # Pre-hooks expect the names that the model's state_dict hooks give.
-    own = list(model.state_dict(keep_vars=True)) if is_hooked else [*_own_tensors(model), *with_extra_state(model)]
+    own = list(model.state_dict(keep_vars=True)) if is_hooked else [*every_tensor(model), *with_extra_state(model)]
     new = engine.unwrap_names([*stored.tensors, *stored.objects], own)
     tensors = {new.get(name, name): origin for name, origin in stored.tensors.items()}
     objects = {new.get(name, name): value for name, value in stored.objects.items()}
@@ -75,7 +71,7 @@ def _offer_as_it_is(conventions: Conventions, stored: Stored, label: str, is_hoo
         if is_hooked:
             renamed = dataclasses.replace(stored, tensors=offer.tensors)
             outcome = hooks.run_pre_hooks(model, renamed, offer.label, not conventions.unties_unequal_weights)
-            own = _own_tensors(model)
+            own = every_tensor(model)
             offer.tensors, offer.objects = outcome.tensors, {}
             used |= outcome.used
             offer.extra = [name for name in outcome.extra if name not in own]
@@ -139,7 +135,7 @@ def fill(
     install(model, pairing.slots, settings)
     if offer is not None:
         set_extra_state(model, offer)
-    remember_original(model, offer, pairing, settings)
+    remember_original(model, offer, pairing.slots, settings.storage_dtype is None and not pairing.missing)
     if has_post_hooks:
         hooks.run_post_hooks(model, pairing.missing, pairing.extra)
         pairing.check(settings.allow_missing)

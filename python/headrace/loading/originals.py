@@ -1,6 +1,5 @@
 """What a model with quantized weights remembers of its checkpoint, for saving."""
 
-import collections
 import dataclasses
 import json
 import uuid
@@ -12,13 +11,14 @@ import torch
 from headrace._native import engine, torch_dtype
 from headrace.checkpoints.stored import Stored
 from headrace.checkpoints.writing import Outgoing
+from headrace.errors import CheckpointError
 from headrace.loading.files import without_quantization
 from headrace.loading.hub_files import CONFIG
-from headrace.loading.matching import Offer, Pairing
-from headrace.origins import Origin, Record
+from headrace.loading.matching import Offer
+from headrace.origins import Origin, Record, is_quantized
 from headrace.streaming import spawning
-from headrace.streaming.install import Settings
-from headrace.streaming.views import CellView
+from headrace.streaming.install import Slot
+from headrace.streaming.views import CellView, origin_of
 
 _DTYPE, _CHECKPOINT = "_headrace_original_dtype", "_headrace_original_checkpoint"
 
@@ -33,8 +33,28 @@ def _identity_of(handle: CellView) -> Hashable:
     return handle._cell.mark, handle._sizes, handle._strides, handle._offset
 
 
+def _remembered(tensor: torch.Tensor, origin: Origin | None) -> Any:
+    if isinstance(tensor, CellView):
+        return _identity_of(tensor)
+    if tensor.is_meta or (origin and origin.tensor is None and isinstance(tensor, torch.nn.Parameter)):
+        return origin
+    return tensor.detach().cpu().clone()
+
+
+def _has_values_of(tensor: torch.Tensor, origin: Origin) -> bool:
+    if tensor.is_meta or tensor.shape != origin.shape:
+        return False
+    try:
+        pairs = zip(origin_of(tensor).parts(), origin.parts(), strict=True)
+        return all(torch.equal(now, then.to(now.dtype)) for now, then in pairs)
+    except CheckpointError:  # The file has changed since, which need not keep a model in memory from being saved.
+        return False
+
+
 def _is_as_it_was(tensor: Any, before: Any) -> bool:
     """A cast of the whole model, which leaves streamed weights as they rest, is no change to a buffer either."""
+    if isinstance(before, Origin):
+        return torch.is_tensor(tensor) and _has_values_of(tensor, before)
     if isinstance(tensor, CellView) or not torch.is_tensor(before):
         return isinstance(tensor, CellView) and not torch.is_tensor(before) and _identity_of(tensor) == before
     return torch.is_tensor(tensor) and not tensor.is_meta and torch.equal(tensor.cpu(), before.to(tensor.dtype))
@@ -57,11 +77,12 @@ class OriginalCheckpoint:
     ties: dict[str, str]
     metadata: dict[str, str]
     declaring_files: dict[str, str]
-    # For each entry of the state dict after loading: a handle's identity, or a copy of any other tensor.
+    # For each entry of the state dict after loading: a handle's identity, the origin of any other parameter or of an
+    # offloaded buffer, or a copy.
     loaded: dict[str, Any]
 
     @staticmethod
-    def of(model: torch.nn.Module, stored: Stored) -> "OriginalCheckpoint | None":
+    def of(model: torch.nn.Module, stored: Stored, slots: list[Slot]) -> "OriginalCheckpoint | None":
         """None unless all the tensors rest in files."""
         homes: dict[Origin, str] = {}
         ties = {name: home for name, x in stored.tensors.items() if (home := homes.setdefault(x, name)) != name}
@@ -72,10 +93,8 @@ class OriginalCheckpoint:
         for tensor in state.values():
             if isinstance(tensor, CellView):
                 tensor._cell.mark = uuid.uuid4().hex
-        loaded = {
-            name: _identity_of(x) if isinstance(x, CellView) else None if x.is_meta else x.detach().cpu().clone()
-            for name, x in state.items()
-        }
+        origins = {name: slot.origin for slot in slots for name in slot.names}
+        loaded = {name: _remembered(tensor, origins.get(name)) for name, tensor in state.items()}
         files = engine.declaring_files(stored.path.parent, stored.pending_files)
         return OriginalCheckpoint(places, ties, stored.metadata or {}, files, loaded)
 
@@ -101,48 +120,41 @@ class OriginalCheckpoint:
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Any pickle but a spawned process's holds the weights' values, and so has no use for this."""
         parts = [part for place in self.places.values() for part in place.record]
-        if spawning.is_starting_a_process() and spawning.can_be_sent(parts):
+        is_streamed = not any(isinstance(each, Origin) for each in self.loaded.values())
+        if is_streamed and spawning.is_starting_a_process() and spawning.can_be_sent(parts):
             return OriginalCheckpoint, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
         return type(None), ()
 
 
-def _is_encoded(format: engine.StorageFormat) -> bool:
-    return not (format.is_plain or format.scaled)
-
-
-def _dtype_before_quantizing(offer: Offer | None, pairing: Pairing) -> torch.dtype:
-    """The one that config.json names, or that the layout shows, or that most of the plain values have."""
+def _dtype_before_quantizing(offer: Offer | None, slots: list[Slot]) -> torch.dtype:
     raw, decoding = (offer.raw, offer.decoding) if offer else (None, None)
-    if raw and raw.path and (named := engine.configured_dtype(raw.path.parent, raw.pending_files)) is not None:
-        return torch_dtype(named)
-    if decoding and decoding.original_dtype:
-        return decoding.original_dtype
-    counts: collections.Counter[torch.dtype] = collections.Counter()
-    origins = [slot.origin.at_rest for slot in pairing.slots]
+    configured = engine.configured_dtype(raw.path.parent, raw.pending_files) if raw and raw.path else None
+    origins = [slot.origin.at_rest for slot in slots]
     if decoding:  # Here the weights that are decoded as they load would pass for float32.
         origins = [x for x in decoding.stored.tensors.values() if x.record is not None or x.tensor is not None]
-    for origin in origins:
-        if origin.format.is_plain and origin.dtype.is_floating_point and origin.dtype.itemsize > 1:
-            counts[origin.dtype] += origin.shape.numel()
-    return max(counts, key=counts.__getitem__, default=torch.float32)
+    shown = decoding.original_dtype if decoding else None
+    return torch_dtype(engine.original_dtype(configured, shown, [(x.format, list(x.shape)) for x in origins]))
 
 
-def remember_original(model: torch.nn.Module, offer: Offer | None, pairing: Pairing, settings: Settings) -> None:
-    """Call it once the model has its weights. A GGUF file does not tell what they were before."""
+def remember_original(model: torch.nn.Module, offer: Offer | None, slots: list[Slot], is_as_stored: bool) -> None:
+    """Call it once the model has its weights. A GGUF file does not tell what they were before.
+
+    `is_as_stored` says that the offer gave every tensor, and that none was converted to another storage dtype.
+    """
     if offer is None and _DTYPE in vars(model):
         return
     vars(model).pop(_DTYPE, None)
     vars(model).pop(_CHECKPOINT, None)
     raw, decoding = (offer.raw, offer.decoding) if offer else (None, None)
     formats = [x._cell.layout.format for x in model.parameters() if isinstance(x, CellView)]
-    formats += [slot.origin.format for slot in pairing.slots]
-    if (raw and raw.is_gguf) or not (decoding or any(map(_is_encoded, formats))):
+    formats += [slot.origin.format for slot in slots]
+    if (raw and raw.is_gguf) or not (decoding or any(map(is_quantized, formats))):
         return
-    if offer is None and any(_is_encoded(slot.origin.at_rest.format) for slot in pairing.slots):
+    if offer is None and any(is_quantized(slot.origin.at_rest.format) for slot in slots):
         return
-    vars(model)[_DTYPE] = _dtype_before_quantizing(offer, pairing)
-    if raw and decoding and settings.storage_dtype is None and not pairing.missing:
-        vars(model)[_CHECKPOINT] = OriginalCheckpoint.of(model, raw)
+    vars(model)[_DTYPE] = _dtype_before_quantizing(offer, slots)
+    if raw and decoding and is_as_stored:
+        vars(model)[_CHECKPOINT] = OriginalCheckpoint.of(model, raw, slots)
 
 
 def original_dtype(model: torch.nn.Module) -> torch.dtype | None:

@@ -13,8 +13,8 @@ from headrace.checkpoints.writing import Outgoing, as_stored, split_ties, write
 from headrace.errors import ArgumentError, CheckpointError
 from headrace.loading import adapters
 from headrace.loading.conventions import Conventions
-from headrace.loading.files import read_json_object, without_quantization
-from headrace.loading.hub_files import ADAPTER_CONFIG, CONFIG
+from headrace.loading.files import read_json_object
+from headrace.loading.hub_files import ADAPTER_CONFIG
 from headrace.loading.libraries import conventions_of
 from headrace.loading.originals import original_checkpoint, original_dtype
 from headrace.streaming.install import described
@@ -62,19 +62,6 @@ def _own_adapter_config(folder: Path, model: torch.nn.Module) -> dict[str, str]:
     if not (hasattr(model, "peft_config") and adapters.adapter_in(folder)):
         return {}
     return {ADAPTER_CONFIG: json.dumps(read_json_object(folder / ADAPTER_CONFIG), indent=2)}
-
-
-def _undeclared(folder: Path, companions: dict[str, str], variant: str | None) -> dict[str, str]:
-    """The files to write beside weights that are no longer quantized, so that no config.json says that they are."""
-    declaring = engine.declaring_files(folder, {})
-    if declaring and variant:
-        raise CheckpointError(
-            f"{engine.printable(str(folder))} holds a quantized checkpoint, whose {next(iter(declaring))} would not "
-            "describe the new variant. Use another folder."
-        )
-    if (text := companions.get(CONFIG, declaring.get(CONFIG))) is None:
-        return companions
-    return companions | {CONFIG: json.dumps(without_quantization(json.loads(text)), indent=2, sort_keys=True) + "\n"}
 
 
 def _outgoing(
@@ -134,13 +121,13 @@ def save(
         (outgoing, ties), metadata = _outgoing(conventions, state, base_names, storage), {}
         companions = conventions.companions(_main_dtype(outgoing, original_dtype(model)))
         if original_dtype(model):
-            companions = _undeclared(path, companions, variant)
+            companions = engine.undeclared(path, companions, variant or "")
     companions |= _own_adapter_config(path, model)
 
     def write_all() -> None:
         write(folder, outgoing, max_shard_size, variant, conventions.stem, ties, companions, metadata)
         if original_dtype(model) and not variant:
-            engine.remove_declaring_files(path, list(companions))
+            engine.remove_declaring_files(path, companions)
 
     if ranks := ranks_sharing(model):
         export(model, ranks, write_all, "headrace.save")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from headrace._native import buffer, engine, engine_dtype
+from headrace._native import buffer, engine, engine_dtype, memory_of
 from headrace.origins import Origin, Record
 from headrace.streaming.pipeline import CPU, Pipeline, open_pipeline
 from headrace.streaming.sources import Source, TensorSource
@@ -239,7 +239,7 @@ class Cell(BaseCell):
     def successor(self, values: torch.Tensor) -> "Cell":
         """A cell of this name with a copy of `values`, which may have another shape."""
         dtype, threads = engine_dtype(values.dtype), torch.get_num_threads()
-        native = self.native.successor(values.shape, _memory_of(values), dtype, threads)
+        native = self.native.successor(values.shape, memory_of(values), dtype, threads)
         return Cell(self.store, native, None, self.pipeline)
 
     def leave_source(self) -> None:
@@ -264,7 +264,7 @@ class Cell(BaseCell):
         `made_from` is the version of `written_cell()` that the values were computed from, under `with_edit_lock`.
         """
         if self.source is None:
-            self.native.write(first, _memory_of(values), engine_dtype(values.dtype), made_from, torch.get_num_threads())
+            self.native.write(first, memory_of(values), engine_dtype(values.dtype), made_from, torch.get_num_threads())
             self._current()
             return
         if made_from is not None:
@@ -274,7 +274,7 @@ class Cell(BaseCell):
     def write_entries(self, entries: torch.Tensor, values: torch.Tensor, made_from: int) -> None:
         """As `write`, for increasing entries of the first dimension. It is for a cell with no source."""
         dtype, threads = engine_dtype(values.dtype), torch.get_num_threads()
-        self.native.write_entries(entries.tolist(), _memory_of(values), dtype, made_from, threads)
+        self.native.write_entries(entries.tolist(), memory_of(values), dtype, made_from, threads)
         self._current()
 
     def edit(self, first: int, end: int, dtype: torch.dtype, change: Callable[[int, torch.Tensor], None]) -> None:
@@ -291,10 +291,6 @@ class Cell(BaseCell):
         if (weight := twin.current_weight()) is not self.current_weight():
             self.native.replace(weight)
             self._current()
-
-
-def _memory_of(values: torch.Tensor) -> Any:
-    return buffer(values.detach().cpu().resolve_conj().resolve_neg().contiguous())
 
 
 def with_edit_lock(cells: Iterable[Cell], run: Callable[[], Any]) -> Any:

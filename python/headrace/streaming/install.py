@@ -25,7 +25,7 @@ from headrace._native import (
 )
 from headrace.budget import Budget, open_on_host
 from headrace.bulk_reads import read_all
-from headrace.origins import Origin
+from headrace.origins import Origin, is_quantized
 from headrace.streaming.cells import Cell
 from headrace.streaming.empty import registering_as
 from headrace.streaming.handle import Handle
@@ -97,8 +97,7 @@ class Settings:
             self.dtype = next((each for each in COMPUTE_DTYPES if str(each) == f"torch.{configured}"), None)
         if self.dtype is None and self.device != CPU:
             counts: collections.Counter[torch.dtype] = collections.Counter()
-            for origin in origins:
-                origin = origin.viewed.stored if origin.viewed else origin
+            for origin in (each.at_rest for each in origins):
                 if origin.dtype.is_floating_point:
                     is_narrow = not origin.format.is_plain or origin.dtype not in COMPUTE_DTYPES
                     counts[torch.bfloat16 if is_narrow else origin.dtype] += origin.shape.numel()
@@ -142,7 +141,7 @@ def _readable(origin: Origin, dtype: torch.dtype) -> Origin:
 
 def _for_a_device(layout: engine.WeightLayout) -> engine.WeightLayout:
     """A device decodes no blocks, so the host does as it sends them."""
-    if layout.format.is_plain or layout.format.scaled:
+    if not is_quantized(layout.format):
         return layout
     wide = engine.StorageFormat(layout.compute_dtype)
     return engine.WeightLayout(layout.name, layout.shape, wide, layout.use, layout.compute_dtype)
@@ -223,7 +222,7 @@ def _open_stores(
 def install(model: torch.nn.Module, slots: list[Slot], settings: Settings) -> None:
     """The model is changed only once nothing can fail any more."""
     parameters = [slot for slot in slots if slot.is_parameter]
-    origins = [_readable(x.origin.viewed.stored if x.origin.viewed else x.origin, x.dtype) for x in parameters]
+    origins = [_readable(x.origin.at_rest, x.dtype) for x in parameters]
     layouts = [
         engine.layout_of(
             described(model, slot.names, origin.shape, slot.keep_wide),

@@ -15,7 +15,7 @@ import torch
 from headrace._native import engine, engine_dtype, torch_dtype
 from headrace.budget import Budget
 from headrace.errors import CheckpointError
-from headrace.origins import Origin, Record
+from headrace.origins import Origin, Record, is_quantized
 from headrace.streaming.cells import Cell, new_id
 from headrace.streaming.pipeline import Pipeline
 from headrace.streaming.views import CellView
@@ -69,7 +69,7 @@ def _reduce_store(store: engine.WeightStore) -> Any:
 
 
 def _reduce_format(format: engine.StorageFormat) -> Any:
-    if format.is_plain or format.scaled:
+    if not is_quantized(format):
         return engine.StorageFormat, (format.dtype, format.scaled)
     return _format_named, (format.name,)
 

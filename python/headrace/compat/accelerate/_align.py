@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from headrace._native import engine
-from headrace.checkpoints.contents import is_persistent
+from headrace.checkpoints.contents import every_tensor, is_persistent
 from headrace.compat.accelerate._forward import LendingHook, ModelHook, add_hook_to_module, remove_hook_from_module
 from headrace.compat.accelerate._hook_store import (
     HookStore,
@@ -26,7 +26,7 @@ from headrace.compat.accelerate.utils.operations import (
     find_device,
     send_to_device,
 )
-from headrace.compat.accelerate.utils.tensors import every_tensor, in_role_of, table_of
+from headrace.compat.accelerate.utils.tensors import in_role_of, table_of
 from headrace.streaming.loans import begin_free_loans
 from headrace.streaming.pipeline import Pipeline
 

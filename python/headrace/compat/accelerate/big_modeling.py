@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from headrace._native import DTypeLike, PathLike
-from headrace.checkpoints.contents import tied_groups
+from headrace.checkpoints.contents import every_tensor, tied_groups
 from headrace.compat.accelerate._align import (
     AlignDevicesHook,
     CpuOffload,
@@ -28,7 +28,7 @@ from headrace.compat.accelerate.utils.offload import (
 )
 from headrace.compat.accelerate.utils.operations import Device, SkipKeys, as_device, find_device
 from headrace.compat.accelerate.utils.planning import Budgets, DeviceMap, device_of
-from headrace.compat.accelerate.utils.tensors import every_tensor, retie_parameters
+from headrace.compat.accelerate.utils.tensors import retie_parameters
 from headrace.errors import ArgumentError, CheckpointError
 from headrace.loading.matching import listed
 from headrace.streaming.empty import init_empty_weights, init_on_device

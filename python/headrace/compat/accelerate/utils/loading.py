@@ -9,18 +9,19 @@ import torch
 
 from headrace._native import DTypeLike, PathLike
 from headrace.bulk_reads import READING_THREADS, read_all
-from headrace.checkpoints.contents import tied_groups
+from headrace.checkpoints.contents import every_tensor, tied_groups
 from headrace.checkpoints.reading import open_checkpoint
 from headrace.compat.accelerate.utils.offload import Index, offload_weight, save_offload_index
 from headrace.compat.accelerate.utils.operations import as_device
 from headrace.compat.accelerate.utils.planning import DeviceMap, device_of
-from headrace.compat.accelerate.utils.tensors import _get_proper_dtype, check_shape, every_tensor, in_role_of
+from headrace.compat.accelerate.utils.tensors import _get_proper_dtype, check_shape, in_role_of
 from headrace.errors import ArgumentError, CheckpointError
 from headrace.loading import hooks
 from headrace.loading.adapters import warn_of_ignored_adapter
 from headrace.loading.conventions import Conventions
 from headrace.loading.filling import offer_to, set_extra_state
 from headrace.loading.matching import listed
+from headrace.loading.originals import remember_original
 from headrace.origins import Origin
 from headrace.streaming.install import Slot, put
 
@@ -91,6 +92,7 @@ def slots_for(
             _report(model, offer.label, missing, extra, strict)
         yield slots
         set_extra_state(model, offer)
+        remember_original(model, offer, slots, is_as_stored=not missing)
         if has_post_hooks:
             hooks.run_post_hooks(model, missing, extra)
             _report(model, offer.label, missing, extra, strict)

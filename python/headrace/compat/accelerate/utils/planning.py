@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from headrace._native import DTypeLike, engine, size_argument
+from headrace.checkpoints.contents import every_tensor
 from headrace.compat.accelerate.utils.operations import accelerator_module
-from headrace.compat.accelerate.utils.tensors import _get_proper_dtype, every_tensor, is_within
+from headrace.compat.accelerate.utils.tensors import _get_proper_dtype, is_within
 from headrace.errors import ArgumentError
 from headrace.loading.matching import listed
 

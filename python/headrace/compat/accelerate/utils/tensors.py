@@ -35,12 +35,6 @@ def named_module_tensors(
             yield name, buffer
 
 
-def every_tensor(module: torch.nn.Module, recurse: bool = True) -> dict[str, torch.Tensor]:
-    """Yields each tensor once for each of its names."""
-    parameters = module.named_parameters(recurse=recurse, remove_duplicate=False)
-    return dict([*parameters, *module.named_buffers(recurse=recurse, remove_duplicate=False)])
-
-
 def table_of(module: torch.nn.Module, name: str) -> tuple[dict[str, Any], str]:
     """The dictionary that holds a tensor, and its key there."""
     owner, leaf = owner_of(module, name)

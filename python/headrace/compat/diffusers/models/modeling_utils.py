@@ -23,6 +23,8 @@ from headrace.loading.files import for_ordinary_layers, read_json_object
 from headrace.loading.filling import offer_to, set_extra_state
 from headrace.loading.hub import Source
 from headrace.loading.matching import match
+from headrace.loading.originals import original_dtype, remember_original
+from headrace.loading.saving import save
 from headrace.regions.compiling import Compiler
 from headrace.streaming.empty import init_empty_weights
 from headrace.streaming.loans import state_with_values
@@ -120,6 +122,8 @@ class ModelMixin(torch.nn.Module):
             return
         if not safe_serialization:
             return self._save_pickle(path_argument(save_directory), save_function or torch.save, variant)
+        if original_dtype(self) and self.config_name == constants.CONFIG_NAME:
+            return save(self, save_directory, max_shard_size=max_shard_size, variant=variant)
         tensors, ties = split_ties(state_with_values(self))
         config = {self.config_name: self.to_json_string()}
         write(save_directory, as_stored(tensors), max_shard_size, variant, engine.DIFFUSERS_STEM, ties, config)
@@ -190,4 +194,5 @@ class ModelMixin(torch.nn.Module):
             blocks = cls._no_split_modules
             load_and_dispatch(model, slots, device_map, max_memory, blocks, offload_folder, skip_keys=cls._skip_keys)
         set_extra_state(model, offer)
+        remember_original(model, offer, slots, is_as_stored=True)
         return model.eval()
