@@ -116,9 +116,9 @@ void layout(benchmark::State& state, const std::function<StorageFormat(std::int6
   const std::uint64_t bytes = stored_bytes(format, {rows, columns});
   const std::uint64_t matrices = (kBytes - kFileAlignment) / bytes / (x_rows > 16 ? 16 : 1);
   const std::vector<Plane>& planes = encoding_of(format).planes;
-  // Only scattered groups have a plane that takes four bytes a row.
-  std::vector<std::int32_t> groups(rows);
-  for (std::int64_t row = 0; row < rows; ++row) groups[row] = static_cast<std::int32_t>(row / 128);
+  const bool is_scattered = encoding_of(format).name.find("scattered") != std::string::npos;
+  std::vector<std::int32_t> groups(inputs);
+  for (std::int64_t input = 0; input < inputs; ++input) groups[input] = static_cast<std::int32_t>(input / 128);
   std::shuffle(groups.begin(), groups.end(), std::mt19937());
   const std::vector<std::byte> symmetric_zeros(inputs / 128 * outputs, std::byte{0x77});
   const std::vector<float> values(x_rows * inputs, 1.0F);
@@ -132,9 +132,9 @@ void layout(benchmark::State& state, const std::function<StorageFormat(std::int6
       for (std::size_t plane = 0; plane < planes.size(); ++plane) {
         all.planes[plane] = std::exchange(data, data + planes[plane].bytes_of(0, rows, columns).bytes);
       }
+      if (is_scattered) all.planes[planes.size() - 1] = reinterpret_cast<const std::byte*>(groups.data());
       if (orientation == Orientation::kInOut) {
         all.planes[2] = symmetric_zeros.data();
-        all.planes[3] = reinterpret_cast<const std::byte*>(groups.data());
         multiply_add_rounding(x, {&all, 1}, y, usable_cores());
       } else if (takes_rounded(*format.codec)) {
         multiply_add(RoundedMatrix(x, usable_cores(), format.codec->integer_inputs().evens_first), {&all, 1}, y,
@@ -176,6 +176,10 @@ const bool kHasLayouts = [] {
   const auto in_act_order = [](std::int64_t inputs) {
     return transposed_format({Packing::kGptq, 4, kF16, kWholeDimension, inputs / 128});
   };
+  const auto packed_in_act_order = [](std::int64_t inputs) {
+    return grouped_format({kPacked, 4, kBF16, 1, kWholeDimension, Zeros::kNone, Factor::kNone, inputs / 128});
+  };
+  add_for("layout/packed_act_order", packed_in_act_order, Orientation::kOutIn);
   add_for("layout/act_order", in_act_order, Orientation::kInOut);
   add("layout/AWQ", transposed_format({Packing::kAwq}), Orientation::kInOut);
   return true;

@@ -23,9 +23,10 @@ from benchmarks.quantized_files import (
     write_gguf_reference,
 )
 from benchmarks.suites.gguf import TOLERANCE, WINDOWS, windows_of_text
+from benchmarks.suites.kernels import native_speeds
 from benchmarks.suites.tuning import ADAM, TOKENS, check_tracking, lora_steps_against
 
-ROUNDS = 3
+ROUNDS = 5
 # One for each kind of kernel: a table of values, a transposed weight, and blocks.
 TUNED = ("nf4", "gptq", "int4")
 
@@ -70,8 +71,8 @@ def next_token_times(name, folder, baseline):
         raise RuntimeError(f"{folder} and {baseline} were not both resident. Free some memory.")
     times = {label: statistics.median(each) for label, each in seconds.items()}
     if peers:
-        dtype = min(peers, key=times.get)
-        times |= {"theirs": times[dtype], "setting": f"{dtype}, {bitsandbytes_kernel()}"}
+        each = ", ".join(f"{dtype} {times[dtype] * 1e3:.1f} ms" for dtype in peers)
+        times |= {"theirs": min(times[dtype] for dtype in peers), "setting": f"{each}; {bitsandbytes_kernel()}"}
     return times
 
 
@@ -82,24 +83,31 @@ def gguf_baseline():
     return path
 
 
+def bytes_of(name):
+    return sum(path.stat().st_size for path in files_in(layout_folder(name)))
+
+
 def report_files(names):
     for name in ("bf16", *names):
-        figure(f"Size, {name}", f"{sum(path.stat().st_size for path in files_in(layout_folder(name))) / 1e9:.2f} GB")
+        figure(f"Size, {name}", f"{bytes_of(name) / 1e9:.2f} GB")
 
 
 def report_speed(names):
+    bandwidth, _ = native_speeds("memory")
+    figure("Memory bandwidth, the best of six ways to read", f"{bandwidth / 1e9:.1f} GB/s")
     for name in names:
         label, baseline = ("Q4_K_M", gguf_baseline()) if name in FOUR_BITS else ("bf16", layout_folder("bf16"))
         times = in_new_process(next_token_times, name, layout_folder(name), baseline)
         ours, others = times["ours"], times["baseline"]
-        figure(f"Next token, resident, {name}", f"{ours * 1e3:.1f} ms; our {label} {others * 1e3:.1f} ms")
+        limit = f"reading the weights {bytes_of(name) / bandwidth * 1e3:.1f} ms"
+        figure(f"Next token, resident, {name}", f"{ours * 1e3:.1f} ms; our {label} {others * 1e3:.1f} ms; {limit}")
         if name in FOUR_BITS:
             target("  time against our Q4_K_M", ours / others, at_most=1.3)
         else:
             target("  speed against our bf16", others / ours, at_least=1.5)
         if "theirs" in times:
-            figure("  transformers with bitsandbytes", f"{times['theirs'] * 1e3:.1f} ms ({times['setting']})")
-            target("  speed against it", times["theirs"] / ours, at_least=3)
+            figure("  transformers with bitsandbytes", times["setting"])
+            target("  speed against the faster", times["theirs"] / ours, at_least=3)
 
 
 def qualities(gguf_path, folders):

@@ -63,7 +63,8 @@ void add_grouped_products(const RoundedMatrix& x, const GroupedLayout& layout, c
                           const Matrix& y);
 void add_transposed_products(const RoundedMatrix& x, const TransposedLayout& layout, const EncodedRows& weight,
                              const Matrix& y);
-// add_weighted_rows for GPTQ's scattered groups, of 2, 4 or 8 bits. Rows and columns are whole words.
+// add_weighted_rows for GPTQ of 2, 4 or 8 bits, whose groups may be scattered. The rows are whole words, and the
+// columns begin one.
 void add_scattered_products(const ConstMatrix& x, const TransposedLayout& layout, const EncodedRows& weight,
                             const Matrix& y);
 

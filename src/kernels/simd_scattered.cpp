@@ -1,4 +1,4 @@
-// y += x @ weight, for a weight of GPTQ whose rows' groups are scattered, so that each row has scales of its own.
+// y += x @ weight, for a weight of GPTQ whose rows' groups may be scattered, so that each row has scales of its own.
 //
 // It goes down the whole weight for one block of outputs at a time, with the block's scales for every group in the
 // first-level cache. The sums run on from the values in y, row by row, so an output's bits do not depend on where the
@@ -123,9 +123,10 @@ struct WithOffsets {
 struct ByTable {
   static constexpr int kVectors = kGroupVectors;
 
-  // It looks at whole rows of zeros, so that every thread and every panel makes the same choice.
+  // Each panel has all the zeros of scattered groups. It looks at whole rows of them, so that every call for a weight
+  // makes the same choice.
   static bool suits(const TransposedLayout& layout, const EncodedRows& weight, const Matrix& y) {
-    if (y.rows != 1 || layout.bits != 4) return false;
+    if (y.rows != 1 || layout.bits != 4 || layout.scattered_groups == 0) return false;
     const std::uint32_t eights = 0x88888888 - missing_from_zeros(layout);
     std::uint32_t differing = 0;
     for (std::int64_t word = 0; word < layout.scattered_groups * weight.row_length / 8; ++word) {
@@ -166,7 +167,8 @@ struct ByTable {
 // Reads the factors of the `count` outputs from the weight's column `first` on, and prefetches the next block's.
 template <typename Way>
 HWY_FLATTEN HWY_NOINLINE void read_factors(const TransposedLayout& layout, const TransposedPlanes& planes,
-                                           std::int64_t first, std::int64_t count, Floats* factors) {
+                                           std::int64_t groups, std::int64_t first, std::int64_t count,
+                                           Floats* factors) {
   constexpr std::int64_t kOutputs = Block<Way::kVectors>::kOutputs;
   std::byte padded[2][4 * kOutputs] = {};
   const auto whole = [&](const std::byte* row, int bits, std::byte* padding) {
@@ -174,10 +176,10 @@ HWY_FLATTEN HWY_NOINLINE void read_factors(const TransposedLayout& layout, const
     for (std::int64_t at = 0; at < kOutputs * bits / 8; at += kCacheLine) {
       prefetch<Cache::kSecondLevel>(own, 2 * kOutputs * bits / 8 + at);
     }
-    return count == kOutputs ? own : static_cast<const std::byte*>(std::memcpy(padding, own, count * bits / 8));
+    return count == kOutputs ? own : static_cast<const std::byte*>(std::memcpy(padding, own, pieces(count * bits, 8)));
   };
   with_format(layout.scale, [&]<typename Format>(Format) {
-    for (std::int64_t group = 0; group < layout.scattered_groups; ++group) {
+    for (std::int64_t group = 0; group < groups; ++group) {
       Floats* const own = factors + group * kGroupVectors;
       const std::byte* const scales = whole(planes.scales(group), 8 * Format::kBytes, padded[0]);
       for (int at = 0; at < Way::kVectors; at += 2) {
@@ -209,14 +211,15 @@ void add_padded(Block<Way::kVectors> block, const Matrix& y) {
 template <typename Way>
 void add_blocks(const ConstMatrix& x, const TransposedLayout& layout, const EncodedRows& weight, const Matrix& y) {
   const TransposedPlanes planes(layout, weight);
-  const Vectors factors(layout.scattered_groups * kGroupVectors);
+  const std::int64_t group_count = planes.group_count(weight.rows);
+  const Vectors factors(group_count * kGroupVectors);
   std::vector<std::int32_t> groups(weight.rows);
   for (std::int64_t row = 0; row < weight.rows; ++row) groups[row] = static_cast<std::int32_t>(planes.group_of(row));
   Block<Way::kVectors> block{
       x, groups.data(), factors.data(), nullptr, weight.rows * layout.bits / 32, planes.line_bytes()};
   for (std::int64_t column = 0; column < weight.columns; column += block.kOutputs) {
     const Matrix outputs{y.data + column, y.rows, std::min(block.kOutputs, weight.columns - column), y.row_stride};
-    read_factors<Way>(layout, planes, weight.first_column + column, outputs.columns, factors.data());
+    read_factors<Way>(layout, planes, group_count, weight.first_column + column, outputs.columns, factors.data());
     block.first = planes.line(0) + 4 * (weight.first_column + column);
     outputs.columns == block.kOutputs ? Way::add(block, outputs) : add_padded<Way>(block, outputs);
   }

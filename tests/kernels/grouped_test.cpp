@@ -44,6 +44,8 @@ std::deque<Case>& cases() {
   grouped(false, {kPacked, 3, kF32, 1, 32});
   grouped(false, {kPacked, 4, kF32, 1, 20}, 75);
   grouped(false, {kPacked, 4, kBF16, 1, kAll, Zeros::kPacked, Factor::kNone, 11});
+  grouped(false, {kPacked, 4, kF16, 1, kAll, Zeros::kNone, Factor::kNone, 3});
+  grouped(false, {kPacked, 8, kF32, 1, kAll, Zeros::kPacked, Factor::kNone, 5}, 96);
   grouped(true, {kE2M1, 4, kF8E8M0, 1, 32});
   grouped(true, {kE2M1, 4, kF8E4M3, 1, 16, Zeros::kNone, Factor::kDivisor});
   grouped(true, {kE2M1, 4, kF8E4M3, 1, 16, Zeros::kNone, Factor::kMultiplier}, 768);
@@ -129,12 +131,12 @@ TEST_P(Grouped, DecodeAnyBlockToItsDefinition) {
 TEST_P(Grouped, MultiplyExactlyBothWays) {
   for (Case& each : cases()) {
     RandomPlanes& weight = each.weight;
-    for (const std::int64_t skipped : {0, 3}) {
+    for (const auto& [skipped, x_rows] : {std::pair{0, 4}, {0, 1}, {3, 1}}) {
       const std::int64_t rows = weight.rows - 1;
       const std::int64_t columns = weight.columns - skipped;
       const EncodedRows part = weight.guarded().with_rows(1, rows).with_columns(skipped, columns);
       for (const bool out_in : {true, false}) {
-        const std::vector<float> x = random_floats((skipped == 0 ? 4 : 1) * (out_in ? columns : rows), 2);
+        const std::vector<float> x = random_floats(x_rows * (out_in ? columns : rows), 2);
         const std::vector<float> y =
             product(x, {&part, 1}, out_in ? Orientation::kOutIn : Orientation::kInOut, false, 2);
         const std::vector<double> expected =

@@ -162,6 +162,8 @@ class GroupedCodec final : public Codec {
       if (layout_.group_rows >= kFewestRowsForScaledInputs) return add_with_scaled_inputs(x, weight, y);
       if (layout_.group_columns == kWholeDimension) return add_with_scaled_outputs(x, weight, y);
     }
+    if (orientation == Orientation::kOutIn && can_add_as_gptq(layout_, weight))
+      return add_as_gptq(x, layout_, weight, y);
     Codec::multiply_add(x, weight, orientation, y);
   }
 

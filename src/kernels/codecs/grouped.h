@@ -20,6 +20,10 @@ struct ScaleFactor {
 };
 ScaleFactor scale_factor(const GroupedLayout& layout, const EncodedRows& weight);
 
+// A product for an [outputs, inputs] weight with scattered groups, and whether it takes this one.
+bool can_add_as_gptq(const GroupedLayout& layout, const EncodedRows& weight);
+void add_as_gptq(const ConstMatrix& x, const GroupedLayout& layout, const EncodedRows& weight, const Matrix& y);
+
 // An entry of a plane of groups. The checkpoint's reader has checked them, but the file may have changed since.
 inline std::int64_t checked_group(const std::byte* groups, std::int64_t index, std::int64_t count) {
   return std::min<std::int64_t>(value_at<std::uint32_t>(groups, index), count - 1);
@@ -40,6 +44,10 @@ class TransposedPlanes {
   std::int64_t group_of(std::int64_t row) const {
     return groups_ != nullptr ? checked_group(groups_, row, layout_.scattered_groups)
                               : (first_in_group_ + row) / layout_.group_rows;
+  }
+  // How many groups the planes hold for so many rows.
+  std::int64_t group_count(std::int64_t rows) const {
+    return groups_ != nullptr ? layout_.scattered_groups : group_of(rows - 1) + 1;
   }
   const std::byte* scales(std::int64_t group) const { return scales_ + group * scales_bytes_; }
   const std::byte* zeros(std::int64_t group) const { return zeros_ + group * zeros_bytes_; }

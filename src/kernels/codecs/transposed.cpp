@@ -17,6 +17,7 @@ namespace {
 constexpr std::string_view kPackingWords[] = {"GPTQ", "GPTQv2", "AWQ"};  // In the order of the enumerators.
 constexpr std::string_view kRaggedWord = "ragged";
 constexpr std::string_view kBesideInfix = " beside ";
+constexpr std::int64_t kMostRowsUndecoded = 16;
 
 // Such as "4-bit GPTQ 128 F16".
 std::string name_of(const TransposedLayout& layout) {
@@ -102,13 +103,14 @@ class TransposedCodec final : public Codec {
     }
   }
 
-  // Scattered groups allow no integer sums, so they have a kernel in floats.
+  // Scattered groups allow no integer sums, so they have a kernel in floats. It serves GPTQ's other groups too, for
+  // as many rows as leave decoding the larger cost.
   void multiply_add(const ConstMatrix& x, const EncodedRows& weight, Orientation orientation,
                     const Matrix& y) const override {
     const std::int64_t step = encoding().column_step();
     const bool is_whole_words = (weight.first_column | weight.columns | weight.first_row | weight.rows) % step == 0;
-    if (orientation == Orientation::kInOut && layout_.scattered_groups > 0 && layout_.packing != Packing::kAwq &&
-        layout_.bits != 3 && is_whole_words) {
+    if (orientation == Orientation::kInOut && layout_.packing != Packing::kAwq && layout_.bits != 3 && is_whole_words &&
+        (layout_.scattered_groups > 0 || x.rows <= kMostRowsUndecoded)) {
       return simd::add_scattered_products(x, layout_, weight, y);
     }
     Codec::multiply_add(x, weight, orientation, y);
