@@ -6,6 +6,7 @@
 #include "gloo.h"
 #include "headrace/checkpoint_writer.h"
 #include "headrace/internal/original_checkpoint.h"
+#include "headrace/internal/paths.h"
 #include "headrace/internal/progress_bar.h"
 #include "headrace/internal/quantizing.h"
 #include "headrace/internal/saved_format.h"
@@ -58,9 +59,10 @@ void write_values(const std::vector<Member>& members, const std::filesystem::pat
     warn_of_clamping(name, count, dtypes.at(name));
 }
 
-void write(const std::vector<Member>& members, const std::filesystem::path& folder, const WriteOptions& options,
+void write(const std::vector<Member>& members, const std::filesystem::path& path, const WriteOptions& options,
            const Original* original) {
   const Plainly plainly;
+  const std::filesystem::path folder = expand_home(path);
   const std::optional<DType> storage_dtype = storage_argument(options.storage_dtype);
   SaveOptions saving{parse_size(options.max_shard_size.text), options.variant};
   if (original == nullptr) return write_values(members, folder, saving, storage_dtype, std::nullopt);

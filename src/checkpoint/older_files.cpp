@@ -7,6 +7,7 @@
 #include "checkpoint/model_config.h"
 #include "checkpoint/naming.h"
 #include "headrace/error.h"
+#include "headrace/internal/quantization.h"
 #include "headrace/internal/side_files.h"
 #include "headrace/text.h"
 
@@ -22,12 +23,26 @@ bool is_preferred(const WeightsName& older, const SaveOptions& options, bool is_
   return older.stem == kDiffusersStem ? is_diffusers_model : older.stem == kTransformersStem && !older.is_pickle;
 }
 
+// A folder's variants share its declaration, and quantized weights would be misread under another.
+void check_other_variants(const fs::path& folder, const SaveOptions& options, const FileSystem& files) {
+  for (const std::string& name : files.list(folder)) {
+    const auto other = parse_weights_name(name);
+    if (!other || other->variant == options.variant || classify_side_file(name) != SideFile::kNone) continue;
+    const std::optional<std::string> companion = redeclaring_companion(folder, options.companions, files);
+    if (!companion) return;
+    throw CheckpointError(fmt::format(
+        "{} and the new {} are not quantized alike, so one {} cannot describe both. Use another folder.",
+        printable((folder / name).string()), printable(single_name(options.stem, options.variant)), *companion));
+  }
+}
+
 }  // namespace
 
 std::map<std::string, std::string> companions_beside_older_files(const fs::path& folder, const SaveOptions& options) {
   std::map<std::string, std::string> companions = without_named_weights(folder, options).companions;
-  if (!is_standard_stem(options.stem)) return companions;
   const FileSystem& files = options.file_system ? *options.file_system : local_file_system();
+  check_other_variants(folder, options, files);
+  if (!is_standard_stem(options.stem)) return companions;
   const auto given = companions.find(kConfigName);
   const nlohmann::json config =
       given == companions.end() ? read_json_object(folder / kConfigName, files) : parse_json_object(given->second);

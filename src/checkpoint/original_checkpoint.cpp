@@ -93,8 +93,10 @@ std::vector<StorageFormat> formats_in_original_dtype(std::span<const TensorToSav
     const DType dtype = formats[i].dtype;
     if (!is_plain(formats[i]) || !is_floating(dtype) || dtype == storage_dtype) continue;
     const bool was_encoded = tensor.was_widened || (tensor.stored && !is_plain(*tensor.stored));
-    if (tensor.sensitivity == Sensitivity::kKeepWide || (tensor.rests_in_file && !was_encoded)) continue;
-    if (element_bits(dtype) > element_bits(original) || (was_encoded && !storage_dtype)) formats[i] = {original};
+    const bool is_unchanged = tensor.rests_in_file && !was_encoded;
+    if (is_unchanged && !storage_dtype) formats[i] = tensor.stored.value_or(formats[i]);
+    if (is_unchanged || tensor.sensitivity == Sensitivity::kKeepWide) continue;
+    if (element_bits(dtype) >= element_bits(original) || (was_encoded && !storage_dtype)) formats[i] = {original};
   }
   return formats;
 }

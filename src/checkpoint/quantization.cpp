@@ -35,6 +35,7 @@ constexpr std::pair<std::string_view, std::string_view> kMethodsByName[] = {{"qu
                                                                             {"absmax", "bitsandbytes"},
                                                                             {"SCB", "bitsandbytes"},
                                                                             {"weight_packed", "compressed-tensors"},
+                                                                            {"weight_scale_2", "modelopt"},
                                                                             {"g_idx", "gptq"},
                                                                             {"qzeros", "gptq or awq"},
                                                                             {"_blocks", "mxfp4"},
@@ -198,6 +199,12 @@ std::string describe_quantization(const Quantization& quantization, std::string_
 
 void refuse_quantization(const std::optional<Quantization>& quantization, std::string_view source) {
   if (!quantization) return;
+  const std::string_view method = quantization->method;
+  if (quantization->declared_by.empty() && (method.starts_with("gptq") || method == "modelopt")) {
+    throw CheckpointError(describe_quantization(*quantization, source) +
+                          " Its tensors do not show how to decode them, and nothing beside it says. Put the "
+                          "config.json and any quantization settings that it came with into its folder.");
+  }
   throw CheckpointError(
       describe_quantization(*quantization, source) +
       " headrace does not decode this layout. It reads fp8, MXFP4, compressed-tensors, bitsandbytes, "

@@ -131,6 +131,22 @@ std::optional<Quantization> declared_for(const Checkpoint& checkpoint) {
   return std::nullopt;
 }
 
+std::optional<std::string> redeclaring_companion(const fs::path& folder,
+                                                 const std::map<std::string, std::string>& companions,
+                                                 const FileSystem& files) {
+  const auto settings_in = [](const Json& config) {
+    std::optional<Quantization> found;
+    search(config, "", found);
+    return found ? found->settings : std::string();
+  };
+  for (const auto& [name, text] : companions) {
+    if (name != kConfigName && !is_declaration_file(name)) continue;
+    const Json old = read_json_object(folder / name, files), own = parse_json_object(text);
+    if (name == kConfigName ? settings_in(old) != settings_in(own) : old != own) return name;
+  }
+  return std::nullopt;
+}
+
 bool is_declaration_file(std::string_view name) { return is_among(name, kFiles); }
 
 bool is_declaration_key(std::string_view key) { return is_among(key, kMetadataKeys); }

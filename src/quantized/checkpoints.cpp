@@ -69,10 +69,6 @@ SaveResult save_dequantized(const Checkpoint& source, const QuantizedWeights& qu
   const std::unordered_set<std::string_view> replaced = replaced_names(quantized);
   std::erase_if(saving.ties, [&](const auto& tie) { return replaced.contains(tie.first); });
   std::erase_if(saving.metadata, [](const auto& entry) { return is_declaration_key(entry.first); });
-  std::erase_if(saving.companions, [](const auto& file) { return is_declaration_file(file.first); });
-  if (const auto config = saving.companions.find(kConfigName); config != saving.companions.end()) {
-    config->second = without_quantization(config->second);
-  }
   return save_converted(contents, folder, options, saving);
 }
 

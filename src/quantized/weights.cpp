@@ -49,12 +49,17 @@ Reader declared_reader(const Quantization& declared) {
                                     in_quotes(quantization.method), evidence, reason.what()));
 }
 
-// AWQ divides what comes out of some models' activation functions by a tensor that their ordinary classes lack.
+// For the tensors of layers without codes. AWQ divides what comes out of some models' activation functions by a tensor
+// that their ordinary classes lack.
 template <typename Has>
 void check_inputs_unscaled(std::string_view name, bool is_awq, Has has) {
   const std::string_view leaf = leaf_of(name);
   const std::string module(name.substr(0, name.size() - leaf.size()));
-  if (leaf == "pre_quant_scale" || (leaf == "scales" && is_awq && !has(module + "qweight"))) {
+  if (leaf == "qzeros" && !has(module + "qweight")) {
+    fail(fmt::format("{} needs {}, which is missing", in_quotes(name), in_quotes(module + "qweight")));
+  }
+  if (leaf == "pre_quant_scale" ||
+      (leaf == "scales" && is_awq && !has(module + "qweight") && !has(module + "qzeros"))) {
     refuse(fmt::format("{} scales a layer's inputs", in_quotes(name)));
   }
 }

@@ -5,9 +5,12 @@
 
 #include "base/arithmetic.h"
 #include "checkpoint/companions.h"
+#include "checkpoint/model_config.h"
 #include "headrace/checkpoint_writer.h"
 #include "headrace/internal/encoding.h"
 #include "headrace/internal/gguf.h"
+#include "headrace/internal/original_checkpoint.h"
+#include "headrace/internal/paths.h"
 #include "headrace/internal/quantized_weights.h"
 #include "headrace/internal/saved_format.h"
 #include "headrace/weight_store.h"
@@ -82,11 +85,19 @@ SaveResult convert_checkpoint(const Checkpoint& source, const fs::path& folder, 
   if (source.path().filename().string().starts_with(kDiffusersStem)) saving.stem = kDiffusersStem;
   saving.companions = companions_of(source, options);
   saving.progress = options.progress;
+  const bool is_ordinary = quantized.weights.empty() && quantized.unneeded.empty();
+  if (!is_ordinary) {
+    std::erase_if(saving.companions, [](const auto& file) { return is_declaration_file(file.first); });
+    saving.companions = undeclared(expand_home(folder), std::move(saving.companions), options.variant);
+  }
   saving.metadata = source.metadata();
   saving.ties = source.ties();
-  const bool is_ordinary = quantized.weights.empty() && quantized.unneeded.empty();
-  return with_side_files(source, is_ordinary ? save_converted({source.tensors()}, folder, options, saving)
-                                             : save_dequantized(source, quantized, folder, options, std::move(saving)));
+  SaveResult result = is_ordinary ? save_converted({source.tensors()}, folder, options, saving)
+                                  : save_dequantized(source, quantized, folder, options, saving);
+  if (options.variant.empty() && (!is_ordinary || saving.companions.contains(kConfigName))) {
+    remove_declaring_files(result.path.parent_path(), saving.companions);
+  }
+  return with_side_files(source, std::move(result));
 }
 
 }  // namespace headrace

@@ -64,6 +64,19 @@ def test_only_peft_compares_addresses(stays_tied, tmp_path):
         model.get_input_embeddings().weight.data_ptr()
 
 
+@pytest.mark.parametrize(
+    "widen", [nn.Module.float, lambda x: x.to("cpu", torch.float32), peft.prepare_model_for_kbit_training]
+)
+def test_only_a_cast_of_the_whole_model_leaves_a_quantized_weight_packed(widen):
+    layer = headrace.stream(nn.Linear(256, 64), budget="1MB", storage_dtype="int8")
+    exact = layer.weight.detach().clone()
+    layer.bfloat16()
+    assert torch.equal(layer.weight.float().clone(), exact.bfloat16().float())
+    widen(layer)
+    assert layer.weight._cell.layout.format.is_blocks
+    assert torch.equal(layer.weight.clone(), exact)
+
+
 def test_a_signals_handler_is_known_even_after_it_has_removed_itself():
     seen = []
 
@@ -92,6 +105,7 @@ def test_nothing_else_looks_at_the_stack():
     assert {name: count for name, count in found.items() if count} == {
         "streaming/assignment.py": 1,
         "streaming/callers.py": 4,
+        "streaming/dispatch.py": 1,
         "streaming/handle.py": 4,
         "streaming/shortcuts.py": 1,  # Its test needs a device, and is with the experts' in on_device_operations.py.
         "streaming/views.py": 1,

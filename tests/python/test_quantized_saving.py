@@ -5,6 +5,7 @@ import gc
 import json
 import pickle
 
+import peft
 import pytest
 import torch
 import transformers as tf
@@ -13,6 +14,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import headrace
+from headrace.compat.accelerate import load_checkpoint_and_dispatch
+from support.models import run_program
 from support.quantized_checkpoints import tiny_model, write_model, write_module
 from support.quantized_models import assert_same_logits, checkpoint, load
 
@@ -90,6 +93,57 @@ def test_saving_into_the_folder_that_it_streams_from(tmp_path):
     assert_same_logits(model, plain)
 
 
+@pytest.mark.parametrize("layout", ["gptq-v2", "bnb-nf4", None])
+def test_a_variant_that_is_quantized_otherwise_is_refused_beside_a_checkpoint(layout, tmp_path):
+    used, other = tmp_path / "used", tmp_path / "other"
+    plain = checkpoint("llama gptq", used)
+    checkpoint(f"llama {layout}", other) if layout else plain.save_pretrained(other)
+    with pytest.raises(headrace.CheckpointError, match="not quantized alike"):
+        headrace.save(load(other), used, variant="new")
+    assert "not quantized alike" in run_program("convert", other, used, "--variant", "new").stderr
+    assert_same_logits(load(used), plain)
+    headrace.save(load(used), used, variant="same")
+    assert_same_logits(load(used, variant="same"), plain)
+
+
+def test_converting_takes_stale_declarations_away(tmp_path):
+    plain = checkpoint("llama gptq", tmp_path)
+    (tmp_path / "quantize_config.json").write_text(json.dumps(config_of(tmp_path)["quantization_config"]))
+    assert run_program("convert", tmp_path, tmp_path / "same").returncode == 0
+    assert (tmp_path / "same" / "quantize_config.json").exists()
+    assert run_program("convert", tmp_path, tmp_path / "same", "--storage-dtype", "bf16").returncode == 0
+    assert not (tmp_path / "same" / "quantize_config.json").exists()
+    assert_ordinary(tmp_path / "same", plain)
+
+
+@pytest.mark.parametrize("device_map", [None, {"": "disk"}])
+def test_save_pretrained_after_the_accelerate_stand_in(device_map, tmp_path):
+    source, saved = tmp_path / "source", tmp_path / "saved"
+    plain = checkpoint("llama bnb-nf4", source)
+    with headrace.init_empty_weights():
+        model = tf.LlamaForCausalLM(tf.AutoConfig.from_pretrained(source))
+    load_checkpoint_and_dispatch(model, source, device_map).save_pretrained(saved)
+    assert contents(saved) == contents(source)
+    assert config_of(saved)["quantization_config"] == config_of(source)["quantization_config"]
+    assert_same_logits(load(saved), plain)
+
+
+def test_a_part_or_a_wrapper_is_not_widened_and_what_was_added_is_not_narrowed(tmp_path):
+    checkpoint("llama gptq", tmp_path)
+    model = load(tmp_path)
+    headrace.save(model.model, tmp_path / "part")
+    assert dtypes(tmp_path / "part") == {torch.bfloat16}
+    headrace.save(peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])), tmp_path / "wrapper")
+    saved = {("lora" in name, dtype) for name, (dtype, *_) in contents(tmp_path / "wrapper").items()}
+    assert saved == {(False, torch.bfloat16), (True, torch.float32)}
+
+
+def test_a_layout_that_a_storage_dtype_leaves_alone_keeps_its_bytes(tmp_path):
+    checkpoint("llama gptq", tmp_path)
+    load(tmp_path, storage_dtype="int4").save_pretrained(tmp_path / "saved")
+    assert contents(tmp_path / "saved") == contents(tmp_path)
+
+
 def test_a_plain_module_takes_its_declaration_along_and_away(tmp_path):
     def build():
         return nn.Sequential(nn.Linear(128, 64), nn.BatchNorm1d(64))
@@ -144,6 +198,22 @@ def test_what_is_remembered_holds_no_weights(tmp_path):
         module._parameters.clear()
     gc.collect()
     assert headrace.stats(budget).held_bytes == 0
+
+
+def test_a_model_that_is_prepared_for_qlora_in_bfloat16_stays_packed(tmp_path):
+    plain = checkpoint("llama bnb-nf4-double", tmp_path)
+    model = peft.prepare_model_for_kbit_training(load(tmp_path, dtype=torch.bfloat16))
+    assert headrace.stats(model).bytes_written == 0
+    assert_same_logits(model, plain)
+    model.save_pretrained(tmp_path / "saved")
+    assert contents(tmp_path / "saved") == contents(tmp_path)
+
+
+def test_an_edit_in_another_dtype_of_the_same_width_goes_back_too(tmp_path):
+    write_model(tiny_model(), "gptq", tmp_path, torch.float16)
+    edit(model := load(tmp_path, dtype=torch.bfloat16))
+    model.save_pretrained(tmp_path / "saved")
+    assert dtypes(tmp_path / "saved") == {torch.float16}
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])

@@ -49,6 +49,11 @@ std::optional<Quantization> declared_in_folder(const std::filesystem::path& fold
 // The same for the folder that a checkpoint lies in, and then for its headers' metadata.
 std::optional<Quantization> declared_for(const Checkpoint& checkpoint);
 
+// The name of a companion that would change what the folder declares. None if there is none.
+std::optional<std::string> redeclaring_companion(const std::filesystem::path& folder,
+                                                 const std::map<std::string, std::string>& companions,
+                                                 const FileSystem& files);
+
 // A declaration counts only if the tensors bear it out, so one that was left on dequantized weights does no harm. Codes
 // count unless the model takes their scales too. Codes that the model does not use count only if it lacks values for
 // some tensor, which they may stand for. A pure function.

@@ -60,7 +60,7 @@ DType original_dtype(const Checkpoint& checkpoint, const QuantizedWeights& quant
 
 // Saves the checkpoint's tensors byte for byte, with their ties and metadata.
 SaveResult save_as_it_is(const Checkpoint& source, const std::filesystem::path& folder, SaveOptions saving);
-// What convert_checkpoint does with a storage dtype: it saves the values, and leaves out what declares quantization.
+// What convert_checkpoint does with a storage dtype: it saves the values, and leaves out the metadata's declarations.
 SaveResult save_dequantized(const Checkpoint& source, const QuantizedWeights& quantized,
                             const std::filesystem::path& folder, const ConvertOptions& options, SaveOptions saving);
 

@@ -25,7 +25,7 @@ from headrace.loading.hub_files import refuse_only_gguf
 from headrace.loading.libraries import conventions_of
 from headrace.loading.matching import check_has_shapes
 from headrace.loading.offloaded import check_not_offloaded
-from headrace.loading.saving import SavePretrained
+from headrace.loading.saving import replace_save_pretrained
 from headrace.regions.compiling import compile_regions
 from headrace.streaming.install import Settings
 from headrace.streaming.views import origin_of
@@ -37,12 +37,6 @@ def _add_extra_files(stored: Stored, folder: Path, conventions: Conventions) -> 
     for name in conventions.extra_files():
         if os.path.lexists(folder / name):
             stored.tensors |= open_checkpoint(folder / name).tensors
-
-
-def _replace_save_pretrained(model: torch.nn.Module) -> None:
-    home = getattr(getattr(type(model), "save_pretrained", None), "__module__", "")
-    if home.startswith(("transformers.", "diffusers.")):
-        model.__dict__["save_pretrained"] = SavePretrained(model)
 
 
 def _build_from_folder(folder: Path, source: Source, settings: Settings, model_class: Any) -> tuple[Any, Stored]:
@@ -81,7 +75,7 @@ def load_located(path: Path, source: Source, settings: Settings, model_class: An
         conventions.finish_loading(path, source.trust_remote_code)
     if adapter:
         adapter.apply_to(model)
-    _replace_save_pretrained(model)
+    replace_save_pretrained(model)
     return model.eval()
 
 
@@ -181,5 +175,5 @@ def stream(
             adapter.apply_to(model)
     if offer is not None and offer.decoding:
         conventions.forget_quantization()
-    _replace_save_pretrained(model)
+    replace_save_pretrained(model)
     return model

@@ -135,7 +135,7 @@ def fill(
     install(model, pairing.slots, settings)
     if offer is not None:
         set_extra_state(model, offer)
-    remember_original(model, offer, pairing.slots, settings.storage_dtype is None and not pairing.missing)
+    remember_original(model, offer, pairing.slots, not pairing.missing, settings.storage_dtype)
     if has_post_hooks:
         hooks.run_post_hooks(model, pairing.missing, pairing.extra)
         pairing.check(settings.allow_missing)

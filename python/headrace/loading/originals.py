@@ -17,7 +17,7 @@ from headrace.loading.hub_files import CONFIG
 from headrace.loading.matching import Offer
 from headrace.origins import Origin, Record, is_quantized
 from headrace.streaming import spawning
-from headrace.streaming.install import Slot
+from headrace.streaming.install import Slot, owner_of
 from headrace.streaming.views import CellView, origin_of
 
 _DTYPE, _CHECKPOINT = "_headrace_original_dtype", "_headrace_original_checkpoint"
@@ -136,30 +136,45 @@ def _dtype_before_quantizing(offer: Offer | None, slots: list[Slot]) -> torch.dt
     return torch_dtype(engine.original_dtype(configured, shown, [(x.format, list(x.shape)) for x in origins]))
 
 
-def remember_original(model: torch.nn.Module, offer: Offer | None, slots: list[Slot], is_as_stored: bool) -> None:
+def remember_original(
+    model: torch.nn.Module,
+    offer: Offer | None,
+    slots: list[Slot],
+    is_complete: bool,
+    storage: engine.DType | None = None,
+) -> None:
     """Call it once the model has its weights. A GGUF file does not tell what they were before.
 
-    `is_as_stored` says that the offer gave every tensor, and that none was converted to another storage dtype.
+    `is_complete` says that the offer gave every tensor.
     """
-    if offer is None and _DTYPE in vars(model):
+    if offer is None and original_dtype(model):
         return
-    vars(model).pop(_DTYPE, None)
+    for module in model.modules():
+        vars(module).pop(_DTYPE, None)
     vars(model).pop(_CHECKPOINT, None)
     raw, decoding = (offer.raw, offer.decoding) if offer else (None, None)
-    formats = [x._cell.layout.format for x in model.parameters() if isinstance(x, CellView)]
-    formats += [slot.origin.format for slot in slots]
-    if (raw and raw.is_gguf) or not (decoding or any(map(is_quantized, formats))):
+    resting = [x._cell.layout.format for x in model.parameters() if isinstance(x, CellView)]
+    if (raw and raw.is_gguf) or not (decoding or any(map(is_quantized, resting + [x.origin.format for x in slots]))):
         return
     if offer is None and any(is_quantized(slot.origin.at_rest.format) for slot in slots):
         return
-    vars(model)[_DTYPE] = _dtype_before_quantizing(offer, slots)
-    if raw and decoding and is_as_stored:
+    dtype = _dtype_before_quantizing(offer, slots)
+    for module in model.modules():  # Each may be saved alone, or inside another model.
+        vars(module)[_DTYPE] = dtype
+    # Only its own checkpoint can hold a layout that a storage dtype has left alone.
+    keeps_layout = storage is None or any(is_quantized(format) and not format.is_blocks for format in resting)
+    if raw and decoding and is_complete and keeps_layout:
         vars(model)[_CHECKPOINT] = OriginalCheckpoint.of(model, raw, slots)
 
 
 def original_dtype(model: torch.nn.Module) -> torch.dtype | None:
-    """What the weights were before they were quantized. None if they are not."""
-    return vars(model).get(_DTYPE)
+    """What the weights of the model, or of one inside it, were before they were quantized. None if they are not."""
+    return next((vars(module)[_DTYPE] for module in model.modules() if _DTYPE in vars(module)), None)
+
+
+def was_added(model: torch.nn.Module, name: str) -> bool:
+    """Whether a tensor belongs to a wrapper around a quantized model, such as peft's, and not to that model."""
+    return _DTYPE not in vars(model) and _DTYPE not in vars(owner_of(model, name)[0])
 
 
 def original_checkpoint(model: torch.nn.Module) -> OriginalCheckpoint | None:

@@ -16,7 +16,7 @@ from headrace.loading.conventions import Conventions
 from headrace.loading.files import read_json_object
 from headrace.loading.hub_files import ADAPTER_CONFIG
 from headrace.loading.libraries import conventions_of
-from headrace.loading.originals import original_checkpoint, original_dtype
+from headrace.loading.originals import original_checkpoint, original_dtype, was_added
 from headrace.streaming.install import described
 from headrace.streaming.loans import state_with_values
 from headrace.training.exports import export, ranks_sharing
@@ -24,16 +24,16 @@ from headrace.training.trainer import Engine
 
 
 def _main_dtype(tensors: dict[str, Outgoing], original: torch.dtype | None) -> torch.dtype | None:
-    """The dtype that most values are saved in, or None if that is one that nothing computes in.
+    """The dtype that most values are saved in, or `original` if that is one that nothing computes in.
 
-    Values in blocks count as the `original` dtype, if there is one.
+    Values in blocks count as the `original` dtype too.
     """
     counts: collections.Counter[torch.dtype] = collections.Counter()
     for each in tensors.values():
         dtype = original if each.format.is_blocks else torch_dtype(each.format.dtype)
         if each.origin.dtype.is_floating_point and dtype is not None:
             counts[dtype] += each.origin.shape.numel()
-    return next((dtype for dtype, _ in counts.most_common(1) if dtype.itemsize > 1), None)
+    return next((dtype for dtype, _ in counts.most_common(1) if dtype.itemsize > 1), original)
 
 
 def plain_wrappers() -> tuple[type, ...]:
@@ -69,13 +69,15 @@ def _outgoing(
 ) -> tuple[dict[str, Outgoing], dict[str, str]]:
     """The entries of `state` that have `base_names`, and their ties, as the checkpoint should have them."""
     model = conventions.model
+    original = original_dtype(model)
     unique, ties = split_ties({name: state[name] for name in base_names})
     buffers, sensitivities = {name for name, _ in model.named_buffers()}, {}
     names = {name: [name] for name in unique}
     for alias, home in ties.items():
         names[home].append(alias)
     for name, tensor in unique.items():
-        if name in buffers or conventions.is_kept_wide(name):
+        is_added = storage is None and original is not None and was_added(model, name)
+        if name in buffers or conventions.is_kept_wide(name) or is_added:
             sensitivities[id(tensor)] = engine.Sensitivity.keep_wide
         elif len(names[name]) > 1:
             sensitivities[id(tensor)] = engine.sensitivity_of(described(model, names[name], tensor.shape))
@@ -84,7 +86,7 @@ def _outgoing(
         {base_names[alias]: base_names[home] for alias, home in ties.items()},
     )
     usual = engine.Sensitivity.none
-    return as_stored(tensors, storage, lambda x: sensitivities.get(id(x), usual), original_dtype(model)), ties
+    return as_stored(tensors, storage, lambda x: sensitivities.get(id(x), usual), original), ties
 
 
 def save(
@@ -114,19 +116,20 @@ def save(
     state = state_with_values(model)
     base_names = adapters.base_names(model, state) if with_adapter else {name: name for name in state}
     original, path = original_checkpoint(model), path_argument(folder)
+    was_quantized = original_dtype(model) is not None
     if storage is None and original and original.describes({base: state[name] for name, base in base_names.items()}):
         outgoing, ties, metadata = original.tensors(), original.ties, original.metadata
         companions = original.declared_in(conventions.companions(original_dtype(model)))
     else:
         (outgoing, ties), metadata = _outgoing(conventions, state, base_names, storage), {}
         companions = conventions.companions(_main_dtype(outgoing, original_dtype(model)))
-        if original_dtype(model):
+        if was_quantized:
             companions = engine.undeclared(path, companions, variant or "")
     companions |= _own_adapter_config(path, model)
 
     def write_all() -> None:
         write(folder, outgoing, max_shard_size, variant, conventions.stem, ties, companions, metadata)
-        if original_dtype(model) and not variant:
+        if was_quantized and not variant:
             engine.remove_declaring_files(path, companions)
 
     if ranks := ranks_sharing(model):
@@ -177,3 +180,9 @@ class SavePretrained:
             )
         elif is_main_process or ranks_sharing(model):
             save(model, save_directory, max_shard_size=max_shard_size, variant=variant)
+
+
+def replace_save_pretrained(model: torch.nn.Module) -> None:
+    home = getattr(getattr(type(model), "save_pretrained", None), "__module__", "")
+    if home.startswith(("transformers.", "diffusers.")):
+        model.__dict__["save_pretrained"] = SavePretrained(model)

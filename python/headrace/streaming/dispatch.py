@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,9 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from headrace.errors import ArgumentError
+from headrace.origins import is_quantized
 from headrace.streaming import collectives, fused, lists, products, reductions
+from headrace.streaming.callers import called_from
 from headrace.streaming.elementwise import all_agree, elementwise, is_elementwise
 from headrace.streaming.leases import (
     Arguments,
@@ -121,6 +124,17 @@ def _clone(handle: CellView, memory_format: torch.memory_format | None = None) -
     return values if values.stride() == wanted.stride() else aten.clone(values, memory_format=memory_format)
 
 
+def _stays_packed(handle: CellView) -> bool:
+    """Whether a quantized weight is being cast along with its whole model.
+
+    A cast of one tensor keeps the rounding of the dtype that it showed. For a model that would dequantize every weight.
+    """
+    if handle._cell.is_traced or not is_quantized(handle._cell.layout.format):
+        return False
+    casters = torch.nn.Module._apply, getattr(sys.modules.get("peft"), "prepare_model_for_kbit_training", None)
+    return any(caster and called_from(caster, 12) for caster in casters)
+
+
 def _to_copy(handle: CellView, **options: Any) -> torch.Tensor:
     with _unwatched():
         wanted = aten._to_copy(handle._on_meta(), **(options | {"device": "meta", "pin_memory": False}))
@@ -130,7 +144,11 @@ def _to_copy(handle: CellView, **options: Any) -> torch.Tensor:
     moves = device.type != handle.device.type or device.index not in (None, handle.device.index or 0)
     if moves or options.get("pin_memory") or wanted.dtype not in _CASTABLE:
         return aten._to_copy(values_of(handle), **options)  # type: ignore[no-any-return]
-    if handle._dtype in _CASTABLE and wanted.stride() == handle._strides and handle._holds_exactly():
+    if (
+        handle._dtype in _CASTABLE
+        and wanted.stride() == handle._strides
+        and (handle._holds_exactly() or _stays_packed(handle))
+    ):
         return handle._forked(wanted.dtype)
     values: torch.Tensor = aten._to_copy(values_of(handle), **options)
     return handle._adopting(values) if not handle._cell.is_traced and handle._covers_cell() else values

@@ -20,8 +20,10 @@ from headrace.loading import hooks
 from headrace.loading.adapters import warn_of_ignored_adapter
 from headrace.loading.conventions import Conventions
 from headrace.loading.filling import offer_to, set_extra_state
+from headrace.loading.libraries import conventions_of
 from headrace.loading.matching import listed
 from headrace.loading.originals import remember_original
+from headrace.loading.saving import replace_save_pretrained
 from headrace.origins import Origin
 from headrace.streaming.install import Slot, put
 
@@ -92,7 +94,10 @@ def slots_for(
             _report(model, offer.label, missing, extra, strict)
         yield slots
         set_extra_state(model, offer)
-        remember_original(model, offer, slots, is_as_stored=not missing)
+        remember_original(model, offer, slots, is_complete=not missing)
+        if offer.decoding:
+            conventions_of(model).forget_quantization()
+            replace_save_pretrained(model)
         if has_post_hooks:
             hooks.run_post_hooks(model, missing, extra)
             _report(model, offer.label, missing, extra, strict)

@@ -194,5 +194,5 @@ class ModelMixin(torch.nn.Module):
             blocks = cls._no_split_modules
             load_and_dispatch(model, slots, device_map, max_memory, blocks, offload_folder, skip_keys=cls._skip_keys)
         set_extra_state(model, offer)
-        remember_original(model, offer, slots, is_as_stored=True)
+        remember_original(model, offer, slots, is_complete=True)
         return model.eval()
