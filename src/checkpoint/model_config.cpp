@@ -44,16 +44,6 @@ std::string with_null_for_non_finite(std::string_view text) {
   return result;
 }
 
-std::string read_text(const fs::path& path, const FileSystem& file_system) {
-  try {
-    if (file_system.kind(path) != FileKind::kFile) return {};
-    const auto file = file_system.open(path);
-    return file->size_bytes() <= kLargestJsonBytes ? file->read_all() : "";
-  } catch (const CheckpointError&) {
-    return {};
-  }
-}
-
 std::string weights_name_in(const Json& config) {
   const auto entry = config.find(kWeightsKey);
   return entry != config.end() && entry->is_string() ? entry->get<std::string>() : "";
@@ -78,8 +68,18 @@ Json parse_json_object(std::string_view text) {
   return value.is_object() ? std::move(value) : Json();
 }
 
+std::string read_json_text(const fs::path& path, const FileSystem& file_system) {
+  try {
+    if (file_system.kind(path) != FileKind::kFile) return {};
+    const auto file = file_system.open(path);
+    return file->size_bytes() <= kLargestJsonBytes ? file->read_all() : "";
+  } catch (const CheckpointError&) {
+    return {};
+  }
+}
+
 Json read_json_object(const fs::path& path, const FileSystem& file_system) {
-  return parse_json_object(read_text(path, file_system));
+  return parse_json_object(read_json_text(path, file_system));
 }
 
 const Json& member(const Json& object, std::string_view key) {
@@ -139,7 +139,7 @@ SaveOptions without_named_weights(const fs::path& folder, SaveOptions options) {
   const FileSystem& file_system = options.file_system ? *options.file_system : local_file_system();
   const auto given = options.companions.find(kConfigName);
   const std::string text =
-      given == options.companions.end() ? read_text(folder / kConfigName, file_system) : given->second;
+      given == options.companions.end() ? read_json_text(folder / kConfigName, file_system) : given->second;
   const std::string name = weights_name_in(parse_json_object(text));
   // Beside a variant, the named file is still the default weights.
   if (name.empty() || (!options.variant.empty() && file_system.kind(folder / name) == FileKind::kFile)) return options;

@@ -17,6 +17,8 @@ inline const std::string kConfigName = "config.json";
 // Null unless the text is a JSON object, nested no deeper than a header may be. Python's NaN and Infinity are read as
 // null.
 nlohmann::json parse_json_object(std::string_view text);
+// Empty if the file is missing or cannot be read.
+std::string read_json_text(const std::filesystem::path& path, const FileSystem& file_system);
 // Also null if the file is missing or cannot be read, since tensors can be used without it.
 nlohmann::json read_json_object(const std::filesystem::path& path, const FileSystem& file_system);
 

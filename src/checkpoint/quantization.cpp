@@ -199,6 +199,10 @@ std::string describe_quantization(const Quantization& quantization, std::string_
 
 void refuse_quantization(const std::optional<Quantization>& quantization, std::string_view source) {
   if (!quantization) return;
+  if (quantization->is_malformed) {
+    throw CheckpointError(fmt::format("{} But {} is not a valid JSON object. Correct it, or download it again.",
+                                      describe_quantization(*quantization, source), quantization->declared_by));
+  }
   const std::string_view method = quantization->method;
   if (quantization->declared_by.empty() && (method.starts_with("gptq") || method == "modelopt")) {
     throw CheckpointError(describe_quantization(*quantization, source) +

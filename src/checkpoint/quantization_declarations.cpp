@@ -92,8 +92,14 @@ bool is_among(std::string_view name, std::span<const Place> places) {
 
 std::optional<Quantization> declared_in_folder(const fs::path& folder,
                                                const std::map<std::string, fs::path>& replaced) {
+  std::string malformed;
   const auto read = [&](const std::string& name) {
-    return read_json_object(replaced.contains(name) ? replaced.at(name) : folder / name, local_file_system());
+    const std::string text =
+        read_json_text(replaced.contains(name) ? replaced.at(name) : folder / name, local_file_system());
+    Json object = parse_json_object(text);
+    const bool may_declare = name == kConfigName ? text.find("quant") != std::string::npos : !says_nothing(text);
+    if (object.is_null() && may_declare) malformed = name;
+    return object;
   };
   const Json config = read(kConfigName);
   std::optional<Quantization> found;
@@ -112,6 +118,7 @@ std::optional<Quantization> declared_in_folder(const fs::path& folder,
     if (file.empty() || leaves_weights_alone(file)) continue;
     found = {.method = method_of(file, place.method), .declared_by = std::string(place.name), .settings = file.dump()};
   }
+  if (!malformed.empty()) return Quantization{.declared_by = malformed, .is_malformed = true};
   if (const Json& type = member(config, "model_type"); found && type.is_string())
     found->model_type = type.get<std::string>();
   return found;

@@ -164,6 +164,17 @@ def test_the_configuration_loses_its_declarations_at_any_depth(tmp_path):
     assert_same_logits(model, plain)
 
 
+@pytest.mark.parametrize("name", ["config.json", "quantize_config.json"])
+def test_a_declaration_that_is_not_json_is_not_passed_over(name, tmp_path):
+    write_module(Net(), "gptq-v2", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    own = {"checkpoint_format": config["quantization_config"].pop("checkpoint_format")}
+    for each, contents in {"config.json": config, "quantize_config.json": own}.items():
+        (tmp_path / each).write_text(json.dumps(contents)[:-1] + (",}" if each == name else "}"))
+    with pytest.raises(headrace.CheckpointError, match=f"But {name} is not a valid JSON object"):
+        headrace.stream(empty(), tmp_path)
+
+
 def test_a_model_that_was_built_with_the_declaration_loses_it_when_it_is_streamed(tmp_path):
     plain, config = checkpoint("llama awq", tmp_path / "llama"), tf.AutoConfig.from_pretrained(tmp_path / "llama")
     model = headrace.stream(empty(lambda: tf.LlamaForCausalLM(config)).eval(), tmp_path / "llama", exact=True)

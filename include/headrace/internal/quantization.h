@@ -23,8 +23,9 @@ struct Quantization {
   std::vector<std::string> companions{};  // That tensor's scales, zero points and group indexes.
   // The model's own library acts on the declaration whatever the tensors are, by building other layers.
   bool is_binding = false;
-  std::string settings{};    // The declaration, as a JSON object.
-  std::string model_type{};  // From the config.json beside the declaration. May be empty.
+  std::string settings{};     // The declaration, as a JSON object.
+  std::string model_type{};   // From the config.json beside the declaration. May be empty.
+  bool is_malformed = false;  // The file that `declared_by` names is not JSON.
 };
 
 // Where a stored tensor's values would go.
@@ -42,8 +43,8 @@ struct OfferedTensor {
   Destination destination = Destination::kUnknown;
 };
 
-// What the JSON files in a folder declare. Those that cannot be read or parsed declare nothing. `replaced` gives other
-// paths for some of the files' names, as pending_companions does.
+// What the JSON files in a folder declare. One that is malformed, and may be a declaration, counts as that of an
+// unknown method. `replaced` gives other paths for some of the files' names, as pending_companions does.
 std::optional<Quantization> declared_in_folder(const std::filesystem::path& folder,
                                                const std::map<std::string, std::filesystem::path>& replaced = {});
 // The same for the folder that a checkpoint lies in, and then for its headers' metadata.
