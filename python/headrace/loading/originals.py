@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import uuid
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -17,7 +17,7 @@ from headrace.loading.hub_files import CONFIG
 from headrace.loading.matching import Offer
 from headrace.origins import Origin, Record, is_quantized
 from headrace.streaming import spawning
-from headrace.streaming.install import Slot, owner_of
+from headrace.streaming.install import Slot
 from headrace.streaming.views import CellView, origin_of
 
 _DTYPE, _CHECKPOINT = "_headrace_original_dtype", "_headrace_original_checkpoint"
@@ -172,9 +172,10 @@ def original_dtype(model: torch.nn.Module) -> torch.dtype | None:
     return next((vars(module)[_DTYPE] for module in model.modules() if _DTYPE in vars(module)), None)
 
 
-def was_added(model: torch.nn.Module, name: str) -> bool:
-    """Whether a tensor belongs to a wrapper around a quantized model, such as peft's, and not to that model."""
-    return _DTYPE not in vars(model) and _DTYPE not in vars(owner_of(model, name)[0])
+def added_names(model: torch.nn.Module, names: Iterable[str]) -> set[str]:
+    """Those of tensors that belong to a wrapper around a quantized model, such as peft's, and not to that model."""
+    own = {path for path, module in model.named_modules(remove_duplicate=False) if _DTYPE in vars(module)}
+    return {name for name in names if own and "" not in own and name.rpartition(".")[0] not in own}
 
 
 def original_checkpoint(model: torch.nn.Module) -> OriginalCheckpoint | None:

@@ -16,7 +16,7 @@ from headrace.loading.conventions import Conventions
 from headrace.loading.files import read_json_object
 from headrace.loading.hub_files import ADAPTER_CONFIG
 from headrace.loading.libraries import conventions_of
-from headrace.loading.originals import original_checkpoint, original_dtype, was_added
+from headrace.loading.originals import added_names, original_checkpoint, original_dtype
 from headrace.streaming.install import described
 from headrace.streaming.loans import state_with_values
 from headrace.training.exports import export, ranks_sharing
@@ -69,15 +69,15 @@ def _outgoing(
 ) -> tuple[dict[str, Outgoing], dict[str, str]]:
     """The entries of `state` that have `base_names`, and their ties, as the checkpoint should have them."""
     model = conventions.model
-    original = original_dtype(model)
     unique, ties = split_ties({name: state[name] for name in base_names})
-    buffers, sensitivities = {name for name, _ in model.named_buffers()}, {}
+    kept, sensitivities = {name for name, _ in model.named_buffers()}, {}
+    if storage is None:
+        kept |= added_names(model, unique)
     names = {name: [name] for name in unique}
     for alias, home in ties.items():
         names[home].append(alias)
     for name, tensor in unique.items():
-        is_added = storage is None and original is not None and was_added(model, name)
-        if name in buffers or conventions.is_kept_wide(name) or is_added:
+        if name in kept or conventions.is_kept_wide(name):
             sensitivities[id(tensor)] = engine.Sensitivity.keep_wide
         elif len(names[name]) > 1:
             sensitivities[id(tensor)] = engine.sensitivity_of(described(model, names[name], tensor.shape))
@@ -86,7 +86,7 @@ def _outgoing(
         {base_names[alias]: base_names[home] for alias, home in ties.items()},
     )
     usual = engine.Sensitivity.none
-    return as_stored(tensors, storage, lambda x: sensitivities.get(id(x), usual), original), ties
+    return as_stored(tensors, storage, lambda x: sensitivities.get(id(x), usual), original_dtype(model)), ties
 
 
 def save(
