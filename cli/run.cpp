@@ -40,8 +40,10 @@ void add_run(CLI::App& app) {
   };
   text("MODEL", "", "A Hub name, a folder or a GGUF file")->required();
   text("--gguf-file", "F", "The GGUF file to run, in that repository or folder");
-  text("--prompt", "TEXT", "What to continue or answer; '-' reads standard input");
-  text("--budget", "SIZE", "Memory for weights, such as 200MB or 50% (default: what is free)");
+  CLI::Option* const prompt = text("--prompt", "TEXT", "What to continue or answer; '-' reads standard input");
+  text("--prompts", "FILE", "Many prompts, as lines of text or JSON Lines. Prints a line of JSON for each")
+      ->excludes(prompt);
+  text("--budget", "SIZE", "Memory for weights and the KV cache, such as 200MB or 50% (default: what is free)");
   text("--device", "D", "Where to compute, such as cpu or cuda:1 (default: the accelerator, if there is one)");
   text("--host-budget", "SIZE", "With an accelerator, host memory for the weights that it streams");
   text("--max-new-tokens", "N", "The most tokens to generate (default: 64)")
@@ -49,18 +51,19 @@ void add_run(CLI::App& app) {
   text("--dtype", "T", "What to compute in (default: float32, or on an accelerator the file's)");
   text("--storage-dtype", "T", "What weights rest in, such as fp8 or int4 (default: the file's)");
   text("--io", "MODE", "auto, direct or cached (default: auto)");
-  text("--offload-dir", "FOLDER", "Where narrowed weights go when they exceed the budget");
+  text("--offload-dir", "FOLDER", "Where narrowed weights and the KV cache go when they exceed the budget");
   text("--variant", "V", "Load these weights, such as fp16");
   text("--adapter", "A", "A peft adapter to apply, by Hub name or folder; '' leaves out one beside the weights");
   text("--revision", "R", "The Hub branch, tag or commit");
   text("--temperature", "X", "Sample at this temperature (default: 0, greedy)")
       ->check(CLI::Range(0.0, 100.0).description(""));
   text("--seed", "N", "The seed for sampling")->check(CLI::Range(0LL, 1LL << 62).description(""));
+  text("--draft", "D", "What guesses tokens ahead: auto, none, lookup, self or a smaller model (default: auto)");
   flag("--exact", "Do not round activations to 8 bits for quantized weights, which is slower");
   flag("--compile", "Compile the repeated blocks first, which needs a C++ compiler");
   flag("--no-chat-template", "Pass the prompt as it is, even to a chat model");
   flag("--trust-remote-code", "Allow the model's own Python code to run");
-  flag("--json", "Print one JSON object: text, token_ids and stats");
+  flag("--json", "Print one JSON object: the text, its tokens, the passes and stats");
   command.callback([&command] { run(command); });
 }
 

@@ -51,6 +51,8 @@ NB_MODULE(_engine, module) {
   bind_handle_kernels(module);
   bind_shortcuts(module);
   bind_graph_operators(module);
+  bind_generation(module);
+  bind_kv_store(module);
   bind_tiles(module);
   bind_rearranging(module);
   bind_device(module);

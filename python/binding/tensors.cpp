@@ -91,7 +91,7 @@ std::optional<PlainTensor> Tensors::plain(nb::handle object) const {
     return std::nullopt;
   if (is_neg_(object).ptr() == Py_True) return std::nullopt;
   PlainTensor tensor{static_cast<std::byte*>(seen.data) + seen.byte_offset, type->ours,
-                     std::span(seen.shape, seen.ndim), true};
+                     std::span(seen.shape, seen.ndim), std::span(seen.strides, seen.ndim), true};
   std::int64_t count = 1;
   for (int dim = seen.ndim - 1; dim >= 0; --dim) {
     tensor.is_contiguous &= seen.shape[dim] == 1 || seen.strides[dim] == count;

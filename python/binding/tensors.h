@@ -26,6 +26,7 @@ struct PlainTensor {
   void* data = nullptr;
   DType dtype = DType::kF32;
   std::span<const std::int64_t> shape;
+  std::span<const std::int64_t> strides;
   bool is_contiguous = false;
 };
 

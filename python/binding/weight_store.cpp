@@ -176,6 +176,7 @@ void bind_weight_store(nb::module_& module) {
           "load_resident", [](WeightStore& store, nb::handle progress) { store.load_resident(progress_to(progress)); },
           "progress"_a = nb::none(), WithoutGil())
       .def("with_leases", &with_leases, "requests"_a, "threads"_a, "use"_a)
+      .def_prop_ro("budget", &WeightStore::budget)
       .def_prop_ro("shared_budget", [](const WeightStore& store) { return store.options().budget; })
       .def_prop_ro("io", [](const WeightStore& store) { return store.options().io; })
       .def_prop_ro("offload_dir", [](const WeightStore& store) { return store.options().offload_dir; })

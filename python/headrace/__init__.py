@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from headrace.budget import Budget
     from headrace.checkpoints.reading import load_state_dict
     from headrace.checkpoints.writing import save_state_dict
+    from headrace.generating.entry import generate
     from headrace.loading.entry import load, stream
     from headrace.loading.from_gguf import load_tokenizer
     from headrace.loading.saving import save
@@ -29,6 +30,7 @@ _HOMES = {
     "compile_regions": "headrace.regions.compiling",
     "compile_report": "headrace.regions.compiling",
     "export_region": "headrace.regions.exporting",
+    "generate": "headrace.generating.entry",
     "init_empty_weights": "headrace.streaming.empty",
     "initialize": "headrace.training.entry",
     "load": "headrace.loading.entry",
@@ -50,6 +52,7 @@ __all__ = [
     "compile_regions",
     "compile_report",
     "export_region",
+    "generate",
     "init_empty_weights",
     "initialize",
     "load",

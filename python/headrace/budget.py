@@ -23,6 +23,12 @@ class Budget:
         # From a torch.device to its Pipeline, whose memory is freed with the last model that uses it.
         self._on_devices: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
+    @classmethod
+    def _sharing(cls, on_host: engine.Budget) -> Self:
+        budget = cls.__new__(cls)
+        budget._on_host, budget._on_devices = on_host, weakref.WeakValueDictionary()
+        return budget
+
     @property
     def bytes(self) -> int:
         return self._on_host.bytes

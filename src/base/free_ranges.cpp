@@ -1,5 +1,6 @@
 #include "base/free_ranges.h"
 
+#include <algorithm>
 #include <iterator>
 
 #include "base/arithmetic.h"
@@ -19,9 +20,9 @@ std::optional<std::uint64_t> FreeRanges::take_lowest(std::uint64_t bytes, std::u
 }
 
 std::optional<std::uint64_t> FreeRanges::take_highest(std::uint64_t bytes, std::uint64_t alignment,
-                                                      std::uint64_t least_offset) {
-  for (auto gap = gaps_.rbegin(); gap != gaps_.rend() && gap->second >= least_offset + bytes; ++gap) {
-    const std::uint64_t offset = round_down(gap->second - bytes, alignment);
+                                                      std::uint64_t least_offset, std::uint64_t end) {
+  for (auto gap = gaps_.rbegin(); gap != gaps_.rend() && std::min(gap->second, end) >= least_offset + bytes; ++gap) {
+    const std::uint64_t offset = round_down(std::min(gap->second, end) - bytes, alignment);
     if (offset >= gap->first && offset >= least_offset) return cut(std::prev(gap.base()), offset, bytes);
   }
   return std::nullopt;

@@ -13,7 +13,8 @@ class FreeRanges {
 
   // These return the offset of what they took, or nothing if there is no such gap.
   std::optional<std::uint64_t> take_lowest(std::uint64_t bytes, std::uint64_t alignment);
-  std::optional<std::uint64_t> take_highest(std::uint64_t bytes, std::uint64_t alignment, std::uint64_t least_offset);
+  std::optional<std::uint64_t> take_highest(std::uint64_t bytes, std::uint64_t alignment, std::uint64_t least_offset,
+                                            std::uint64_t end);
 
   void give_back(std::uint64_t offset, std::uint64_t bytes);
 

@@ -16,8 +16,9 @@ void DeviceArena::resize(std::uint64_t bytes) {
 
 DeviceBlock DeviceArena::take(std::uint64_t bytes, Device::Stream stream, std::optional<std::uint64_t> zone_bytes) {
   bytes = round_up(std::max<std::uint64_t>(bytes, 1), kAlignment);
-  const auto offset = zone_bytes ? free_.take_highest(bytes, kAlignment, minus_or_zero(size_bytes_, *zone_bytes))
-                                 : free_.take_lowest(bytes, kAlignment);
+  const auto offset = zone_bytes
+                          ? free_.take_highest(bytes, kAlignment, minus_or_zero(size_bytes_, *zone_bytes), size_bytes_)
+                          : free_.take_lowest(bytes, kAlignment);
   if (!offset) return {};
   const std::uint64_t end = *offset + bytes;
   auto fence = fences_.upper_bound(*offset);

@@ -32,32 +32,6 @@ constexpr std::int64_t kColumnsPerTurn = 4 * kLanes;
 // This many rows of x, kDepth long, stay in the second-level cache.
 constexpr std::int64_t kSlabRows = 132;
 
-#if HWY_TARGET != HWY_SCALAR
-template <typename Tag>
-HWY_INLINE void store_sum_of_blocks(Tag tag, hn::Vec<Tag> blocks, float* totals) {
-  if constexpr (hn::MaxLanes(Tag()) == 4) {
-    hn::StoreU(blocks, tag, totals);
-  } else {
-    const hn::Half<Tag> half;
-    store_sum_of_blocks(half, hn::Add(hn::LowerHalf(half, blocks), hn::UpperHalf(half, blocks)), totals);
-  }
-}
-#endif
-
-// Writes the sum of each vector's lanes. Together they take a third of the instructions that they would apart.
-HWY_INLINE void store_four_totals(Floats a, Floats b, Floats c, Floats d, float* totals) {
-#if HWY_TARGET == HWY_SCALAR
-  for (const Floats sum : {a, b, c, d}) *totals++ = hn::GetLane(sum);
-#else
-  const hn::Repartition<std::uint64_t, FloatTag> twos;
-  const auto ab = hn::BitCast(twos, hn::Add(hn::InterleaveLower(kFloats, a, b), hn::InterleaveUpper(kFloats, a, b)));
-  const auto cd = hn::BitCast(twos, hn::Add(hn::InterleaveLower(kFloats, c, d), hn::InterleaveUpper(kFloats, c, d)));
-  const Floats lower = hn::BitCast(kFloats, hn::InterleaveLower(twos, ab, cd));
-  const Floats upper = hn::BitCast(kFloats, hn::InterleaveUpper(twos, ab, cd));
-  store_sum_of_blocks(kFloats, hn::Add(lower, upper), totals);
-#endif
-}
-
 // The sums of a register tile: kRows of x by kOutputs of the weight.
 template <int kRows, int kOutputs>
 class Tile {

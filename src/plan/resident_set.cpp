@@ -50,6 +50,20 @@ void ResidentSet::offer(Item& panel) {
   streams_ = streams_ || !panel.is_resident_;
 }
 
+void ResidentSet::set_favoured(Model& model, bool is_favoured) {
+  if (std::exchange(model.is_favoured_, is_favoured) == is_favoured || !is_favoured) return;
+  std::erase(models_, &model);
+  models_.insert(models_.begin(), &model);
+  first_is_alone_ = false;
+  is_stale_ = true;
+}
+
+std::uint64_t ResidentSet::favoured_cost() const {
+  std::uint64_t cost = 0;
+  for (const Model* model : models_) cost += model->is_favoured_ ? model->resident_cost_ : 0;
+  return cost;
+}
+
 bool ResidentSet::outranks_residents(const Model& model) const {
   return models_.front() == &model && resident_cost_ > model.resident_cost_;
 }
@@ -100,13 +114,15 @@ void ResidentSet::note_use(Item& panel, bool from_its_start) {
 void ResidentSet::begin_pass(Model& model) {
   const std::uint64_t since = std::exchange(model.pass_began_, clock_);
   ++model.pass_;
-  const auto is_in_use = [&](const Model* each) { return each->last_used_ >= since; };
+  const auto is_in_use = [&](const Model* each) { return each->is_favoured_ || each->last_used_ >= since; };
   const auto end = std::next(std::ranges::find(models_, &model));
   if (!std::all_of(models_.begin(), end, is_in_use)) {
     std::stable_partition(models_.begin(), end, is_in_use);
     is_stale_ = true;
   }
-  if (!first_is_alone_ && std::ranges::count_if(models_, is_in_use) == 1) first_is_alone_ = is_stale_ = true;
+  // A favoured model, such as a draft, makes several passes for each of another's.
+  const bool is_alone = !model.is_favoured_ && std::ranges::count_if(models_, is_in_use) == 1;
+  if (is_alone && !first_is_alone_) first_is_alone_ = is_stale_ = true;
 }
 
 bool ResidentSet::is_stale(const Model& in_use) const {

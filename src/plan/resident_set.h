@@ -19,6 +19,7 @@ class ResidentSet {
    public:
     // Of panels that are in use and not resident, at the last plan.
     std::uint64_t streamed_bytes() const { return streamed_bytes_; }
+    std::uint64_t bytes() const { return bytes_; }
 
    private:
     friend class ResidentSet;
@@ -33,6 +34,7 @@ class ResidentSet {
     std::uint64_t pass_began_ = 0;
     std::uint64_t last_used_ = 0;
     int rank_ = 0;
+    bool is_favoured_ = false;
   };
 
   // Whether a faster tier of memory keeps the panel, and if so whether this one could read it again.
@@ -70,6 +72,12 @@ class ResidentSet {
   void remove(Item& panel);
   // Makes a new panel resident if there is room. That serves until the next plan.
   void offer(Item& panel);
+  // For a resident that has no place, and for which none can be found. That too serves until the next plan.
+  void demote(Item& panel) { set_resident(panel, false); }
+  // A favoured model comes first, and counts as in use.
+  void set_favoured(Model& model, bool is_favoured);
+  // What the favoured models' residents cost.
+  std::uint64_t favoured_cost() const;
   // Whether a new plan could give the model memory that others have now.
   bool outranks_residents(const Model& model) const;
   void set_elsewhere(Item& panel, Elsewhere elsewhere);
@@ -80,6 +88,9 @@ class ResidentSet {
   std::uint64_t working_bytes(bool of_idle_models_too) const;
   // The part of the budget that panels cannot have.
   void set_unavailable_bytes(std::uint64_t bytes);
+  std::uint64_t unavailable_bytes() const { return unavailable_bytes_; }
+  // Whether some panels that are in use are not resident, so that the ring needs its room.
+  bool streams() const { return streams_; }
 
   // A use that begins inside the panel may only continue the last one, and so never begins a pass.
   void note_use(Item& panel, bool from_its_start = true);
@@ -105,7 +116,7 @@ class ResidentSet {
   std::uint64_t cost_of_all_ = 0;
   std::uint64_t clock_ = 0;      // Counts uses.
   bool first_is_alone_ = false;  // No other model has been used since the first one's last pass began.
-  bool streams_ = false;         // Some panels that are in use are not resident, so the ring needs its room.
+  bool streams_ = false;
   bool is_stale_ = false;
 };
 

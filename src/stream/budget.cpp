@@ -1,4 +1,4 @@
-// The public side of a budget, and what its users may take from it.
+// The public side of a budget.
 #include <algorithm>
 
 #include "headrace/internal/budgets.h"
@@ -7,29 +7,8 @@
 #include "stream/store_state.h"
 
 namespace headrace {
-namespace {
 
 using detail::BudgetState;
-using detail::Lock;
-using detail::StoreState;
-
-// Gives a reservation's memory back when its last copy goes.
-struct Reservation {
-  explicit Reservation(std::shared_ptr<StoreState> user) : store(std::move(user)) {}
-  Reservation(const Reservation&) = delete;
-  ~Reservation() {
-    BudgetState& budget = store->budget();
-    const Lock lock = budget.monitor.lock();
-    budget.set_aside(-static_cast<std::int64_t>(block.size()));
-    budget.memory.give_back(store->owner.account, block);
-    budget.monitor.notify();
-  }
-
-  std::shared_ptr<StoreState> store;
-  Block block;
-};
-
-}  // namespace
 
 Budget::Budget(std::uint64_t bytes) : state_(std::make_shared<BudgetState>(bytes, false)) {}
 
@@ -47,24 +26,6 @@ Budget Budget::by_default() {
 std::uint64_t Budget::bytes() const { return state_->memory.bytes(); }
 
 StoreStats Budget::stats() const { return state_->stats(); }
-
-Lease reserve_memory(WeightStore& store, std::uint64_t bytes, std::string_view purpose) {
-  const auto reservation = std::make_shared<Reservation>(detail::StoreAccess::state(store));
-  BudgetState& budget = reservation->store->budget();
-  Block& block = reservation->block;
-  detail::Interrupts none;
-  Lock lock = budget.monitor.lock();
-  budget.monitor.wait_for_turn(lock, none);
-  const std::uint64_t aligned_bytes = std::max(bytes, Arena::kLargestUnalignedBlock + 1);
-  const auto attempt = [&] {
-    return !(block = budget.memory.take_low(reservation->store->owner.account, aligned_bytes)).empty();
-  };
-  if (bytes > budget.memory.arena().size_bytes() || !budget.cache.make_room(lock, none, attempt)) {
-    budget.memory.refuse(purpose, budget_needed(aligned_bytes, 0));
-  }
-  budget.set_aside(static_cast<std::int64_t>(block.size()));
-  return {block.first(bytes), reservation};
-}
 
 StoreStats total_stats(std::span<const WeightStore> stores) {
   StoreStats total;

@@ -11,7 +11,7 @@ namespace headrace::detail {
 BudgetState::BudgetState(std::uint64_t bytes, bool follows_the_machine)
     : memory(bytes),
       residents(memory.split(), true),
-      cache(monitor, memory, ForkWatch::instance().children()),
+      cache(monitor, memory, residents, ForkWatch::instance().children()),
       follows_the_machine_(follows_the_machine) {
   follow_timeline_variable();
   ForkWatch::instance().add(*this);

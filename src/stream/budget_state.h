@@ -28,6 +28,7 @@ class BudgetState {
   void replan();
   // Takes bytes from what the resident set may plan with, or with a negative number gives them back.
   void set_aside(std::int64_t bytes);
+  std::uint64_t reserved_bytes() const { return reserved_bytes_; }
   bool has_spill_files() const;
   void recover_in_child();
 

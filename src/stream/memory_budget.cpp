@@ -35,6 +35,10 @@ Block MemoryBudget::take_from_ring(Account& account, std::uint64_t bytes) {
   return charge(account, arena_.take_high(bytes, split_.ring_bytes));
 }
 
+Block MemoryBudget::take_below_ring(Account& account, std::uint64_t bytes, std::uint64_t floor) {
+  return charge(account, arena_.take_between(bytes, floor, ring_start()));
+}
+
 void MemoryBudget::give_back(Account& account, Block& block) {
   account.held_bytes -= block.size();
   arena_.give_back(block);

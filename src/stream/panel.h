@@ -86,6 +86,7 @@ struct Panel : ResidentSet::Item, ReadQueue::Request {
   // These are the Prefetcher's.
   int claims = 0;                             // Operations under way that have yet to finish with it.
   std::optional<std::uint64_t> bytes_before;  // Set if it is expected: how much is expected before it.
+  bool is_guessed = false;                    // It is an expert's, and a router has hinted at it.
   bool is_foreseen = false;
 };
 

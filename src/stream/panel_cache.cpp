@@ -23,23 +23,49 @@ bool is_movable(const Panel& panel) { return panel.pins == 0 && !panel.is_being_
 bool can_leave(const Panel& panel) { return is_movable(panel) && (panel.home || !panel.could_not_spill); }
 
 bool is_wanted(const Panel& panel) {
-  return panel.claims > 0 || (panel.bytes_before && *panel.bytes_before < panel.owner.ring_share_bytes);
+  return panel.claims > 0 || panel.is_guessed ||
+         (panel.bytes_before && *panel.bytes_before < panel.owner.ring_share_bytes);
 }
 
 }  // namespace
 
-PanelCache::PanelCache(Monitor& monitor, MemoryBudget& memory, ForkedChildren& children)
+PanelCache::PanelCache(Monitor& monitor, MemoryBudget& memory, ResidentSet& plan, ForkedChildren& children)
     : monitor_(monitor),
       memory_(memory),
+      plan_(plan),
       children_(children),
       reads_(monitor.mutex(), read_panel, [this](ReadQueue::Request& request, std::exception_ptr failure) {
         finish_read(static_cast<Panel&>(request), std::move(failure));
       }) {}
 
-Block PanelCache::take_slot(const Panel& panel) {
+Block PanelCache::take_slot(Panel& panel) {
   Account& account = panel.owner.account;
   const std::uint64_t bytes = slot_bytes(panel.bytes);
-  return panel.is_resident() ? memory_.take_low(account, bytes) : memory_.take_from_ring(account, bytes);
+  if (panel.is_resident()) {
+    Block slot = memory_.take_low(account, bytes);
+    if (plan_.unavailable_bytes() == 0 || !plan_.streams()) return slot;
+    if (!slot.empty() && memory_.arena().offset_of(slot.data()) + slot.size() <= memory_.ring_start()) return slot;
+    memory_.give_back(account, slot);
+    plan_.demote(panel);
+  }
+  return memory_.take_from_ring(account, bytes);
+}
+
+void PanelCache::vacate(Lock& lock, std::uint64_t floor) {
+  const auto is_in_the_way = [&](const Panel* panel) {
+    const std::uint64_t offset = memory_.arena().offset_of(panel->slot.data());
+    const bool is_passing = !panel->is_resident() && offset >= memory_.ring_start();
+    return offset + panel->slot.size() > floor && !is_passing && can_leave(*panel);
+  };
+  // A spill releases the mutex, so the panels are listed again after each.
+  for (bool has_spilled = true; std::exchange(has_spilled, false);) {
+    for (Panel* panel : placed()) {
+      if (!is_in_the_way(panel)) continue;
+      has_spilled = !panel->home;
+      try_to_evict(lock, *panel);
+      if (has_spilled) break;
+    }
+  }
 }
 
 bool PanelCache::make_room(Lock& lock, Interrupts& interrupts, const std::function<bool()>& attempt) {
@@ -139,8 +165,8 @@ void PanelCache::follow_plan(Panel& panel) {
   if (panel.slot.empty()) return;
   panel.could_not_spill = false;
   // A newly resident panel is read again rather than left to block the ring.
-  const std::byte* const ring = memory_.arena().bytes().last(memory_.split().ring_bytes).data();
-  if (panel.is_resident() && panel.slot.data() >= ring && panel.home && is_movable(panel)) return drop(panel);
+  const bool is_in_ring = memory_.arena().offset_of(panel.slot.data()) >= memory_.ring_start();
+  if (panel.is_resident() && is_in_ring && panel.home && is_movable(panel)) return drop(panel);
   delist(panel);
   enlist(panel);
 }

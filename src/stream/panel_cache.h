@@ -14,10 +14,13 @@ namespace headrace::detail {
 // Hold the monitor's mutex for every call. Those that take the lock may release it for a while.
 class PanelCache {
  public:
-  PanelCache(Monitor& monitor, MemoryBudget& memory, ForkedChildren& children);
+  PanelCache(Monitor& monitor, MemoryBudget& memory, ResidentSet& plan, ForkedChildren& children);
 
-  // A block for the panel, among the residents or in the ring as the plan says. Empty if there is no gap.
-  Block take_slot(const Panel& panel);
+  // A block for the panel, among the residents or in the ring as the plan says. Empty if there is no gap. A resident
+  // for which reservations have left no gap stops being one.
+  Block take_slot(Panel& panel);
+  // Evicts what it can of the panels that reach beyond `floor`, but for those that are passing through the ring.
+  void vacate(Lock& lock, std::uint64_t floor);
   // Makes room until `attempt` succeeds. False if that can never be. Throws a spill's error only if no other panel
   // can leave.
   bool make_room(Lock& lock, Interrupts& interrupts, const std::function<bool()>& attempt);
@@ -64,6 +67,7 @@ class PanelCache {
 
   Monitor& monitor_;
   MemoryBudget& memory_;
+  ResidentSet& plan_;
   ForkedChildren& children_;
   // Each panel that has a slot is in one of these two.
   std::list<Panel*> ring_;                        // The oldest is first.

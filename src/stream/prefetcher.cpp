@@ -26,6 +26,12 @@ std::uint64_t bytes_to_read(PanelSpan panels) {
 void Prefetcher::observe(Lock& lock, const RowRange& use, UseKind kind, const Claim* claim) {
   lookahead_.observe(use, kind, claim != nullptr);
   list_chosen();
+  if (use.weight->layout.use == WeightUse::kRouted) {
+    routing_.note_use(use);
+    for (const auto& panel : panels_of(use)) {
+      if (std::exchange(panel->is_guessed, false)) std::erase(guessed_, panel.get());
+    }
+  }
   if (claim == nullptr && chosen_.empty()) return;
   cache_.note_streaming(owner_, claim == nullptr ? 0 : bytes_to_read(claim->panels));
   if (use.weight->layout.use != WeightUse::kRouted) {
@@ -41,6 +47,23 @@ void Prefetcher::choose(const RowRange& rows) {
   lookahead_.choose(rows);
   list_chosen();
   cache_.note_streaming(owner_, 0);
+  read_ahead();
+}
+
+std::optional<CatalogEntry*> Prefetcher::router_after(const CatalogEntry& weight) {
+  return owner_.model.streamed_bytes() == 0 ? std::nullopt : routing_.router_after(weight);
+}
+
+void Prefetcher::guess_experts(Lock& lock, const CatalogEntry& router, std::span<const float> scores,
+                               std::span<const float> next_scores, std::int64_t rows) {
+  for (Panel* panel : std::exchange(guessed_, {})) panel->is_guessed = false;
+  for (const RowRange& expected : routing_.guess(router, scores, next_scores, rows)) {
+    for (const auto& panel : panels_of(expected)) {
+      if (!panel->is_settled() && !std::exchange(panel->is_guessed, true)) guessed_.push_back(panel.get());
+    }
+  }
+  cache_.note_streaming(owner_, 0);
+  cache_.prune_ring(lock);
   read_ahead();
 }
 
@@ -60,6 +83,7 @@ void Prefetcher::stop_expecting(Panel& panel) {
 
 void Prefetcher::forget(Panel& panel) {
   stop_expecting(panel);
+  std::erase(guessed_, &panel);
   panel.claims -= static_cast<int>(std::erase(chosen_, &panel));
 }
 
@@ -136,7 +160,11 @@ void Prefetcher::read_ahead(bool for_device) {
   for (Panel* panel : chosen_) {
     if (!fetch(*panel, false, share_bytes)) return;
   }
-  // Experts cannot be foreseen, so half of the ring is left for them.
+  // Some room is left for the experts that were not guessed.
+  for (Panel* panel : guessed_) {
+    if (panel->claims == 0 && !fetch(*panel, false, share_bytes / 8 * 7)) return;
+  }
+  // Experts are known only a layer ahead, so half of the ring is left for them.
   const std::uint64_t limit_bytes = catalog_.has_experts() ? share_bytes / 2 : share_bytes;
   for (Panel* panel : window_) {
     if (panel->claims == 0 && !fetch(*panel, false, limit_bytes)) return;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "plan/lookahead.h"
+#include "plan/routing.h"
 #include "stream/panel_cache.h"
 
 namespace headrace::detail {
@@ -19,12 +20,17 @@ class Prefetcher {
   };
 
   Prefetcher(const Catalog& catalog, PanelOwner& owner, const Monitor& monitor, PanelCache& cache)
-      : catalog_(catalog), owner_(owner), monitor_(monitor), cache_(cache), lookahead_(catalog) {}
+      : catalog_(catalog), owner_(owner), monitor_(monitor), cache_(cache), lookahead_(catalog), routing_(catalog) {}
 
   // Call it for every use. The claim is given if the use needs reads, and has been added.
   void observe(Lock& lock, const RowRange& use, UseKind kind, const Claim* claim);
   // Says that a router has chosen these rows of an expert.
   void choose(const RowRange& rows);
+  // As Routing::router_after. No weight counts as a router while all are resident.
+  std::optional<CatalogEntry*> router_after(const CatalogEntry& weight);
+  // Reads ahead the experts that a router's scores and the next one's point to, in place of those it guessed before.
+  void guess_experts(Lock& lock, const CatalogEntry& router, std::span<const float> scores,
+                     std::span<const float> next_scores, std::int64_t rows);
   // For a device, which knows the order: reads these ahead in place of its own guess.
   void expect(Lock& lock, std::span<const RowRange> upcoming);
   // Says that a device has had all of a panel.
@@ -56,8 +62,10 @@ class Prefetcher {
   const Monitor& monitor_;
   PanelCache& cache_;
   Lookahead lookahead_;
+  Routing routing_;
   std::vector<const Claim*> claims_;
   std::vector<Panel*> chosen_;  // Experts' panels that will be used before any other weight is.
+  std::vector<Panel*> guessed_;
   std::vector<Panel*> window_;  // What is expected after the current use, as far as the ring reaches.
   std::uint64_t window_bytes_ = 0;
 };

@@ -95,7 +95,7 @@ std::optional<IntegerInputs> rounding_for(WeightState& weight, const Region& reg
 }
 
 void add_product(WeightState& weight, const ConstMatrix& x, const Region& region, const Matrix& y,
-                 const Execution& execution) {
+                 const Execution& execution, bool is_counted = true) {
   const std::int64_t end_row = region.first_row + region.rows;
   const std::int64_t panel_rows =
       std::min(region.rows, weight.store->budget().memory.split().panel_rows(weight.row_bytes));
@@ -108,6 +108,7 @@ void add_product(WeightState& weight, const ConstMatrix& x, const Region& region
       .in_chunks = !by_gemm && region.orientation == Orientation::kOutIn && x.rows <= kMostRowsInChunks,
       .wants_scratch = by_gemm && std::ranges::any_of(weight.panels_of(region.first_row, end_row), needs_widening),
       .is_light = x.rows <= kMostLightRows,
+      .is_counted = is_counted,
       .most_run_bytes = by_gemm ? 0 : kMostRunBytes / x.rows};
   std::optional<RoundedMatrix> rounded;
   if (rounding && region.orientation == Orientation::kOutIn)
@@ -132,6 +133,27 @@ void add_product(WeightState& weight, const ConstMatrix& x, const Region& region
               });
   };
   detail::walk(weight, region.first_row, end_row, options, execution, std::cref(visit));
+}
+
+// If the product was a router's, this runs the next layer's router on the same input, and has both layers' likely
+// experts read.
+void follow_router(WeightState& weight, const ConstMatrix& x, std::span<const float> scores,
+                   const Execution& execution) {
+  detail::StoreState& store = *weight.store;
+  std::shared_ptr<WeightState> next;  // It must outlive the lock.
+  detail::Lock lock = store.budget().monitor.lock();
+  const std::optional<CatalogEntry*> after = store.prefetcher.router_after(weight);
+  if (!after) return;
+  if (*after != nullptr) next = static_cast<WeightState*>(*after)->weak_from_this().lock();
+  std::vector<float> next_scores;
+  if (next && is_kernel_dtype(next->layout.format.dtype)) {
+    lock.unlock();
+    next_scores.resize(x.rows * next->rows);
+    add_product(*next, x, {0, next->rows, 0, next->columns, Orientation::kOutIn},
+                {next_scores.data(), x.rows, next->rows, next->rows}, execution, false);
+    lock.lock();
+  }
+  store.prefetcher.guess_experts(lock, weight, scores, next_scores, x.rows);
 }
 
 }  // namespace
@@ -163,6 +185,9 @@ void Weight::multiply(const ConstActivations& x, const View& view, const ConstAc
   }
   const float* const inputs = wide_x ? wide_x.get() : static_cast<const float*>(x.data);
   add_product(*state_, {inputs, x.rows, x.columns, x.columns}, region, {sums, y.rows, y.columns, y.columns}, execution);
+  if (region.orientation == Orientation::kOutIn && region.rows * region.columns == state_->rows * state_->columns) {
+    follow_router(*state_, {inputs, x.rows, x.columns, x.columns}, {sums, y_count}, execution);
+  }
   if (wide_y) cast(sums, DType::kF32, y.data, y.dtype, y_count, execution.threads);
 }
 

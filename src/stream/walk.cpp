@@ -105,7 +105,7 @@ void Walk::take_steps(std::int64_t end_row, int threads, const RowVisitor& visit
 // Counts a panel once, when the walk comes to it at `row`.
 void Walk::note_use(Panel& panel, std::int64_t row) {
   if (panel.is_borrowed || row != std::max(first_row_, panel.first_row)) return;
-  budget_.residents.note_use(panel, row == panel.first_row);
+  if (options_.is_counted) budget_.residents.note_use(panel, row == panel.first_row);
   StoreStats& counters = store_.owner.counters;
   if (!panel.is_settled()) ++(panel.is_foreseen ? counters.prefetch_hits : counters.prefetch_misses);
   panel.is_foreseen = false;

@@ -10,7 +10,7 @@
 
 namespace headrace::detail {
 
-struct WeightState : CatalogEntry {
+struct WeightState : CatalogEntry, std::enable_shared_from_this<WeightState> {
   // Throws ArgumentError if no weight can have the layout's format.
   WeightState(std::shared_ptr<StoreState> owner, WeightLayout description);
   WeightState(const WeightState&) = delete;

@@ -53,7 +53,12 @@ Disk::Disk(const OffloadOptions& options)
       lanes_(sizes_.lanes, take_buffers()) {}
 
 Lease Disk::take_buffers() {
-  if (sizes_.shared) return reserve_memory(store_, sizes_.buffer_bytes, "the optimizer's buffers");
+  if (sizes_.shared) {
+    // A smaller reservation would not be aligned for direct I/O.
+    const std::uint64_t bytes = std::max(sizes_.buffer_bytes, kLargestBouncedRead + 1);
+    const auto reserved = std::make_shared<Lease>(reserve_memory(store_, bytes, "the optimizer's buffers"));
+    return {reserved->bytes().first(sizes_.buffer_bytes), reserved};
+  }
   const auto pages = std::make_shared<HugePages>(sizes_.buffer_bytes);
   return {pages->bytes(), pages};
 }

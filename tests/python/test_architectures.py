@@ -7,6 +7,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import headrace
 from support.architectures import LARGER_BUDGETS, UNTESTED, tiny_model
+from support.generating import assert_generates_as, clocks, prompt_rows, random_prompts
 from support.models import assert_agrees, tokens
 
 SAMPLE = {
@@ -31,6 +32,18 @@ def streamed(kind, folder):
     return headrace.load(folder, budget=LARGER_BUDGETS[kind])
 
 
+def check_generate(plain, model):
+    """A batch, a prompt in pieces with a draft that is always right, and its follow-up with one that is always wrong."""
+    prompts = random_prompts(11, 4, 11)
+    assert_generates_as(plain, model, prompts, 3)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_hidden_layers": 1}
+    vocabulary = plain.get_input_embeddings().weight.shape[0]
+    wrong = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=vocabulary, **sizes))
+    with clocks(), prompt_rows(4):
+        (first,) = assert_generates_as(plain, model, random_prompts(10), 7, draft=plain)
+        assert_generates_as(plain, model, [random_prompts(10)[0] + first.token_ids + [5, 6]], 5, draft=wrong)
+
+
 def greedy(model, ids):
     return model.generate(ids, max_new_tokens=3, min_new_tokens=3, do_sample=False, pad_token_id=0)
 
@@ -53,6 +66,7 @@ def test_it_streams_as_it_runs_plainly(kind, tmp_path):
     with torch.no_grad():
         assert_agrees(model(ids).logits, plain(ids).logits)
     assert torch.equal(greedy(model, ids), greedy(plain, ids))
+    check_generate(plain, model)
 
     headrace.save(model, tmp_path / "again")
     with torch.no_grad():

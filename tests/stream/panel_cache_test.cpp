@@ -68,7 +68,7 @@ struct Rig {
   detail::PanelOwner owner{{}};
   detail::PanelOwner other{{}};
   std::deque<Panel> panels;
-  detail::PanelCache cache{monitor, memory, children};
+  detail::PanelCache cache{monitor, memory, residents, children};
   detail::Interrupts none;
   detail::Lock lock = monitor.lock();
 };

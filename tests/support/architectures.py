@@ -41,7 +41,7 @@ _BY_SIZE = {
     "ssm_state_size global_head_dim index_head_dim hidden_size_per_layer_input mamba_chunk_size chunk_size "
     "swa_head_dim linear_head_dim dim_head",
     8: "num_experts num_local_experts n_routed_experts moe_num_experts qk_rope_head_dim qk_nope_head_dim rotary_dim "
-    "mamba_n_heads zero_expert_num",
+    "mamba_n_heads zero_expert_num sliding_window",
     4: "num_attention_heads n_head n_heads decoder_attention_heads encoder_attention_heads num_key_value_heads "
     "linear_num_key_heads linear_num_value_heads index_n_heads num_decoder_attention_heads num_encoder_attention_heads "
     "attention_heads linear_num_heads num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "

@@ -26,6 +26,7 @@ from headrace.loading.libraries import conventions_of
 from headrace.loading.matching import check_has_shapes
 from headrace.loading.offloaded import check_not_offloaded
 from headrace.loading.saving import replace_save_pretrained
+from headrace.loading.tokenizers import note_home
 from headrace.regions.compiling import compile_regions
 from headrace.streaming.install import Settings
 from headrace.streaming.views import origin_of
@@ -76,6 +77,7 @@ def load_located(path: Path, source: Source, settings: Settings, model_class: An
     if adapter:
         adapter.apply_to(model)
     replace_save_pretrained(model)
+    note_home(model, source, path, adapter_folder)
     return model.eval()
 
 

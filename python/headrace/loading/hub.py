@@ -34,7 +34,7 @@ class Source:
     with_tokenizer: bool = False
 
     def folder(self) -> Path:
-        if self._is_hub_name():
+        if self.is_hub_name():
             return self._from_hub(os.fspath(self.name))
         folder = path_argument(self.name) / (self.subfolder or "")
         if not folder.is_dir():
@@ -43,7 +43,11 @@ class Source:
             )
         return folder
 
-    def _is_hub_name(self) -> bool:
+    def fetch_tokenizer(self, folder: Path) -> Path:
+        """For the folder that a Hub name gave. The files come from the same commit as its weights did."""
+        return dataclasses.replace(self, with_tokenizer=True, revision=self._snapshot_of(folder).name).folder()
+
+    def is_hub_name(self) -> bool:
         """Raises if the name can only be a path, and nothing is there."""
         path, text = path_argument(self.name), os.fspath(self.name)
         if text and os.path.lexists(path):

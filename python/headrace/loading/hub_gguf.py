@@ -35,7 +35,7 @@ class _GgufSource(Source):
     file: str = ""
 
     def path(self) -> Path:
-        if self._is_hub_name():
+        if self.is_hub_name():
             if self._inside.is_absolute() or ".." in self._inside.parts:
                 raise ArgumentError(
                     f"'{engine.printable(str(self._inside))}' is not inside a repository. Give gguf_file as the Hub "

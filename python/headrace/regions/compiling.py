@@ -46,6 +46,29 @@ def _rebound(value: Any, old: nn.Module, new: nn.Module) -> Any:
     return value
 
 
+def _twin(module: nn.Module, changes: dict[str, Any]) -> nn.Module:
+    """It shares the module's tensors and hooks."""
+    twin = object.__new__(type(module))
+    twin.__dict__.update({name: _rebound(value, module, twin) for name, value in module.__dict__.items()} | changes)
+    return twin
+
+
+def twin_with(module: nn.Module, changes_to: Callable[[nn.Module], dict[str, Any]]) -> nn.Module:
+    """The module with other values for some attributes of its parts, which stay as they are. Regions stay compiled."""
+    own = uncompiled(module)
+    changes = changes_to(own)
+    children = {name: child if child is None else twin_with(child, changes_to) for name, child in own._modules.items()}
+    if not changes and all(children[name] is child for name, child in own._modules.items()):
+        return module
+    twin = _twin(own, changes | {"_modules": children})
+    if own is module:
+        return twin
+    from headrace.regions.region import region_of
+
+    region: Any = module
+    return region_of(twin, region._graphs, region._layer_idx)
+
+
 class Compiler:
     """One compilation of a model. Blocks of the same class share their graphs."""
 
@@ -92,10 +115,7 @@ class Compiler:
         }
         if all(children[name] is child for name, child in module._modules.items()):
             return module
-        twin = object.__new__(type(module))
-        twin.__dict__.update({name: _rebound(value, module, twin) for name, value in module.__dict__.items()})
-        twin.__dict__["_modules"] = children
-        return twin
+        return _twin(module, {"_modules": children})
 
     def blocks_or_whole(self, model: nn.Module) -> None:
         """Compiles in place: the blocks, or the whole if they are single layers, in which there is nothing to fuse."""
@@ -137,6 +157,12 @@ def graphs_of(module: nn.Module) -> Any:
         return module._graphs
     owner = getattr(getattr(module.__dict__.get("_compiled_call_impl"), "func", None), "__self__", None)
     return owner if hasattr(owner, "fallback") else None
+
+
+def graphs_made(model: nn.Module) -> Callable[[], int]:
+    """A function that counts the model's graphs. A call during which that grows has spent its time compiling."""
+    all_graphs = set(filter(None, map(graphs_of, model.modules())))
+    return lambda: sum(graphs.count for graphs in all_graphs)
 
 
 def compile_report(model: nn.Module) -> list[RegionReport]:

@@ -1,0 +1,116 @@
+// internal/scheduler.h, internal/sampling.h, internal/text_stream.h and internal/prompt_file.h.
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "convert.h"
+#include "headrace/error.h"
+#include "headrace/internal/prompt_file.h"
+#include "headrace/internal/scheduler.h"
+#include "headrace/internal/text_stream.h"
+#include "text.h"
+
+namespace headrace::binding {
+namespace {
+
+using namespace nb::literals;
+using namespace internal;
+
+std::span<const float> floats_of(const Buffer& scores) {
+  if (scores.dtype() != nb::dtype<float>()) throw ArgumentError("Scores must be float32. Convert them first.");
+  return {static_cast<const float*>(scores.data()), scores.size()};
+}
+
+void bind_scheduler(nb::module_& module) {
+  nb::class_<Segment>(module, "Segment")
+      .def(nb::init<RequestId, std::int64_t, std::vector<Token>, std::int64_t, bool>(), "request"_a, "start"_a,
+           "tokens"_a, "logit_rows"_a, "is_prompt"_a)
+      .def_ro("request", &Segment::request)
+      .def_ro("start", &Segment::start)
+      .def_ro("tokens", &Segment::tokens)
+      .def_ro("logit_rows", &Segment::logit_rows)
+      .def_ro("is_prompt", &Segment::is_prompt)
+      .def("__len__", [](const Segment& segment) { return segment.tokens.size(); });
+  nb::class_<PassLimits>(module, "PassLimits")
+      .def(nb::init<std::int64_t, std::int64_t, std::int64_t, bool, bool, bool, bool, std::int64_t>(), "logit_rows"_a,
+           "prompt_rows"_a, "cache_tokens"_a, "can_split_prompts"_a = true, "can_take_back"_a = true,
+           "in_waves"_a = false, "can_pad"_a = true, "context_tokens"_a = 0)
+      .def_ro("prompt_rows", &PassLimits::prompt_rows)
+      .def_ro("can_take_back", &PassLimits::can_take_back);
+  nb::enum_<Verdict>(module, "Verdict")
+      .value("next_row", Verdict::kNextRow)
+      .value("next_pass", Verdict::kNextPass)
+      .value("end_token", Verdict::kEndToken)
+      .value("full_length", Verdict::kFullLength);
+  nb::class_<Scheduler>(module, "Scheduler")
+      .def(nb::init<>())
+      .def("use_drafts", &Scheduler::use_drafts, "from_lookup"_a, "from_model"_a)
+      .def("forget_draft_model", &Scheduler::forget_draft_model)
+      .def_prop_ro("wants_draft_model", &Scheduler::wants_draft_model)
+      .def(
+          "add",
+          [](Scheduler& scheduler, RequestId id, std::vector<Token> prompt, std::vector<Token> source,
+             std::int64_t most_new_tokens, std::vector<Token> end_tokens) {
+            scheduler.add(id, {std::move(prompt), std::move(source), most_new_tokens, std::move(end_tokens)});
+          },
+          "request"_a, "prompt"_a, "source"_a, "most_new_tokens"_a, "end_tokens"_a)
+      .def("remove", &Scheduler::remove, "request"_a)
+      .def("clear", &Scheduler::clear)
+      .def_prop_ro("waiting", &Scheduler::waiting)
+      .def_prop_ro("running", &Scheduler::running)
+      .def("admit", &Scheduler::admit, "limits"_a, "resume"_a)
+      .def("plan_draft_step", &Scheduler::plan_draft_step)
+      .def(
+          "note_draft_step",
+          [](Scheduler& scheduler, const std::vector<Choice>& tokens, std::optional<double> seconds) {
+            scheduler.note_draft_step(tokens, seconds);
+          },
+          "tokens"_a, "seconds"_a.none())
+      .def("plan_pass", &Scheduler::plan_pass)
+      .def("accept", &Scheduler::accept, "request"_a, "token"_a)
+      .def("end_round", &Scheduler::end_round, "pass_seconds"_a.none());
+}
+
+}  // namespace
+
+void bind_generation(nb::module_& module) {
+  nb::class_<Choice>(module, "Choice").def_ro("token", &Choice::token).def_ro("probability", &Choice::probability);
+  bind_scheduler(module);
+  module.def(
+      "noise_key", [](std::uint64_t seed, const std::vector<Token>& prompt) { return noise_key(seed, prompt); },
+      "seed"_a, "prompt"_a);
+  module.def(
+      "choose_token",
+      [](const Buffer& scores, std::optional<std::uint64_t> key, std::int64_t position) {
+        return choose_token(floats_of(scores), key, position);
+      },
+      "scores"_a, "key"_a.none(), "position"_a);
+  module.def(
+      "guess_token",
+      [](const Buffer& scores, std::optional<std::uint64_t> key, std::int64_t position) {
+        return guess_token(floats_of(scores), key, position);
+      },
+      "scores"_a, "key"_a.none(), "position"_a);
+
+  nb::class_<TextStream>(module, "TextStream")
+      .def(nb::init<std::vector<std::string>>(), "stops"_a)
+      .def("update", &TextStream::update, "text"_a, "is_whole"_a)
+      .def_prop_ro("has_stopped", &TextStream::has_stopped)
+      .def_prop_ro("text", &TextStream::text);
+
+  nb::class_<PromptLine>(module, "PromptLine")
+      .def_ro("number", &PromptLine::number)
+      .def_ro("prompt", &PromptLine::prompt)
+      .def_ro("id", &PromptLine::id)
+      .def_ro("problem", &PromptLine::problem);
+  module.def(
+      "parse_prompt_file",
+      [](const nb::bytes& contents, const Text& name) {
+        return parse_prompt_file({contents.c_str(), contents.size()}, name);
+      },
+      "contents"_a, "name"_a);
+}
+
+}  // namespace headrace::binding

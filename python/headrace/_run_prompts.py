@@ -1,0 +1,63 @@
+"""`headrace run --prompts`: a file of prompts in, and a line of JSON out for each."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+from headrace._native import engine, path_argument
+from headrace._terminal import shown
+from headrace.errors import ArgumentError
+from headrace.generating.entry import Options, generate_for
+from headrace.generating.job import Listener
+from headrace.generating.requests import Result
+
+
+def read_lines(name: str) -> list[engine.PromptLine]:
+    try:
+        contents = sys.stdin.buffer.read() if name == "-" else path_argument(name).read_bytes()
+    except OSError as error:
+        raise ArgumentError(f"{engine.printable(name)} cannot be read: {error.strerror}. Check the path.") from None
+    return engine.parse_prompt_file(contents, name)
+
+
+def run_lines(
+    model: Any,
+    lines: list[engine.PromptLine],
+    as_prompt: Callable[[str], Any],
+    options: Options,
+    note_pass: Callable[[int], None],
+    output: TextIO,
+) -> int:
+    """Returns the number of lines that failed. `as_prompt` makes a chat of a text, if the model wants one."""
+    good, failed = [(index, line) for index, line in enumerate(lines) if not line.problem], []
+
+    def write(index: int, result: Result) -> None:
+        line = lines[index]
+        entry = {"index": index, "line": line.number} | ({"id": json.loads(line.id)} if line.id else {})
+        entry |= {"text": result.text, "token_ids": result.token_ids, "finish_reason": result.finish_reason}
+        if result.error:
+            failed.append(entry := entry | {"error": str(result.error)})
+            bar.write(f"headrace: line {line.number}: {shown(str(result.error))}", file=sys.stderr)
+        # One write, so that a job that is killed leaves no half of a line.
+        with bar.external_write_mode(file=sys.stderr):
+            output.write(json.dumps(entry) + "\n")
+            output.flush()
+        bar.update()
+
+    def on_pass(tokens: int) -> None:
+        nonlocal total
+        note_pass(tokens)
+        bar.set_postfix_str(f"{(total := total + tokens)} tokens")
+
+    total = 0
+    with tqdm(total=len(lines), desc="Generating", unit="prompt", leave=False, disable=None) as bar:
+        for index, line in enumerate(lines):
+            if line.problem:
+                write(index, Result("", [], "error", ArgumentError(line.problem)))
+        values = (json.loads(line.prompt) for _, line in good)
+        prompts = [as_prompt(each) if isinstance(each, str) else each for each in values]
+        generate_for(model, prompts, options, Listener(lambda n, result: write(good[n][0], result), None, on_pass))
+    return len(failed)

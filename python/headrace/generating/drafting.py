@@ -1,0 +1,68 @@
+"""Has a draft model propose tokens, for as long as the scheduler asks for more."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from headrace._native import engine
+from headrace.generating.caches import ModelCaches
+from headrace.generating.requests import Request
+from headrace.generating.runner import FREE_ACTIVATION_BYTES, UnsupportedModelError, context_of, vocabulary_of
+from headrace.regions.compiling import graphs_made
+
+
+class Drafter:
+    def __init__(self, draft: Any, caches: ModelCaches, shares_cache: bool) -> None:
+        """With `shares_cache` the caches are the other model's, whose next pass replaces what the draft adds."""
+        self._draft, self._caches, self._shares_cache = draft, caches, shares_cache
+        self._runner = caches.runner(draft, is_draft=True)
+        self._vocabulary, self._context = vocabulary_of(draft), context_of(draft)
+        self._graphs_made = graphs_made(draft)
+
+    def draft(self, scheduler: engine.Scheduler, requests: Mapping[int, Request], width: int) -> None:
+        """`width` is the number of logits that the other model gives."""
+        while texts := scheduler.plan_draft_step():
+            graphs, start = self._graphs_made(), time.perf_counter()
+            try:
+                choices, rows = self._step(texts, requests, width)
+            except UnsupportedModelError:
+                self._caches.refuse_paging()
+                self._runner = self._caches.runner(self._draft, is_draft=True)
+                continue
+            is_usual = 0 < rows <= 3 * len(texts) and self._graphs_made() == graphs
+            scheduler.note_draft_step(choices, time.perf_counter() - start if is_usual else None)
+
+    def _step(
+        self, texts: list[engine.Segment], requests: Mapping[int, Request], width: int
+    ) -> tuple[list[engine.Choice], int]:
+        """One token for each text, and the number of rows that it took."""
+        runner, limits = self._runner, self._runner.limits(FREE_ACTIVATION_BYTES, 1)
+        is_too_long = self._context is not None and max(map(len, texts)) > self._context
+        if is_too_long or not limits.can_take_back or (len(texts) > 1 and not runner.is_paged):
+            return [], 0
+        segments, whole, rows = [], [text.tokens for text in texts], 0
+        for text, tokens in zip(texts, whole, strict=True):
+            known = tokens if width <= self._vocabulary else [each % self._vocabulary for each in tokens]
+            start = runner.resume(requests[text.request], known, is_alone=True)
+            rows += len(known) - start
+            # What the draft has yet to see, such as the prompt, goes through in pieces that fit in memory.
+            while len(known) - start > max(limits.prompt_rows // len(texts), 2):
+                end = min(start + limits.prompt_rows, len(known) - 1)
+                runner.run([engine.Segment(text.request, start, known[start:end], 0, True)], requests)
+                start = end
+            segments.append(engine.Segment(text.request, start, known[start:], 1, len(known) - start > 32))
+        logits = runner.run(segments, requests)
+        if logits.shape[1] != width:
+            logits = torch.nn.functional.pad(logits, (0, width - logits.shape[1]), value=-torch.inf)
+        found = zip(texts, whole, logits, strict=True)
+        return [requests[text.request].guess(tokens, row) for text, tokens, row in found], rows
+
+    def close(self, request: Request, length: int) -> None:
+        if not self._shares_cache:
+            self._runner.close(request, length)
+
+    def rest(self) -> None:
+        if not self._shares_cache:
+            self._runner.rest()

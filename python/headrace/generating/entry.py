@@ -1,0 +1,145 @@
+"""`generate`: its arguments, and its results."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from headrace._native import engine
+from headrace.errors import ArgumentError, HeadraceError
+from headrace.generating.requests import Request, Result, encode, needs_tokenizer
+from headrace.generating.rules import Sampling, check_count
+from headrace.generating.runner import context_of, vocabulary_of
+from headrace.loading.tokenizers import tokenizer_of
+
+if TYPE_CHECKING:
+    from headrace.generating.job import Listener
+
+
+@dataclasses.dataclass
+class Options:
+    tokenizer: Any = None
+    max_new_tokens: int = 256
+    draft: Any = "auto"
+    temperature: float | None = 0
+    top_p: float | None = None
+    top_k: int | None = None
+    stop: str | Sequence[str] | None = ()
+    seed: int | None = None
+
+
+def _language_model(model: Any, role: str) -> Any:
+    """Without peft's wrapper, whose adapters lie in the model's own layers."""
+    inner = model.get_base_model() if hasattr(type(model), "get_base_model") else model
+    is_ours = isinstance(inner, torch.nn.Module) and hasattr(inner, "can_generate") and inner.can_generate()
+    if not is_ours or inner.main_input_name != "input_ids":
+        raise ArgumentError(
+            f"The {role} is of type {type(model).__name__}, which does not continue text. Pass a language model of "
+            "transformers, as headrace.load returns it."
+        )
+    return inner
+
+
+def _stops_of(stop: Any, model: Any) -> list[str]:
+    stop = stop or model.generation_config.stop_strings or ()
+    stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+    if not all(isinstance(each, str) and each.encode(errors="ignore").decode() == each for each in stops):
+        raise ArgumentError(f"stop is {engine.printable(repr(stop))}. Give a text, or a list of texts.")
+    engine.TextStream(stops)
+    return stops
+
+
+def _room_for(wanted: int, prompt_length: int, model: Any) -> int:
+    if (limit := context_of(model)) is None:
+        return wanted
+    if prompt_length >= limit:
+        raise ArgumentError(f"The prompt has {prompt_length} tokens, and this model's limit is {limit}. Shorten it.")
+    room = limit - (1 if model.config.is_encoder_decoder else prompt_length)
+    if wanted > room:
+        warnings.warn(f"This model's limit of {limit} tokens leaves room for {room} new ones.", stacklevel=4)
+    return min(wanted, room)
+
+
+def generate_for(model: Any, prompts: Sequence[Any], options: Options, listener: "Listener") -> None:
+    """Gives the listener one result for each prompt, as soon as it is ready. That of a bad prompt holds its error."""
+    from headrace.generating.generator import Generator
+    from headrace.generating.own_method import has_own_method, run_own_method
+
+    wrapper, model, draft = model, _language_model(model, "model"), options.draft
+    if not (draft is None or isinstance(draft, str | os.PathLike)):
+        draft = _language_model(draft, "draft")
+    check_count("max_new_tokens", options.max_new_tokens)
+    sampling = Sampling(model, options.temperature, options.top_p, options.top_k, options.seed)
+    stops, tokenizer = _stops_of(options.stop, model), options.tokenizer
+    if tokenizer is None:
+        tokenizer = tokenizer_of(model, required=bool(stops or listener.on_text or any(map(needs_tokenizer, prompts))))
+    elif not (callable(tokenizer) and hasattr(tokenizer, "decode")):
+        raise ArgumentError(f"tokenizer is of type {type(tokenizer).__name__}. Pass one that transformers has loaded.")
+    # A learned prompt is added by the wrapper alone.
+    learns_prompt = wrapper is not model and wrapper.active_peft_config.is_prompt_learning
+    with Generator.of(model) as generator:
+        draft_model = generator.get_ready(model, draft, tokenizer)
+        requests, vocabulary = [], vocabulary_of(model)
+        for index, prompt in enumerate(prompts):
+            try:
+                ids = encode(prompt, tokenizer, vocabulary)
+                count = _room_for(int(options.max_new_tokens), len(ids), model)
+            except HeadraceError as error:
+                listener.on_result(index, Result("", [], "error", error))
+            else:
+                requests.append(Request(index, ids, count, sampling, tokenizer, stops))
+        if listener.on_pass:
+            listener.on_pass(0)
+        if not (learns_prompt or has_own_method(model)):
+            return generator.run(model, draft_model, draft is not None, requests, listener)
+        for request in requests:
+            run_own_method(wrapper, request, listener)
+
+
+def generate(
+    model: Any,
+    prompts: Sequence[Any],
+    *,
+    tokenizer: Any = None,
+    max_new_tokens: int = 256,
+    draft: Any = "auto",
+    temperature: float = 0,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    stop: str | Sequence[str] = (),
+    seed: int | None = None,
+    on_text: Callable[[int, str], object] | None = None,
+) -> list[Result]:
+    """Continues each prompt, and returns their results in order, each with `text`, `token_ids` and `finish_reason`.
+
+    A prompt is a text, a chat (a list of messages) or a list of token ids. The prompts share each pass over the
+    weights, and their KV cache comes out of the model's budget. `tokenizer` is by default the one beside the model.
+
+    Decoding is greedy unless there is a `temperature`. What is not given comes from the model's generation
+    configuration. A text ends before the first of the `stop` strings. `on_text(index, text)` gets text as it comes.
+
+    `draft` says where the guesses come from that a pass checks: "lookup" in the text so far, "self" for the model in 4
+    bits, or a smaller model, by name or loaded. "auto" is look-up, and the draft model of an earlier call if there is
+    one. Drafts change the speed and not the tokens.
+
+    A prompt that fails has the `finish_reason` "error" and the exception as its `error`, and there is a warning. If all
+    fail, the first one's error is raised.
+    """
+    from headrace.generating.job import Listener
+
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        raise ArgumentError(f"prompts is of type {type(prompts).__name__}. Give a list, even of a single prompt.")
+    if not (on_text is None or callable(on_text)):
+        raise ArgumentError(f"on_text is of type {type(on_text).__name__}. Give a function of an index and a text.")
+    results: dict[int, Result] = {}
+    options = Options(tokenizer, max_new_tokens, draft, temperature, top_p, top_k, stop, seed)
+    generate_for(model, list(prompts), options, Listener(results.__setitem__, on_text))
+    failed = {index: result.error for index, result in sorted(results.items()) if result.error}
+    for index, error in failed.items():
+        if len(failed) == len(results):
+            raise error
+        warnings.warn(f"The prompt at index {index} failed: {error}", stacklevel=2)
+    return [results[index] for index in range(len(results))]

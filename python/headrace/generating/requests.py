@@ -1,0 +1,119 @@
+"""One prompt on its way to a result: its tokens, how the next is chosen, and its text."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+
+from headrace._native import buffer, engine
+from headrace.errors import ArgumentError, HeadraceError, describe
+from headrace.generating.rules import Rules, Sampling
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """What was generated for one prompt. `token_ids` include an end token, and all of a stop string, unlike `text`."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    error: HeadraceError | None = None
+
+
+def needs_tokenizer(prompt: object) -> bool:
+    return isinstance(prompt, str) or (isinstance(prompt, Sequence) and any(isinstance(x, Mapping) for x in prompt))
+
+
+def _encode_chat(messages: Sequence[Any], tokenizer: Any) -> list[int]:
+    if not all(isinstance(each, Mapping) and "role" in each for each in messages):
+        raise ArgumentError('A message has no role. Write each as {"role": "user", "content": "..."}.')
+    if not all("content" in each or "tool_calls" in each for each in messages):
+        raise ArgumentError('A message has no content. Write each as {"role": "user", "content": "..."}.')
+    if not tokenizer.chat_template:
+        raise ArgumentError("The prompt is a chat, and the tokenizer has no chat template. Give it as a text.")
+    encoded = tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, return_dict=True)
+    return list(encoded["input_ids"])
+
+
+def encode(prompt: Any, tokenizer: Any, vocabulary: int) -> list[int]:
+    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if needs_tokenizer(prompt):
+        try:
+            ids = tokenizer(prompt)["input_ids"] if isinstance(prompt, str) else _encode_chat(prompt, tokenizer)
+        except HeadraceError:
+            raise
+        except Exception as error:
+            raise ArgumentError(f"The tokenizer refuses the prompt ({describe(error)}). Correct it.") from error
+    elif isinstance(prompt, list | tuple) and all(
+        isinstance(each, numbers.Integral) and not isinstance(each, bool) for each in prompt
+    ):
+        ids = list(map(int, prompt))
+    else:
+        kind = "a list of other things" if isinstance(prompt, list) else f"of type {type(prompt).__name__}"
+        raise ArgumentError(
+            f"The prompt is {kind}. Give a text, a list of messages or a list of token ids, and put even a single "
+            "prompt in a list."
+        )
+    if not ids and (not isinstance(prompt, str) or tokenizer.bos_token_id is None):
+        raise ArgumentError("The prompt is empty, and there is no token to start from. Give some text.")
+    if (stray := next((each for each in ids if not 0 <= each < vocabulary), None)) is not None:
+        raise ArgumentError(
+            f"The prompt holds the token {stray}, and the model's end at {vocabulary - 1}. Use its own tokenizer."
+        )
+    return ids or [tokenizer.bos_token_id]
+
+
+class Request:
+    def __init__(
+        self, index: int, ids: list[int], most_new_tokens: int, sampling: Sampling, tokenizer: Any, stops: list[str]
+    ) -> None:
+        self.index, self.ids, self.most_new_tokens = index, ids, most_new_tokens
+        self.sampling, self.key = sampling, sampling.noise_key(ids)
+        # The text that the model continues. An encoder-decoder model reads `ids` as its source.
+        self.start = sampling.decoder_start or ids
+        self.source = ids if sampling.decoder_start else []
+        self.new: list[int] = []
+        self._tokenizer, self._stops, self._stream = tokenizer, stops, engine.TextStream(stops)
+        self._unsent = ""
+        self._rules: Rules | None = None
+        self._draft_rules: Rules | None = None
+
+    def choose(self, logits: torch.Tensor) -> int:
+        """Call it once for each position and in order, since a logits processor may keep count."""
+        self._rules = self._rules or self.sampling.rules(self.ids, self.most_new_tokens)
+        scores = self._rules.scores(self.start, self.new, logits)
+        return engine.choose_token(buffer(scores), self.key, len(self.new))
+
+    def guess(self, text: list[int], logits: torch.Tensor) -> engine.Choice:
+        """A draft model's token to follow `text`, which begins with `start`."""
+        self._draft_rules = self._draft_rules or self.sampling.rules(self.ids, self.most_new_tokens, for_draft=True)
+        scores = self._draft_rules.scores(text, [], logits)
+        return engine.guess_token(buffer(scores), self.key, len(text) - len(self.start))
+
+    def add(self, token: int) -> FinishReason | None:
+        """Returns why it ends here, if that is for a stop string or for one of the configuration's other rules."""
+        self.new.append(token)
+        if self._stops:
+            self._decode(is_whole=False)
+        if self._stream.has_stopped:
+            return "stop"
+        return "length" if self._rules and self._rules.says_stop(self.start, self.new) else None
+
+    def _decode(self, is_whole: bool) -> None:
+        if self._tokenizer is not None:
+            text = self._tokenizer.decode(self.new, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            self._unsent += self._stream.update(text, is_whole)
+
+    def send_text(self, on_text: Callable[[int, str], object], is_whole: bool = False) -> None:
+        self._decode(is_whole)
+        text, self._unsent = self._unsent, ""
+        if text:
+            on_text(self.index, text)
+
+    def result(self, reason: FinishReason, error: HeadraceError | None = None) -> Result:
+        self._decode(is_whole=True)
+        return Result(self._stream.text, self.new, reason, error)
