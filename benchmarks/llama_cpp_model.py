@@ -58,6 +58,12 @@ class LlamaCpp:
         logits = numpy.ctypeslib.as_array(llama_cpp.llama_get_logits(self.context), (1, kept, self.config.vocab_size))
         return SimpleNamespace(logits=torch.from_numpy(logits), past_key_values=past_key_values + count)
 
+    def close(self):
+        import llama_cpp
+
+        llama_cpp.llama_free(self.context)
+        llama_cpp.llama_model_free(self.model)
+
     def keep_only(self, kept_bytes):
         """Drops the rest of the mapped file from memory. A real page cache of that size would lose all of the file."""
         dropped = 0

@@ -1,6 +1,7 @@
 """The generated checkpoints that the suites run on."""
 
 import shutil
+from pathlib import Path
 
 from benchmarks.harness import DATA, in_new_process
 
@@ -92,6 +93,25 @@ def download_smollm(folder):
 def smollm_folder():
     """The published SmolLM2-135M, in bf16 (269 MB)."""
     return generated("smollm2-135m", download_smollm)
+
+
+def download(folder, name):
+    from huggingface_hub import snapshot_download
+
+    files = [
+        "config.json",
+        "generation_config.json",
+        "tokenizer*.json",
+        "special_tokens_map.json",
+        "model*.safetensors*",
+    ]
+    snapshot_download(name, allow_patterns=files, local_dir=folder)
+    shutil.rmtree(Path(folder, ".cache"))
+
+
+def published(name):
+    """A model from the Hub, with its tokenizer, alone in its folder."""
+    return generated(name.rpartition("/")[2], download, name)
 
 
 def write_mixtral(folder):

@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import decoding
 from benchmarks.harness import DATA, ROOT, in_new_process
 from benchmarks.llama_cpp_files import MODEL
-from benchmarks.models import generated
+from benchmarks.models import generated, published
 
 # Each name here, and the name of its writer in tests/support/quantized_layouts.py. headrace writes its own two.
 FOUR_BITS = {
@@ -46,15 +46,8 @@ def layout_called(name):
     return LAYOUTS[WRITERS[name]]
 
 
-def download_original(folder):
-    from huggingface_hub import hf_hub_download
-
-    for name in ("config.json", "model.safetensors"):
-        hf_hub_download(MODEL, name, local_dir=folder)
-
-
 def original_folder():
-    return generated("smollm2-1.7b-bf16", download_original)
+    return published(MODEL)
 
 
 def write_reference(name, values_of):

@@ -53,7 +53,8 @@ nb::object attend(KvStore& store, const HandleKernels& kernels, nb::object query
 void bind_kv_store(nb::module_& module) {
   nb::class_<KvStore>(module, "KvStore")
       .def(nb::init<WeightStore>(), "store"_a)
-      .def("reset", &KvStore::reset, "model"_a, "layers"_a)
+      .def("expect", &KvStore::expect, "model"_a, "layers"_a, "largest_token_bytes"_a)
+      .def("forget", &KvStore::forget, "model"_a)
       .def("token_bytes", &KvStore::token_bytes, "model"_a)
       .def(
           "resume",

@@ -80,6 +80,7 @@ class KvStore::State {
   std::map<std::pair<ModelId, RequestId>, CachedText> open;
   detail::KeptTexts kept;
   std::optional<Pass> pass;
+  std::uint64_t largest_token_bytes = 0;
 
  private:
   void open_pool(std::uint64_t token_bytes);
@@ -88,7 +89,8 @@ class KvStore::State {
 
 void KvStore::State::open_pool(std::uint64_t token_bytes) {
   const std::uint64_t room_bytes = budget_room(store).free_bytes;
-  const std::uint64_t needed_bytes = std::max(token_bytes * pass->model->expected_layers, std::bit_ceil(token_bytes));
+  const std::uint64_t largest_bytes = std::max(token_bytes, largest_token_bytes);
+  const std::uint64_t needed_bytes = std::max(token_bytes * pass->model->expected_layers, std::bit_ceil(largest_bytes));
   if (needed_bytes > room_bytes) {
     throw BudgetError(
         fmt::format("A budget of {} has no room for one token's KV cache, which takes {}: the cache may have {} of it. "
@@ -97,7 +99,7 @@ void KvStore::State::open_pool(std::uint64_t token_bytes) {
                     format_size(store.stats().budget_bytes), format_size(needed_bytes), format_size(room_bytes),
                     format_size_rounded_up(budget_with_room_for(store, needed_bytes))));
   }
-  pool.emplace(store, choose_page_bytes(token_bytes, room_bytes), [this] { return kept.free_some(); });
+  pool.emplace(store, choose_page_bytes(largest_bytes, room_bytes), [this] { return kept.free_some(); });
 }
 
 const LayerShape& KvStore::State::next_layer(const LayerShape& shape) {
@@ -198,11 +200,21 @@ KvStore::KvStore(WeightStore store) : state_(std::make_unique<State>(std::move(s
 
 KvStore::~KvStore() = default;
 
-void KvStore::reset(ModelId model, std::int64_t layers) {
+void KvStore::expect(ModelId model, std::int64_t layers, std::uint64_t largest_token_bytes) {
+  state_->models[model].expected_layers = layers;
+  state_->largest_token_bytes = std::max(state_->largest_token_bytes, largest_token_bytes);
+  if (!state_->pool || largest_token_bytes <= state_->pool->page_bytes()) return;
+  state_->pass.reset();
+  state_->open.clear();
+  state_->kept = {};
+  state_->pool.reset();
+}
+
+void KvStore::forget(ModelId model) {
   state_->pass.reset();
   std::erase_if(state_->open, [&](const auto& each) { return each.first.first == model; });
   state_->kept.forget(model);
-  state_->models[model] = {layers};
+  state_->models.erase(model);
 }
 
 std::uint64_t KvStore::token_bytes(ModelId model) const {

@@ -33,7 +33,7 @@ def streamed(kind, folder):
 
 
 def check_generate(plain, model):
-    """A batch, a prompt in pieces with a draft that is always right, and its follow-up with one that is always wrong."""
+    """A batch, a prompt in pieces with a draft that is always right, and a follow-up with one that is wrong."""
     prompts = random_prompts(11, 4, 11)
     assert_generates_as(plain, model, prompts, 3)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_hidden_layers": 1}

@@ -62,7 +62,10 @@ def clocks(pass_seconds=1.0, draft_seconds=0.0):
     def ticking(seconds):
         return types.SimpleNamespace(perf_counter=itertools.count(0.0, seconds).__next__)
 
-    with mock.patch.object(job, "time", ticking(pass_seconds)), mock.patch.object(drafting, "time", ticking(draft_seconds)):
+    with (
+        mock.patch.object(job, "time", ticking(pass_seconds)),
+        mock.patch.object(drafting, "time", ticking(draft_seconds)),
+    ):
         yield
 
 

@@ -49,8 +49,11 @@ class KvStore {
   explicit KvStore(WeightStore store);
   ~KvStore();
 
-  // Forgets all that is known of a model. `layers` only serves to refuse a small budget early.
-  void reset(ModelId model, std::int64_t layers);
+  // Says before a model's first pass what it will need, so that pages are large enough for the layer in which a token
+  // takes most, and a small budget is refused early. If the pages have to grow, all texts are forgotten.
+  void expect(ModelId model, std::int64_t layers, std::uint64_t largest_token_bytes);
+  // Forgets a model's texts, and the shapes of its layers.
+  void forget(ModelId model);
   // What one token takes in all the model's layers. Zero before its first pass.
   std::uint64_t token_bytes(ModelId model) const;
 

@@ -14,7 +14,7 @@ from headrace.streaming.fused import kernels
 NAME = "headrace"
 
 # Models pass these on to every attention function, which need not look at them.
-_HARMLESS = {"position_ids", "cache_position", "token_type_ids", "mm_token_type_ids", "input_ids"}
+_HARMLESS = {"position_ids", "cache_position", "token_type_ids", "mm_token_type_ids", "input_ids", "logits_to_keep"}
 
 
 class _Current(threading.local):
@@ -25,21 +25,24 @@ current = _Current()
 
 
 def _mask(mask_function: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> torch.Tensor:
-    """In place of a mask, the size of the window or 0. With four dimensions, models hand it on as it is."""
+    """In place of a mask, the size of the window, 0 for none, or -1 for any other kind. A model may never use that one.
+
+    With four dimensions, models hand it on as it is.
+    """
     if local_size is None:
         is_known = mask_function is causal_mask_function
     else:
         zero, query = torch.tensor(0), torch.tensor(local_size)
         seen = mask_function(zero, zero, query, torch.tensor([0, 1, local_size, local_size + 1]))
         is_known = not use_vmap and seen.tolist() == [False, True, True, False]
-    if not is_known:
-        raise UnsupportedModelError("Its mask is neither causal nor a sliding window.")
-    return torch.full((1, 1, 1, 1), local_size or 0, dtype=torch.int32)
+    return torch.full((1, 1, 1, 1), (local_size or 0) if is_known else -1, dtype=torch.int32)
 
 
 def _attend(query: Any, key: Any, value: Any, window: Any, scale: float, softcap: float, sinks: Any) -> Any:
     assert current.store is not None
-    return current.store.attend(kernels, query, key, value, scale, softcap, int(window), sinks)
+    if (size := int(window)) < 0:
+        raise UnsupportedModelError("Its mask is neither causal nor a sliding window.")
+    return current.store.attend(kernels, query, key, value, scale, softcap, size, sinks)
 
 
 _library = torch.library.Library("headrace", "FRAGMENT")

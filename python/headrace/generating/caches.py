@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from headrace._native import engine
+from headrace.generating.abilities import largest_token_bytes, paged_layers
 from headrace.generating.own_cache import Kept, OwnCacheRunner
-from headrace.generating.paged import PagedRunner, Slot, attention_layers
+from headrace.generating.paged import PagedRunner, Slot
 from headrace.generating.runner import Runner
 from headrace.streaming.views import CellView
 
@@ -55,19 +56,19 @@ class ModelCaches:
         if fingerprint == self._fingerprint:
             return False
         self.clear()
-        layers = attention_layers(model)
-        self._slot.store.reset(self._slot.number, layers)
+        if layers := paged_layers(model):
+            self._slot.store.expect(self._slot.number, layers, largest_token_bytes(model))
         self._slot.works = None if layers else False
         self._fingerprint = fingerprint
         return True
 
     def clear(self) -> None:
-        self._slot.store.reset(self._slot.number, 1)
+        self._slot.store.forget(self._slot.number)
         self._kept.wave, self._fingerprint = None, []
         self._kept.allowance.resize(0)
 
     def refuse_paging(self) -> None:
-        self._slot.store.reset(self._slot.number, 1)
+        self._slot.store.forget(self._slot.number)
         self._slot.works = False
 
     def runner(self, model: Any, is_draft: bool = False, is_plain: bool = False) -> Runner:

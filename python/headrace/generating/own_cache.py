@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from transformers import Cache, DynamicCache, cache_utils
+from transformers import Cache
 
 from headrace._native import engine
+from headrace.generating.abilities import Abilities, abilities_of
 from headrace.generating.requests import Request
 from headrace.generating.rules import prepare
 from headrace.generating.runner import FREE_ACTIVATION_BYTES, Runner, context_of, takes
@@ -54,12 +55,6 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
         yield from _tensors_in(vars(value))
 
 
-def _layer_kinds(model: Any) -> set[type]:
-    if model.generation_config.use_cache is False or not model._supports_default_dynamic_cache():
-        return set()
-    return {type(layer) for layer in DynamicCache(config=model.config.get_text_config(decoder=True)).layers}
-
-
 class OwnCacheRunner(Runner):
     is_paged = False
 
@@ -68,35 +63,25 @@ class OwnCacheRunner(Runner):
         super().__init__(model)
         self._kept, self._is_draft = kept, is_draft
         self._has_warned = False
-        kinds = set() if is_plain else _layer_kinds(model)
-        attending = {
-            cache_utils.DynamicLayer,
-            cache_utils.DynamicSlidingWindowLayer,
-            getattr(cache_utils, "DummyLayer", None),
-        }
-        recurrent = {kind for kind in kinds if issubclass(kind, cache_utils.LinearAttentionCacheLayerMixin)}
-        records_states = hasattr(Cache, "get_recurrent_states_to_keep") and not is_draft
-        self.can_take_back = bool(kinds) and kinds <= attending | (recurrent if records_states else set())
-        self.can_take_back &= not getattr(model, "_is_stateful", False) and (takes(model, "cache") or takes(model, "past_key_values"))
-        self._keeps_all = kinds == {cache_utils.DynamicLayer}
-        self._can_pad = bool(kinds) and (model.config.is_encoder_decoder or takes(model, "position_ids"))
-        self._can_batch = bool(kinds)
+        self._can = Abilities() if is_plain else abilities_of(model)
+        # A draft is taken back over several passes, and a recurrent state over one at most.
+        self._can.can_take_back &= not (is_draft and self._can.is_recurrent)
 
     def limits(self, activation_bytes: int, cache_bytes: int) -> engine.PassLimits:
         return engine.PassLimits(
-            self.logit_rows if self._can_batch else 1,
+            self.logit_rows if self._can.can_batch else 1,
             self.prompt_rows(activation_bytes),
             cache_tokens=self.prompt_rows(activation_bytes) * 8,
-            can_split_prompts=self.can_take_back,
-            can_take_back=self.can_take_back,
+            can_split_prompts=self._can.can_take_back,
+            can_take_back=self._can.can_take_back,
             in_waves=True,
-            can_pad=self._can_pad,
+            can_pad=self._can.can_pad,
             context_tokens=context_of(self.model) or 0,
         )
 
     def resume(self, request: Request, text: list[int], is_alone: bool) -> int:
         wave = self._kept.wave
-        if wave and self.can_take_back and is_alone and len(wave.requests) == 1 and wave.source == request.source:
+        if wave and self._can.can_take_back and is_alone and len(wave.requests) == 1 and wave.source == request.source:
             length = min(wave.ids.shape[1], len(text) - 1)
             shared = int((wave.ids[0, :length].cpu() == torch.tensor(text[:length])).cumprod(0).sum())
             if shared > 0 and shared >= wave.earliest:
@@ -120,12 +105,14 @@ class OwnCacheRunner(Runner):
             wave.ids,
             next_sequence_length=None if is_first or not wave.keywords.get("use_cache") else count,
             is_first_iteration=is_first,
-            **(wave.keywords | ({"logits_to_keep": rows} if "logits_to_keep" in wave.keywords else {})),
+            **wave.keywords,
         )
+        if "logits_to_keep" in inputs:
+            inputs["logits_to_keep"] = rows
         wave.outputs = self.model(**inputs, return_dict=True)
         logits = wave.outputs.logits[:, -rows:].to("cpu", torch.float32, copy=True)
         wave.outputs.logits = logits[:, :0]
-        if not self._keeps_all and segments[0].is_prompt:
+        if not self._can.keeps_all and segments[0].is_prompt:
             wave.earliest = wave.ids.shape[1]
         self._kept.wave = wave
         self._account_for(wave)
@@ -151,7 +138,7 @@ class OwnCacheRunner(Runner):
     def _extend(self, wave: Wave, segments: list[engine.Segment]) -> None:
         model, count = self.model, len(segments[0])
         is_encoded = model.config.is_encoder_decoder
-        if len(wave.requests) == 1 and self.can_take_back:
+        if len(wave.requests) == 1 and self._can.can_take_back:
             self._take_back(wave, segments[0])
             for name in _DECODERS_OWN if is_encoded else _BY_TOKEN:
                 if wave.keywords.get(name) is not None:
@@ -168,7 +155,7 @@ class OwnCacheRunner(Runner):
         """A window or a recurrent state can go back only over what it was told to record, and only once."""
         cache, surplus = wave.cache, wave.ids.shape[1] - segment.start
         wave.ids = wave.ids[:, : segment.start]
-        if self._keeps_all:
+        if self._can.keeps_all:
             if surplus:
                 cache.crop(-surplus)
             return
@@ -181,7 +168,7 @@ class OwnCacheRunner(Runner):
             wave.earliest = segment.start
         if is_recording or not segment.is_prompt:
             options = {"recurrent_states_to_keep": max(segment.logit_rows - 1, 0)}
-            cache.activate_past_recording(**(options if hasattr(cache, "get_recurrent_states_to_keep") else {}))
+            cache.activate_past_recording(**(options if self._can.is_recurrent else {}))
 
     def _account_for(self, wave: Wave) -> None:
         held = {id(each): each.nbytes for each in _tensors_in([wave.outputs, wave.keywords]) if each.is_cpu}
@@ -201,6 +188,6 @@ class OwnCacheRunner(Runner):
     def rest(self) -> None:
         wave = self._kept.wave
         is_small = self._kept.allowance.bytes <= self._kept.budget_bytes // 4 and not self._has_warned
-        if not (wave and self.can_take_back and len(wave.requests) == 1 and is_small):
+        if not (wave and self._can.can_take_back and len(wave.requests) == 1 and is_small):
             self._kept.wave = None
             self._kept.allowance.resize(0)

@@ -2,20 +2,19 @@
 
 import copy
 import dataclasses
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import DynamicCache, PreTrainedConfig, cache_utils
+from transformers import PreTrainedConfig
 
 from headrace._native import engine
 from headrace.errors import HeadraceError, describe
 from headrace.generating import attention
+from headrace.generating.abilities import paged_layers
 from headrace.generating.requests import Request
 from headrace.generating.runner import Runner, UnsupportedModelError, takes
 from headrace.regions.compiling import twin_with
-from headrace.streaming.cells import ACTIVATION_DTYPES
 
 
 @dataclasses.dataclass
@@ -27,31 +26,6 @@ class Slot:
     works: bool | None = None  # Whether the model can run on it. Its first pass tells.
     # Copies of the model's configurations, by their originals' ids. Compiled code expects the same objects every time.
     configs: dict[int, Any] = dataclasses.field(default_factory=dict)
-
-
-def _names_used_by(kind: type) -> tuple[str, ...]:
-    code = getattr(inspect.unwrap(kind.forward), "__code__", None)  # type: ignore[attr-defined]
-    return code.co_names if code else ()
-
-
-def attention_layers(model: Any) -> int:
-    """How many layers keep keys and values, or 0 if the model is plainly not one for the engine's cache."""
-    if model.config.is_encoder_decoder or model.device.type != "cpu" or model.dtype not in ACTIVATION_DTYPES:
-        return 0
-    if model.config.get_text_config()._attn_implementation not in (None, "eager", "sdpa"):
-        return 0
-    if getattr(model, "_is_stateful", False) or not model._supports_default_dynamic_cache() or not takes(model, "position_ids"):
-        return 0
-    if model.is_remote_code() and not model.is_backend_compatible():
-        return 0
-    used = map(_names_used_by, {type(module) for module in model.modules()})
-    attending = [names for names in used if "ALL_ATTENTION_FUNCTIONS" in names]
-    # A layer that asks the cache for its position would always be told 0.
-    if not attending or any("get_seq_length" in names for names in attending):
-        return 0
-    kinds = [type(layer) for layer in DynamicCache(config=model.config).layers]
-    kinds = [kind for kind in kinds if kind is not getattr(cache_utils, "DummyLayer", None)]
-    return len(kinds) if set(kinds) <= {cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer} else 0
 
 
 class PagedRunner(Runner):
@@ -92,7 +66,7 @@ class PagedRunner(Runner):
             raise UnsupportedModelError(describe(error)) from error
         finally:
             attention.current.store = outer
-        if not self._slot.works and layers < attention_layers(self.model):
+        if not self._slot.works and layers < paged_layers(self.model):
             raise UnsupportedModelError("Some of its layers attend by themselves.")
         self._slot.works = True
         return logits
