@@ -1,4 +1,4 @@
-"""Timing whole answers to real prompts, and checking their tokens. Rates count decoding alone, after the first token."""
+"""Timing answers to real prompts, and checking their tokens. Rates count decoding alone, after the first token."""
 
 import time
 from pathlib import Path
@@ -32,27 +32,23 @@ def time_answers(model, texts, count=NEW_TOKENS, **options):
     """The prompts must all fit into the first pass, which is the one that is left out."""
     import headrace
 
-    ends = []
-    with model.register_forward_hook(
-        lambda *_: ends.append((time.perf_counter(), headrace.stats(model).bytes_read))
-    ) as _:
-        first = {}
-        results = headrace.generate(
-            model,
-            list(map(chat, texts)),
-            max_new_tokens=count,
-            on_text=lambda index, _: first.setdefault(index, len(ends)),
-            **options,
-        )
-    end = time.perf_counter()
-    if len(set(first.values())) > 1:
+    passes, firsts, start = [], {}, {}
+
+    def note_text(index, _):
+        if not firsts:
+            start.update(bytes=headrace.stats(model).bytes_read, time=passes[-1])
+        firsts.setdefault(index, len(passes))
+
+    with model.register_forward_hook(lambda *_: passes.append(time.perf_counter())):
+        results = headrace.generate(model, list(map(chat, texts)), max_new_tokens=count, on_text=note_text, **options)
+    seconds = time.perf_counter() - start["time"]
+    if len(set(firsts.values())) > 1:
         raise RuntimeError("The prompts did not begin together, so their first tokens cannot be left out.")
-    start, bytes_before = ends[first[0] - 1]
     tokens = sum(len(result.token_ids) - 1 for result in results)
     return {
-        "rate": tokens / (end - start),
-        "tokens_per_pass": tokens / (len(ends) - first[0]),
-        "bytes": (headrace.stats(model).bytes_read - bytes_before) / tokens,
+        "rate": tokens / seconds,
+        "tokens_per_pass": tokens / (len(passes) - firsts[0]),
+        "bytes": (headrace.stats(model).bytes_read - start["bytes"]) / tokens,
         "answers": [[text, result.token_ids] for text, result in zip(texts, results, strict=True)],
     }
 

@@ -9,7 +9,7 @@ usual. Please let us now whether these dates suit you."""
 
 KINDS = {
     "prose": "Write a short story about a lighthouse keeper who finds a message in a bottle.",
-    "code": "Write a Python function that merges two sorted lists into one sorted list, with a docstring and an example.",
+    "code": "Write a Python function that merges two sorted lists into one, with a docstring and an example.",
     "editing": f"Correct the spelling mistakes in this letter, and print the whole letter again.\n\n{_LETTER}",
     "arithmetic": "A mill grinds 48 sacks of wheat a day, and each sack gives 36 kg of flour. How much flour does it "
     "make in 15 days? Work it out step by step.",

@@ -64,12 +64,13 @@ def with_draft(folder, draft, compiled=False):
 
 
 def with_assistant(folder, draft, options):
+    """The draft rests in int8, as it does when `generate` loads it."""
     import torch
 
     import headrace
 
     budget, tokenizer, runs = headrace.Budget(BUDGET), tokenizer_beside(folder), {}
-    model, assistant = cold_model(folder, budget), cold_model(draft, budget)
+    model, assistant = cold_model(folder, budget), cold_model(draft, budget, storage_dtype="int8")
     assistant.generation_config.update(**options)
     for kind, text in KINDS.items():
         clock, ids = Clock(), torch.tensor([ids_of(tokenizer, text)])
@@ -167,7 +168,7 @@ def mixture(folder):
             model, [ids_of(tokenizer_beside(folder), SIXTEEN[3])], max_new_tokens=64, draft=None, on_text=begin
         )
         timeline[0].__exit__(None, None, None)
-        reads = [each for each in json.loads(path.read_text())["traceEvents"] if each.get("cat") == "read"]
+        reads = [each for each in json.loads(path.read_text()) if each["name"] == "read"]
     return {"plain": plain, "auto": auto, "busy": busy_share(reads), "budget": headrace.stats(model).budget_bytes}
 
 

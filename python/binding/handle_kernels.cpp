@@ -75,8 +75,7 @@ nb::object HandleKernels::multiply(nb::handle x, const HostView& matrix, nb::han
   shape.back() = outputs;
   auto [y, sums] = tensors_.empty(shape, matrix.dtype);
   PythonGemm gemm(gemm_);
-  Execution execution = on(tensors_.threads(), &gemm);
-  execution.may_round = !is_called_exactly && tensors_.is_inferring();
+  const Execution execution = for_product(gemm);
   bool is_taken = false;
   {
     const nb::gil_scoped_release released;
@@ -84,6 +83,36 @@ nb::object HandleKernels::multiply(nb::handle x, const HostView& matrix, nb::han
                                      {sums, matrix.dtype, rows, outputs}, execution);
   }
   return is_taken ? std::move(y) : nb::none();
+}
+
+nb::object HandleKernels::multiply_groups(nb::handle x, nb::handle stack, nb::handle ends) const {
+  const std::optional<HostView> matrices = view_of(stack);
+  const std::optional<PlainTensor> input = tensors_.plain(x);
+  if (!matrices || !input || !tensors_.is_ordinary(ends) || nb::cast<int>(ends.attr("ndim")) != 1) return nb::none();
+  const Shape& sizes = matrices->view.sizes;
+  if (sizes.size() != 3 || sizes[2] == 0 || input->dtype != matrices->dtype) return nb::none();
+  if (input->shape.size() != 2 || input->shape[1] != sizes[1]) return nb::none();
+  if (nb::cast<bool>(ends.attr("is_floating_point")())) return nb::none();
+  if (!input->is_contiguous) return multiply_groups(x.attr("contiguous")(), stack, ends);
+
+  const Shape group_ends = shape_of(ends.attr("tolist")());
+  const std::int64_t rows = input->shape[0];
+  auto [y, sums] = tensors_.empty({rows, sizes[2]}, input->dtype);
+  PythonGemm gemm(gemm_);
+  const Execution execution = for_product(gemm);
+  bool is_taken = false;
+  {
+    const nb::gil_scoped_release released;
+    is_taken = matrices->cell->multiply_groups({input->data, input->dtype, rows, sizes[1]}, matrices->view, group_ends,
+                                               {sums, input->dtype, rows, sizes[2]}, execution);
+  }
+  return is_taken ? std::move(y) : nb::none();
+}
+
+Execution HandleKernels::for_product(Gemm& gemm) const {
+  Execution execution = on(tensors_.threads(), &gemm);
+  execution.may_round = !is_called_exactly && tensors_.is_inferring();
+  return execution;
 }
 
 nb::object HandleKernels::copy(const HostView& vector) const {
@@ -119,7 +148,8 @@ void bind_handle_kernels(nb::module_& module) {
       .def(nb::init<nb::handle, nb::type_object, nb::callable>(), "torch"_a, "handle_type"_a, "gemm"_a)
       .def("multiply",
            nb::overload_cast<nb::handle, nb::handle, nb::handle, bool>(&HandleKernels::multiply, nb::const_),
-           "x"_a.none(), "weight"_a.none(), "bias"_a.none(), "transposed"_a);
+           "x"_a.none(), "weight"_a.none(), "bias"_a.none(), "transposed"_a)
+      .def("multiply_groups", &HandleKernels::multiply_groups, "x"_a, "stack"_a, "ends"_a);
 }
 
 }  // namespace headrace::binding

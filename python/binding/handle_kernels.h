@@ -44,10 +44,13 @@ class HandleKernels {
   // The bias is `streamed_bias` if there is one, and otherwise `bias`, which is a tensor or None.
   nb::object multiply(nb::handle x, const HostView& matrix, nb::handle bias,
                       const std::optional<HostView>& streamed_bias) const;
+  // As torch._grouped_mm, for a matrix and a handle of [groups, inputs, outputs].
+  nb::object multiply_groups(nb::handle x, nb::handle stack, nb::handle ends) const;
   // An ordinary tensor with the values of a contiguous vector.
   nb::object copy(const HostView& vector) const;
 
  private:
+  Execution for_product(Gemm& gemm) const;
   std::optional<internal::Bias> bias_of(nb::handle bias, const std::optional<HostView>& streamed,
                                         const HostView& matrix) const;
 

@@ -24,6 +24,7 @@ class Shortcuts {
         residents_(kernels_),
         linear_(torch.attr("nn").attr("functional").attr("linear")),
         addmm_(torch.attr("addmm")),
+        grouped_mm_(torch.attr("_grouped_mm")),
         is_grad_enabled_(torch.attr("is_grad_enabled")),
         read_only_(std::move(read_only)),
         probes_(std::move(probes)) {}
@@ -59,6 +60,7 @@ class Shortcuts {
   nb::object on_host(const Call& call) const {
     if (call.func.is(linear_)) return call.keywords ? nb::none() : linear(call.arguments);
     if (call.func.is(addmm_)) return call.keywords ? nb::none() : addmm(call.arguments);
+    if (call.func.is(grouped_mm_)) return grouped_mm(call.arguments);
     const nb::object plain = with_copies(call.arguments);
     return plain.is_none() ? plain : call.with(plain);
   }
@@ -72,6 +74,15 @@ class Shortcuts {
     if (args.size() != 3) return nb::none();
     const std::optional<PlainTensor> x = kernels_.tensors().plain(args[1]);
     return x && x->shape.size() == 2 ? kernels_.multiply(args[1], args[2], args[0], false) : nb::none();
+  }
+
+  // The groups' ends are the only vector of integers among the arguments, whichever keywords come with them.
+  nb::object grouped_mm(const nb::tuple& args) const {
+    std::vector<nb::handle> given;
+    for (const nb::handle each : args) {
+      if (!each.is_none()) given.push_back(each);
+    }
+    return given.size() == 3 ? kernels_.multiply_groups(given[0], given[1], given[2]) : nb::none();
   }
 
   // The arguments with a copy in place of each handle. None unless those are small vectors and the rest are ordinary.
@@ -96,6 +107,7 @@ class Shortcuts {
   ResidentCalls residents_;
   nb::object linear_;
   nb::object addmm_;
+  nb::object grouped_mm_;
   nb::object is_grad_enabled_;
   nb::object requires_grad_ = interned("requires_grad");
   nb::set read_only_;

@@ -126,7 +126,6 @@ void bind_weight_store(nb::module_& module) {
       .def_prop_ro("layout", &Weight::layout, nb::rv_policy::copy)
       .def("can_multiply", &Weight::can_multiply, "view"_a)
       .def("multiply", &multiply, "x"_a, "view"_a, "bias"_a.none(), "y"_a, "dtype"_a, "threads"_a, "gemm"_a)
-      .def("prefetch", &Weight::prefetch, "first"_a, "end"_a, WithoutGil())
       .def("gather", &gather, "indices"_a, "destination"_a, "dtype"_a, "threads"_a)
       .def(
           "read",

@@ -28,7 +28,7 @@ ReadQueue::~ReadQueue() {
 
 void ReadQueue::push(Request& request) {
   try {
-    if (readers_.size() < std::min(kMostReaders, queue_.size() + reading_.size() + 1)) {
+    if (readers_.size() < std::min(kMostReaders, size() + 1)) {
       readers_.emplace_back([this] { serve(); });
     }
   } catch (const std::system_error&) {  // Fewer threads will do, if there are any.

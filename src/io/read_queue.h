@@ -46,6 +46,7 @@ class ReadQueue {
   bool is_reading() const { return !reading_.empty(); }
   // Those that are being read, and those that are queued.
   std::vector<Request*> pending() const;
+  std::size_t size() const { return queue_.size() + reading_.size(); }
 
   // For a forked child, which has none of the readers. Returns the requests that were pending, which are now idle.
   std::vector<Request*> restart_in_child();

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <numeric>
 #include <tuple>
 
@@ -109,6 +110,11 @@ Coldness observed_coldness(WeightUse use, std::uint64_t panel_bytes, std::uint64
   if (uses == 0) return use == WeightUse::kLookup ? kOnlyLookedUp : kUnused;
   // A bias is used half as often as its matrix in training, but saves a whole request for very little memory.
   if (use == WeightUse::kWhole && panel_bytes <= kLargestBouncedRead) return 0;
+  if (use == WeightUse::kRouted) {
+    // Experts differ by less, and none is used more than the weights that every token needs.
+    const double steps = std::floor(2 * std::log2(usual_uses / static_cast<double>(uses)));
+    return static_cast<Coldness>(std::clamp<double>(2 + steps, 1, kUnused - 1));
+  }
   const auto ratio = static_cast<std::uint64_t>(usual_uses / static_cast<double>(uses));
   return static_cast<Coldness>(std::min<std::uint64_t>(std::bit_width(ratio / 2), kUnused - 1));
 }

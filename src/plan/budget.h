@@ -59,7 +59,7 @@ std::uint64_t budget_needed(std::uint64_t leased_bytes, std::uint64_t row_bytes)
 // `weight` may be empty.
 [[noreturn]] void throw_budget_error(std::uint64_t budget_bytes, std::string_view weight, std::uint64_t needed_bytes);
 
-// How often a panel is used. Each step up halves it, and the lower is kept first.
+// How often a panel is used. Each step up halves it, or two steps for an expert, and the lower is kept first.
 using Coldness = std::uint8_t;
 inline constexpr Coldness kUnused = 6;
 // Reading single rows is so cheap that such a table stays only if everything does.

@@ -9,7 +9,8 @@ namespace headrace {
 namespace {
 
 // A wrong guess takes the disk for as long as a right one saves at best.
-constexpr float kLeastHitRate = 0.6F;
+constexpr float kLikely = 0.6F;
+constexpr float kLongShot = 0.3F;
 constexpr int kSamplesRemembered = 32;
 constexpr std::string_view kExperts = "experts.";
 
@@ -50,9 +51,7 @@ void ExpertGuess::rank(std::span<const float> scores, std::int64_t stride) {
   is_ranked_ = true;
 }
 
-bool ExpertGuess::expects(std::int64_t expert) const {
-  return is_ranked_ && hit_rates_[ranks_[expert]].value >= kLeastHitRate;
-}
+float ExpertGuess::chance(std::int64_t expert) const { return is_ranked_ ? hit_rates_[ranks_[expert]].value : 0; }
 
 void ExpertGuess::learn(const std::vector<bool>& used) {
   const std::int64_t count = std::count(used.begin(), used.end(), true);
@@ -79,6 +78,7 @@ void Routing::find_mixtures() {
   mixtures_.clear();
   by_router_.clear();
   current_.reset();
+  first_scores_.clear();
   // By the name of the module that holds the experts, and their router too.
   std::map<std::string_view, std::pair<std::int64_t, std::vector<Member>>> found;
   for (WeightId id = 0; id < catalog_.size(); ++id) {
@@ -118,39 +118,46 @@ std::optional<CatalogEntry*> Routing::router_after(const CatalogEntry& weight) {
   return next != nullptr && next->columns == weight.columns && next->rows >= mixture.experts ? next : nullptr;
 }
 
-std::vector<RowRange> Routing::guess(const CatalogEntry& router, std::span<const float> scores,
-                                     std::span<const float> next_scores, std::int64_t rows) {
+ExpectedRows Routing::guess(const CatalogEntry& router, std::span<const float> scores,
+                            std::span<const float> next_scores, std::int64_t rows) {
   if (const std::optional<std::size_t> last = std::exchange(current_, std::nullopt)) {
     Mixture& done = mixtures_[*last];
     done.own.learn(done.used);
     done.early.learn(done.used);
     done.used.assign(done.used.size(), false);
   }
-  std::vector<RowRange> expected;
+  ExpectedRows expected;
   const auto own = by_router_.find(router.id);
   if (own == by_router_.end()) return expected;
   Mixture& mixture = mixtures_[current_.emplace(own->second)];
   mixture.own.rank(scores, std::ssize(scores) / rows);
   list_rows(mixture, mixture.own, expected);
-  if (next_scores.empty() || own->second + 1 == mixtures_.size()) return expected;
-  Mixture& next = mixtures_[own->second + 1];
-  if (std::ssize(next_scores) / rows < next.experts) return expected;
-  next.early.rank(next_scores, std::ssize(next_scores) / rows);
+  if (own->second == 0) first_scores_.assign(scores.end() - std::ssize(scores) / rows, scores.end());
+  const bool is_last = own->second + 1 == mixtures_.size();
+  Mixture& next = mixtures_[is_last ? 0 : own->second + 1];
+  const std::span<const float> hints = is_last ? first_scores_ : next_scores;
+  const std::int64_t stride = std::ssize(hints) / (is_last ? 1 : rows);
+  if (stride < next.experts || &next == &mixture) return expected;
+  next.early.rank(hints, stride);
   list_rows(next, next.early, expected);
   return expected;
 }
 
-void Routing::list_rows(const Mixture& mixture, const ExpertGuess& guess, std::vector<RowRange>& rows) const {
+void Routing::list_rows(const Mixture& mixture, const ExpertGuess& guess, ExpectedRows& expected) const {
+  const auto add = [&](std::int64_t expert, const RowRange& rows) {
+    const float chance = guess.chance(expert);
+    if (chance >= kLongShot) (chance >= kLikely ? expected.likely : expected.long_shots).push_back(rows);
+  };
   for (const Member& member : mixture.members) {
     CatalogEntry* const weight = catalog_.find(member.weight);
     if (weight == nullptr || weight->rows == 0) continue;
     if (member.expert) {
-      if (guess.expects(*member.expert)) rows.push_back({weight, 0, weight->rows});
+      add(*member.expert, {weight, 0, weight->rows});
       continue;
     }
     const std::int64_t each = weight->rows / mixture.experts;
     for (std::int64_t expert = 0; each > 0 && expert < mixture.experts; ++expert) {
-      if (guess.expects(expert)) rows.push_back({weight, expert * each, (expert + 1) * each});
+      add(expert, {weight, expert * each, (expert + 1) * each});
     }
   }
 }

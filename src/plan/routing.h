@@ -11,15 +11,15 @@
 
 namespace headrace {
 
-// Learns how far down a router's ranking an expert is still used more often than not. So it needs to know neither how
-// many experts a token takes nor how they are chosen, and where scores tell nothing it guesses nothing.
+// Learns how often the expert at each place of a router's ranking is used. So it needs to know neither how many experts
+// a token takes nor how they are chosen, and where the scores tell nothing it finds that out.
 class ExpertGuess {
  public:
   explicit ExpertGuess(std::int64_t experts) : offsets_(experts), ranks_(experts, experts), hit_rates_(experts) {}
 
   // Takes rows of `stride` scores, which begin with the experts'.
   void rank(std::span<const float> scores, std::int64_t stride);
-  bool expects(std::int64_t expert) const;
+  float chance(std::int64_t expert) const;
   // Says which experts were used after the last `rank`.
   void learn(const std::vector<bool>& used);
 
@@ -37,6 +37,11 @@ class ExpertGuess {
   bool is_ranked_ = false;
 };
 
+struct ExpectedRows {
+  std::vector<RowRange> likely;      // In the order of their use.
+  std::vector<RowRange> long_shots;  // Worth reading only if the disk has nothing else to do.
+};
+
 // A layer's input changes little on its way to the next, so the next layer's router already names most of its experts.
 class Routing {
  public:
@@ -44,10 +49,10 @@ class Routing {
 
   // Empty unless the weight is a router. Else the router that follows it, which may be null.
   std::optional<CatalogEntry*> router_after(const CatalogEntry& weight);
-  // Takes a router's scores, and those of the one after it for the same input, if there is one. Returns the rows that
-  // are expected in both layers, in the order of their use.
-  std::vector<RowRange> guess(const CatalogEntry& router, std::span<const float> scores,
-                              std::span<const float> next_scores, std::int64_t rows);
+  // Takes a router's scores, and those of the one after it for the same input, if there is one. Returns what is
+  // expected in both layers.
+  ExpectedRows guess(const CatalogEntry& router, std::span<const float> scores, std::span<const float> next_scores,
+                     std::int64_t rows);
   // Call it for every use of a routed weight.
   void note_use(const RowRange& use);
 
@@ -66,13 +71,14 @@ class Routing {
   };
 
   void find_mixtures();
-  void list_rows(const Mixture& mixture, const ExpertGuess& guess, std::vector<RowRange>& rows) const;
+  void list_rows(const Mixture& mixture, const ExpertGuess& guess, ExpectedRows& expected) const;
 
   const Catalog& catalog_;
   std::size_t searched_ = 0;  // The size of the catalog when they were found.
   std::vector<Mixture> mixtures_;
   std::map<WeightId, std::size_t> by_router_;
   std::optional<std::size_t> current_;
+  std::vector<float> first_scores_;  // The first router's for the last token, which are all that hints at the next.
 };
 
 }  // namespace headrace

@@ -10,6 +10,7 @@
 #include "headrace/error.h"
 #include "headrace/internal/encoding.h"
 #include "headrace/text.h"
+#include "stream/interrupts.h"
 #include "stream/weight_state.h"
 
 namespace headrace::internal {
@@ -85,6 +86,41 @@ bool Cell::multiply(const ConstActivations& x, const View& view, const Bias& bia
     bias.cell->weight().read(bias.first, view.sizes[1], row.data(), x.dtype, execution);
   }
   matrix.multiply(x, view, {bias.cell != nullptr ? row.data() : bias.data, x.dtype, 1, view.sizes[1]}, y, execution);
+  return true;
+}
+
+bool Cell::multiply_groups(const ConstActivations& x, const View& stack, std::span<const std::int64_t> ends,
+                           const Activations& y, const Execution& execution) const {
+  if (stack.sizes.size() != 3 || std::ssize(ends) != stack.sizes[0] || ends.empty()) return false;
+  if (ends.front() < 0 || ends.back() > x.rows || !std::ranges::is_sorted(ends)) return false;
+  struct Group {
+    View matrix;
+    std::int64_t first_row;
+    std::int64_t rows;
+  };
+  const Weight matrices = weight();
+  std::vector<Group> groups;
+  for (std::int64_t index = 0, row = 0; index < std::ssize(ends); row = ends[index++]) {
+    if (ends[index] == row) continue;
+    const View matrix{{stack.sizes[1], stack.sizes[2]},
+                      {stack.strides[1], stack.strides[2]},
+                      stack.offset + index * stack.strides[0]};
+    if (!matrices.can_multiply(matrix)) return false;
+    groups.push_back({matrix, row, ends[index] - row});
+  }
+  const std::int64_t span = (stack.sizes[1] - 1) * stack.strides[1] + (stack.sizes[2] - 1) * stack.strides[2] + 1;
+  for (const Group& group : groups) matrices.prefetch(group.matrix.offset, group.matrix.offset + span);
+  const auto* const inputs = static_cast<const std::byte*>(x.data);
+  auto* const outputs = static_cast<std::byte*>(y.data);
+  const std::int64_t input_bytes = x.columns * element_bytes(x.dtype);
+  const std::int64_t output_bytes = y.columns * element_bytes(y.dtype);
+  detail::Interrupts interrupts(execution.check_interrupt);
+  for (const Group& group : groups) {
+    matrices.multiply({inputs + group.first_row * input_bytes, x.dtype, group.rows, x.columns}, group.matrix, {},
+                      {outputs + group.first_row * output_bytes, y.dtype, group.rows, y.columns}, execution);
+    interrupts.poll();
+  }
+  std::fill(outputs + ends.back() * output_bytes, outputs + y.rows * output_bytes, std::byte{0});
   return true;
 }
 

@@ -29,6 +29,7 @@ class PanelCache {
 
   // The panel has no place yet, and takes over the slot.
   void start_read(Panel& panel, Block slot);
+  std::size_t pending_reads() const { return reads_.size(); }
   // Waits until a pinned panel is ready, and returns how many seconds that took. Throws what its read threw.
   double await(Lock& lock, Interrupts& interrupts, Panel& panel);
   // Gives a panel with no home the slot that its values were written to. It is spilled at once unless it is resident.

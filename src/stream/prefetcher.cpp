@@ -7,6 +7,9 @@
 namespace headrace::detail {
 namespace {
 
+// A read that is under way cannot be called off, so few long shots may stand in the way of one that is needed.
+constexpr std::size_t kMostReadsWithLongShots = 3;
+
 PanelSpan panels_of(const RowRange& rows) {
   return static_cast<const WeightState&>(*rows.weight).panels_of(rows.first_row, rows.end_row);
 }
@@ -28,11 +31,9 @@ void Prefetcher::observe(Lock& lock, const RowRange& use, UseKind kind, const Cl
   list_chosen();
   if (use.weight->layout.use == WeightUse::kRouted) {
     routing_.note_use(use);
-    for (const auto& panel : panels_of(use)) {
-      if (std::exchange(panel->is_guessed, false)) std::erase(guessed_, panel.get());
-    }
+    for (const auto& panel : panels_of(use)) stop_guessing(*panel);
   }
-  if (claim == nullptr && chosen_.empty()) return;
+  if (claim == nullptr && chosen_.empty()) return long_shots_.empty() ? void() : read_ahead();
   cache_.note_streaming(owner_, claim == nullptr ? 0 : bytes_to_read(claim->panels));
   if (use.weight->layout.use != WeightUse::kRouted) {
     clear_window();
@@ -56,15 +57,26 @@ std::optional<CatalogEntry*> Prefetcher::router_after(const CatalogEntry& weight
 
 void Prefetcher::guess_experts(Lock& lock, const CatalogEntry& router, std::span<const float> scores,
                                std::span<const float> next_scores, std::int64_t rows) {
-  for (Panel* panel : std::exchange(guessed_, {})) panel->is_guessed = false;
-  for (const RowRange& expected : routing_.guess(router, scores, next_scores, rows)) {
-    for (const auto& panel : panels_of(expected)) {
-      if (!panel->is_settled() && !std::exchange(panel->is_guessed, true)) guessed_.push_back(panel.get());
-    }
+  for (std::vector<Panel*>* list : {&guessed_, &long_shots_}) {
+    for (Panel* panel : std::exchange(*list, {})) panel->is_guessed = false;
   }
+  const auto list_panels = [](std::span<const RowRange> ranges, std::vector<Panel*>& list) {
+    for (const RowRange& range : ranges) {
+      for (const auto& panel : panels_of(range)) {
+        if (!panel->is_settled() && !std::exchange(panel->is_guessed, true)) list.push_back(panel.get());
+      }
+    }
+  };
+  const ExpectedRows expected = routing_.guess(router, scores, next_scores, rows);
+  list_panels(expected.likely, guessed_);
+  list_panels(expected.long_shots, long_shots_);
   cache_.note_streaming(owner_, 0);
   cache_.prune_ring(lock);
   read_ahead();
+}
+
+void Prefetcher::stop_guessing(Panel& panel) {
+  if (std::exchange(panel.is_guessed, false) && std::erase(guessed_, &panel) == 0) std::erase(long_shots_, &panel);
 }
 
 void Prefetcher::expect(Lock& lock, std::span<const RowRange> upcoming) {
@@ -83,7 +95,7 @@ void Prefetcher::stop_expecting(Panel& panel) {
 
 void Prefetcher::forget(Panel& panel) {
   stop_expecting(panel);
-  std::erase(guessed_, &panel);
+  stop_guessing(panel);
   panel.claims -= static_cast<int>(std::erase(chosen_, &panel));
 }
 
@@ -167,7 +179,11 @@ void Prefetcher::read_ahead(bool for_device) {
   // Experts are known only a layer ahead, so half of the ring is left for them.
   const std::uint64_t limit_bytes = catalog_.has_experts() ? share_bytes / 2 : share_bytes;
   for (Panel* panel : window_) {
-    if (panel->claims == 0 && !fetch(*panel, false, limit_bytes)) return;
+    if (panel->claims == 0 && !fetch(*panel, false, limit_bytes)) break;
+  }
+  for (Panel* panel : long_shots_) {
+    const bool must_wait = !panel->has_place() && cache_.pending_reads() >= kMostReadsWithLongShots;
+    if (must_wait || !fetch(*panel, false, share_bytes / 8 * 7)) return;
   }
 }
 

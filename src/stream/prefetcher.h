@@ -52,6 +52,7 @@ class Prefetcher {
 
  private:
   void list_chosen();
+  void stop_guessing(Panel& panel);
   // Adds the rows' panels to the window, and returns whether that is still short of `limit_bytes`.
   bool extend_window(const RowRange& rows, std::uint64_t limit_bytes);
   void clear_window();
@@ -66,6 +67,7 @@ class Prefetcher {
   std::vector<const Claim*> claims_;
   std::vector<Panel*> chosen_;  // Experts' panels that will be used before any other weight is.
   std::vector<Panel*> guessed_;
+  std::vector<Panel*> long_shots_;
   std::vector<Panel*> window_;  // What is expected after the current use, as far as the ring reaches.
   std::uint64_t window_bytes_ = 0;
 };

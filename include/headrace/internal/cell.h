@@ -60,6 +60,10 @@ class Cell {
   // As Weight::multiply. False, with nothing written, if that does not take the view.
   bool multiply(const ConstActivations& x, const View& view, const Bias& bias, const Activations& y,
                 const Execution& execution) const;
+  // For a view of [groups, inputs, outputs]: the rows of x up to each of `ends` times that group's matrix, and zeros
+  // for the rest. Only the matrices that get rows are read, all at once. False also if `ends` do not suit x.
+  bool multiply_groups(const ConstActivations& x, const View& stack, std::span<const std::int64_t> ends,
+                       const Activations& y, const Execution& execution) const;
 
   // Each of these takes the cell's EditLock, and leaves a weight of `dtype`.
   //

@@ -44,7 +44,9 @@ def load_draft(name: Any, model: Any, store: engine.WeightStore) -> Any:
         raise CheckpointError(
             f'The draft is none of "auto", "lookup" and "self", and cannot be opened as a model: {error}'
         ) from error
-    draft = load_located(path, source, _settings_beside(model, store), GENERATES_TEXT, adapter)
+    # In 8 bits it guesses as well, and leaves more of the budget to the model.
+    settings = _settings_beside(model, store, "int8" if model.device.type == "cpu" else None)
+    draft = load_located(path, source, settings, GENERATES_TEXT, adapter)
     return compile_regions(draft) if compile_report(model) else draft
 
 
@@ -77,8 +79,11 @@ def make_own_draft(model: Any, store: engine.WeightStore) -> Any:
     if after > (room := engine.budget_room(store).most_bytes):
         size = engine.format_size
         return refuse(f"the model takes {size(after)} in 4 bits, and the budget has room for {size(room)}")
-    # Until they are replaced, the copy has the very same parameters.
-    draft = copy.deepcopy(model, {id(parameter): parameter for parameter in names})
+    # Until they are replaced, the copy has the very same parameters. The model's hooks are not for its draft.
+    given: dict[int, Any] = {id(parameter): parameter for parameter in names}
+    for module in model.modules():
+        given |= {id(hooks): type(hooks)() for hooks in (module._forward_hooks, module._forward_pre_hooks)}
+    draft = copy.deepcopy(model, given)
     install(draft, slots, settings)
     return draft
 

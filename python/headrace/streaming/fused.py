@@ -10,7 +10,7 @@ from headrace._native import engine
 from headrace.streaming.cells import ACTIVATION_DTYPES, gemm
 from headrace.streaming.device_experts import multiply_experts
 from headrace.streaming.tiles import snapshot
-from headrace.streaming.views import CellView, span_of
+from headrace.streaming.views import CellView
 
 aten = torch.ops.aten
 
@@ -74,16 +74,14 @@ def grouped_mm(
         return None
     if b._cell.is_traced:
         return b._cell.multiply_groups(b, a, offs)  # type: ignore[attr-defined]
+    if (product := kernels.multiply_groups(a, b, offs)) is not None:
+        return product
     ends = offs.cpu().tolist()
     if b._cell.pipeline and b._dtype in ACTIVATION_DTYPES and not isinstance(a, CellView):
         counts = [end - first for first, end in itertools.pairwise([0, *ends])]
         if min(counts, default=-1) >= 0 and ends[-1] <= len(a):
             return multiply_experts(a, b, enumerate(counts))
     *groups, unrouted = a.tensor_split(ends)
-    if b._cell.on_host is not None:
-        span = span_of(b._sizes[1:], b._strides[1:])
-        for first in (b._offset + index * b._strides[0] for index, x in enumerate(groups) if x.shape[0]):
-            b._cell.current_weight().prefetch(first, first + span)
     products = _each(groups, b)
     return None if products is None else torch.cat([*products, a.new_zeros((unrouted.shape[0], b._sizes[2]))])
 
