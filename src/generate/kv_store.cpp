@@ -1,6 +1,7 @@
 #include "headrace/internal/kv_store.h"
 
 #include <fmt/format.h>
+#include <malloc.h>
 
 #include <algorithm>
 #include <bit>
@@ -28,6 +29,7 @@ using detail::SeenPage;
 
 // Each text leaves half a page unused in each layer, and smaller pages than this are slow to read.
 constexpr std::uint64_t kUsualPageBytes = 256 * kKiB;
+constexpr std::int64_t kLeastValuesToTrim = 1 << 17;
 constexpr std::uint64_t kMostKeptBytes = 2048 * kMiB;
 
 std::uint64_t choose_page_bytes(std::uint64_t token_bytes, std::uint64_t room_bytes) {
@@ -286,6 +288,8 @@ void KvStore::attend(const Heads& queries, const Heads& keys, const Heads& value
   state_->visit_pages([&](std::span<const SeenPage> pages) { attention.add(pages, execution); });
   attention.write(output, queries.dtype, execution.threads);
   ++state_->pass->layer;
+  // Each layer of a long prompt would leave freed tensors in glibc's heap, between small blocks that stay.
+  if (queries.rows * queries.count * queries.size >= kLeastValuesToTrim) ::malloc_trim(0);
 }
 
 std::int64_t KvStore::end_pass() {

@@ -9,8 +9,8 @@ namespace headrace {
 namespace {
 
 // A wrong guess takes the disk for as long as a right one saves at best.
-constexpr float kLikely = 0.6F;
-constexpr float kLongShot = 0.3F;
+constexpr float kLikely = 0.75F;
+constexpr float kLongShot = 0.25F;
 constexpr int kSamplesRemembered = 32;
 constexpr std::string_view kExperts = "experts.";
 

@@ -8,7 +8,7 @@ namespace headrace::detail {
 namespace {
 
 // A read that is under way cannot be called off, so few long shots may stand in the way of one that is needed.
-constexpr std::size_t kMostReadsWithLongShots = 3;
+constexpr std::size_t kMostReadsWithLongShots = 4;
 
 PanelSpan panels_of(const RowRange& rows) {
   return static_cast<const WeightState&>(*rows.weight).panels_of(rows.first_row, rows.end_row);

@@ -50,6 +50,11 @@ def generation(source):
     opened(source).generate(IDS, max_new_tokens=4, do_sample=False)
 
 
+def long_prompt(source):
+    """The large model's KV cache takes 74 MB."""
+    headrace.generate(opened(source), [[*range(300)] * 5], max_new_tokens=3)
+
+
 def backward(source):
     """As for an adapter: gradients pass through every weight, and only the norms get their own."""
     model = opened(source)

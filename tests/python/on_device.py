@@ -14,6 +14,7 @@ import headrace
 from headrace.compat import accelerate
 from headrace.compat.accelerate import hooks
 from support.accelerator import DEVICE, needs_accelerator, stand_in
+from support.generating import assert_generates_as, clocks, random_prompts, rows_of_passes
 from support.models import assert_agrees, mlp, streamed_twin, tokens, transformers_model
 
 pytestmark = needs_accelerator
@@ -50,6 +51,16 @@ def test_placement_values_and_both_budgets(kind, tmp_path):
         assert_agrees(logits.cpu(), plain(**inputs).logits, 2e-3)
     assert_within_both_budgets(model, 150_000, 100_000)
     assert headrace.stats(model).bytes_written == 0
+
+
+def test_generate_with_a_batch_and_with_a_draft(tmp_path):
+    plain, _ = transformers_model("llama")
+    plain.save_pretrained(tmp_path)
+    model = headrace.load(tmp_path, budget="1MB", device=DEVICE.type)
+    assert_generates_as(plain, model, random_prompts(9, 4), 4, tolerance=2e-3)
+    with clocks(), rows_of_passes(model) as rows:
+        assert_generates_as(plain, model, random_prompts(6), 10, tolerance=2e-3, draft=tmp_path)
+    assert len(rows) < 7
 
 
 def test_generation(tmp_path):

@@ -1,5 +1,8 @@
 """Mixtures of experts read only those that are routed to, and keep the popular ones."""
 
+import json
+import time
+
 import pytest
 import torch
 from torch import nn
@@ -52,6 +55,32 @@ def test_only_routed_experts_are_read_and_those_in_use_come_to_stay(layer, tmp_p
     for routes in ([1, 6], [2, 5]):
         costs = [bytes_read_for(routes) for _ in range(40)]
         assert costs[-5:] == [0] * 5 < costs[:5]
+
+
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
+def test_the_next_layers_experts_are_read_before_its_router_runs_and_each_only_once(implementation, tmp_path):
+    plain = transformers_model("mixtral", layers=4)[0]
+    with torch.no_grad():  # As in a trained model, a layer changes its input little.
+        for name, parameter in plain.named_parameters():
+            parameter.mul_(0.02 if "down_proj" in name or "o_proj" in name else 1)
+    plain.save_pretrained(tmp_path)
+    model = headrace.load(tmp_path, budget="1MB", io="direct")
+    model.set_experts_implementation(implementation)
+    with torch.no_grad():
+        for token in tokens(40, 1):
+            assert_agrees(model(token[None]).logits, plain(token[None]).logits)
+        # The readers get time to begin, however busy the machine is.
+        model.model.layers[2].register_forward_pre_hook(lambda *_: time.sleep(0.2))
+        with headrace.timeline(tmp_path / "trace.json"):
+            model(tokens(1, 1))
+        before = headrace.stats(model).bytes_read
+        model(tokens(4, 50))
+    spans = [
+        each for each in json.loads((tmp_path / "trace.json").read_text()) if ".2.mlp." in each["args"].get("of", "")
+    ]
+    router = max(each["ts"] for each in spans if each["name"] == "compute" and ".gate." in each["args"]["of"])
+    assert any(each["name"] == "read" and "experts" in each["args"]["of"] and each["ts"] < router for each in spans)
+    assert headrace.stats(model).bytes_read - before < sum(parameter.nbytes for parameter in plain.parameters())
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])

@@ -13,6 +13,7 @@ from huggingface_hub import constants
 import headrace
 from headrace.loading.hub import Source
 from support import quantized_models
+from support.generating import byte_tokenizer
 from support.mock_hub import DROP, STALL, TRICKLE, MockHub, files_of
 from support.models import assert_agrees, transformers_model
 
@@ -137,6 +138,16 @@ def test_a_lasting_fault_is_the_error(fault, method, file, cause, hub, versions,
         headrace.load(NAME)
     with pytest.raises(headrace.CheckpointError, match="downloads are turned off"):
         headrace.load(NAME, local_files_only=True)
+
+
+def test_generate_fetches_the_tokenizer_of_the_loaded_commit_and_nothing_more(hub, versions, tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    hub.push(NAME, versions[0][0] | files_of(tmp_path / "tokenizer"))
+    model = headrace.load(NAME)
+    hub.push(NAME, versions[1][0])
+    before = set(hub.downloaded())
+    assert len(headrace.generate(model, ["hi"], max_new_tokens=2)[0].token_ids) == 2
+    assert set(hub.downloaded()) - before == set(files_of(tmp_path / "tokenizer"))
 
 
 def test_a_full_disk_is_the_error(hub):

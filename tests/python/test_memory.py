@@ -24,6 +24,7 @@ ALLOWANCES_MB = {
     "streaming": 6,
     "forward": 12,  # Activations, and the BLAS's own buffers.
     "generation": 6,
+    "long_prompt": 6 + 40,  # Activations.
     "backward": 8,
     "edits": 6,
     "copying": 6,

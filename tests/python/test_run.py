@@ -10,25 +10,19 @@ from pathlib import Path
 
 import peft
 import pytest
-import tokenizers
 import torch
 import transformers
 
 from support import quantized_models
+from support.generating import byte_tokenizer
 from support.models import PROGRAM, run_program, transformers_model, without_privileges
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """A model with a tokenizer of single bytes, so that it prints control characters and halves of letters."""
     folder = tmp_path_factory.mktemp("a model's folder")
     transformers_model("llama")[0].save_pretrained(folder)
-    symbols = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *(f"word{n}" for n in range(44))]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: n for n, symbol in enumerate(symbols)}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    template = "{% for turn in messages %}Q: {{ turn.content }}{% endfor %} A:"
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
     return folder
 
 
@@ -45,7 +39,54 @@ def test_json_holds_the_greedy_tokens_of_the_chat_turn(folder):
     result = json.loads(done.stdout)
     assert (result["token_ids"], result["text"]) == greedy(folder, f"Q: {prompt} A:", 9)
     assert result["stats"]["bytes_read"] > result["stats"]["budget_bytes"] == 100_000
+    assert (result["finish_reason"], result["tokens_per_pass"]) == ("length", 9 / result["passes"])
+    assert 100_000 < result["bytes_read_per_token"] <= result["stats"]["bytes_read"] / 9
     assert done.returncode == 0
+
+
+def test_each_line_of_a_file_gets_a_result_and_a_bad_one_is_named(folder, tmp_path):
+    lines = [
+        {"prompt": "é\nb", "id": "first"},
+        {"prompt": "x" * 3000},
+        {"messages": [{"role": "user", "content": "hi"}]},
+        [5, 6, 999],
+    ]
+    (path := tmp_path / "prompts").write_text("\r\n".join([*map(json.dumps, lines), "", "{oops"]), "utf-16")
+    done = run_program("run", folder, "--prompts", path, "--max-new-tokens", 7, "--draft", folder)
+    results = {each["line"]: each for each in map(json.loads, done.stdout.splitlines())}
+    assert {line: each["index"] for line, each in results.items()} == {1: 0, 2: 1, 3: 2, 4: 3, 6: 4}
+    assert (results[1]["token_ids"], results[1]["text"], results[1]["id"]) == (
+        *greedy(folder, "Q: é\nb A:", 7),
+        "first",
+    )
+    assert results[3]["token_ids"] == greedy(folder, "Q: hi A:", 7)[0]
+    for line, cause in ((2, "limit is 2048"), (4, "the token 999"), (6, "JSON is broken")):
+        assert cause in results[line]["error"]
+        assert f"headrace: line {line}: {results[line]['error']}\n" in done.stderr
+    assert done.returncode == 1
+
+
+def test_a_job_that_is_killed_has_written_what_was_finished(folder):
+    """The second prompt leaves room for three tokens."""
+    command = [
+        PROGRAM,
+        "run",
+        folder,
+        "--prompts",
+        "-",
+        "--no-chat-template",
+        "--max-new-tokens",
+        "2000",
+        "--budget",
+        "1MB",
+    ]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        process.stdin.write(b"a\n" + b"b" * 2045)
+        process.stdin.close()
+        first = json.loads(process.stdout.readline())
+        process.kill()
+        assert process.stdout.read() == b""
+    assert (first["line"], first["token_ids"]) == (2, greedy(folder, "b" * 2045, 3)[0])
 
 
 def test_an_adapter_is_applied_and_the_tokenizer_is_its_base_models(folder, tmp_path):
@@ -75,7 +116,7 @@ def test_text_is_printable_and_the_summary_goes_to_standard_error(folder):
     remaining = iter(done.stdout)
     assert all(c in remaining for c in text if c.isprintable())
     assert done.stderr.startswith("60 tokens, ")
-    assert all(words in done.stderr for words in ("tokens/s", "peak", "budget", "read"))
+    assert all(words in done.stderr for words in ("tokens/s", "tokens a pass", "peak", "budget", "read", "a token"))
 
 
 @pytest.mark.parametrize(
@@ -142,6 +183,9 @@ def test_ctrl_c_stops_it_without_a_traceback(folder):
         (["--budget", "plenty"], "'plenty'"),
         (["--max-new-tokens", "0"], "--max-new-tokens"),
         (["--budget", "1KB"], "smallest budget"),
+        (["--prompts", "/nowhere"], "/nowhere cannot be read"),
+        (["--prompts", "-", "--prompt", "a"], "excludes"),
+        (["--draft", "./nowhere"], "The draft"),
         (["--variant", "fp16"], "no variant 'fp16'"),
     ],
 )

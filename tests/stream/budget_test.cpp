@@ -96,6 +96,22 @@ TEST(Budget, StoresWithNoBudgetShareOneThatEndsWithTheLast) {
       throws<ArgumentError>([] { WeightStore({.budget_bytes = 1 << 20, .budget = Budget(1 << 20)}); }, {"both"}));
 }
 
+TEST(Budget, AFavouredModelStaysWhileItIsIdleAndTheOthersRingFillsWhileItRuns) {
+  const Budget budget(32 * kBlockBytes);
+  Model large(budget, 60);
+  Model draft(budget, 8);
+  set_favoured(draft.store, true);
+  draft.pass();
+  for (int pass = 0; pass < 4; ++pass) large.pass();
+  for (int pass = 0; pass < 4; ++pass) EXPECT_EQ(draft.pass(), 0);
+  const std::uint64_t misses = large.store.stats().prefetch_misses;
+  const std::uint64_t beside_draft = large.pass();
+  EXPECT_EQ(large.store.stats().prefetch_misses, misses);
+  set_favoured(draft.store, false);
+  for (int pass = 0; pass < 3; ++pass) large.pass();
+  EXPECT_LT(large.pass(), beside_draft - 4 * kBlockBytes);
+}
+
 TEST(Budget, AReservationDisplacesResidentsUntilItEnds) {
   const Budget budget(16 * kBlockBytes);
   Model model(budget, 12);

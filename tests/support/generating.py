@@ -11,7 +11,7 @@ import transformers
 
 import headrace
 from headrace.generating import drafting, job, requests, runner
-from support.models import assert_agrees
+from support.models import assert_agrees, transformers_model
 
 
 def random_prompts(*lengths, vocabulary=300):
@@ -27,6 +27,14 @@ def byte_tokenizer(extra_words=44):
     backend.decoder = tokenizers.decoders.ByteLevel()
     template = "{% for turn in messages %}Q: {{ turn.content }}{% endfor %} A:"
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template)
+
+
+def saved_pair(folder, kind="llama", **options):
+    """A plain model, and one that streams it from a folder that also has a tokenizer."""
+    plain = transformers_model(kind)[0]
+    plain.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return plain, headrace.load(folder, **options)
 
 
 def plain_decoding(plain, prompt, count, **options):

@@ -23,20 +23,26 @@ def _setting(value: Any) -> Any:
     return value if isinstance(value, _PLAIN) else None
 
 
+def _has_sum(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_floating_point() and tensor.element_size() > 1
+
+
 def _values_mark(tensor: torch.Tensor) -> Any:
     if isinstance(tensor, CellView):
         cell = tensor._cell
         # Values that change where they rest leave no trace of it, and a new object equals nothing.
         return object() if cell.source else (cell.number, cell.native.version, tensor._offset, tensor._dtype)
     # An edit through `.data` does not count as a version.
-    has_sum = tensor.is_cpu and tensor.is_floating_point() and tensor.element_size() > 1
-    return id(tensor), tensor.dtype, 0 if tensor.is_inference() else tensor._version, has_sum and float(tensor.sum())
+    total = float(tensor.sum()) if _has_sum(tensor) else None
+    return id(tensor), tensor.dtype, 0 if tensor.is_inference() else tensor._version, total
 
 
 @torch.no_grad()
 def _fingerprint(model: Any) -> list[Any]:
     """It changes when the model's weights, modules or settings do, and its cached keys and values no longer hold."""
     marks: list[Any] = [_values_mark(parameter) for parameter in model.parameters()]
+    # Some models write the same values to a buffer in every pass, so its version says nothing.
+    marks += [float(each.sum()) for each in model.buffers() if _has_sum(each)]
     for owner in (model.config, model.config.get_text_config(), *model.modules()):
         marks.append((type(owner), [_setting(each) for name, each in vars(owner).items() if "_hooks" not in name]))
     return marks

@@ -1,0 +1,205 @@
+// The scheduler and its draft policy, driven by a made-up model with made-up times.
+#include "headrace/internal/scheduler.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <map>
+#include <random>
+
+#include "generate/lookup.h"
+
+namespace headrace::internal {
+namespace {
+
+using Text = std::vector<Token>;
+
+Text random_text(std::int64_t length, std::uint32_t seed) {
+  std::mt19937 random(seed);
+  Text text(length);
+  for (Token& token : text) token = static_cast<Token>(10 + random() % 100'000);
+  return text;
+}
+
+// The model continues each request as its `whole` text does.
+struct Simulation {
+  void add(const Text& whole, std::int64_t prompt_length, std::vector<Token> end_tokens = {}) {
+    const auto id = static_cast<RequestId>(wholes.size());
+    wholes.push_back(whole);
+    texts.emplace_back(whole.begin(), whole.begin() + prompt_length);
+    scheduler.add(id, {texts.back(), {}, std::ssize(whole) - prompt_length, std::move(end_tokens)});
+  }
+
+  std::vector<Segment> round() {
+    scheduler.admit(limits, [](RequestId, const Text&) { return 0; });
+    for (std::vector<Segment> drafts; !(drafts = scheduler.plan_draft_step()).empty();) {
+      std::vector<Choice> choices;
+      for (const Segment& draft : drafts) {
+        const bool is_right = std::bernoulli_distribution(agreement)(random);
+        choices.push_back({is_right ? wholes[draft.request][draft.tokens.size()] : 1, 0.7F});
+      }
+      scheduler.note_draft_step(choices, draft_seconds);
+      seconds += draft_seconds;
+    }
+    const std::vector<Segment> segments = scheduler.plan_pass();
+    std::int64_t rows = 0;
+    for (const Segment& segment : segments) {
+      rows += std::ssize(segment.tokens);
+      Text& text = texts[segment.request];
+      for (std::int64_t row = 0; row < segment.logit_rows; ++row) {
+        // A row's logits hold only if the pass had the true tokens up to it.
+        const std::int64_t known = std::ssize(segment.tokens) - segment.logit_rows + row + 1;
+        EXPECT_TRUE(std::ranges::equal(std::span(segment.tokens).first(known), std::span(text).subspan(segment.start)));
+        text.push_back(wholes[segment.request].at(text.size()));
+        const Verdict verdict = scheduler.accept(segment.request, text.back());
+        if (verdict == Verdict::kEndToken || verdict == Verdict::kFullLength) scheduler.remove(segment.request);
+        if (verdict != Verdict::kNextRow) break;
+        EXPECT_LT(row + 1, segment.logit_rows);
+      }
+    }
+    const double time = pass_seconds(static_cast<double>(rows)) * std::uniform_real_distribution(0.9, 1.1)(random);
+    scheduler.end_round(time);
+    seconds += segments.front().is_prompt ? 0 : time;
+    return segments;
+  }
+
+  // Returns the time of decoding.
+  double finish() {
+    while (scheduler.waiting() > 0 || !scheduler.running().empty()) round();
+    return std::exchange(seconds, 0);
+  }
+
+  Scheduler scheduler;
+  PassLimits limits{.logit_rows = 64, .prompt_rows = 1000, .cache_tokens = 100'000};
+  std::function<double(double rows)> pass_seconds = [](double rows) { return std::max(1.0, 0.2 + rows / 12); };
+  double draft_seconds = 0.05;
+  double agreement = 0.8;
+  std::vector<Text> wholes;
+  std::vector<Text> texts;
+  std::mt19937 random{1};
+  double seconds = 0;
+};
+
+std::vector<std::pair<RequestId, std::size_t>> sizes_of(const std::vector<Segment>& segments) {
+  std::vector<std::pair<RequestId, std::size_t>> sizes;
+  for (const Segment& segment : segments) sizes.emplace_back(segment.request, segment.tokens.size());
+  return sizes;
+}
+using Sizes = decltype(sizes_of({}));
+
+TEST(Lookup, ProposesWhatFollowedTheLongestMatchAndGoesOnAfterAnEdit) {
+  detail::Lookup lookup;
+  const auto add = [&](const Text& tokens) {
+    for (const Token token : tokens) lookup.append(token);
+    return lookup.propose(3);
+  };
+  EXPECT_EQ(add({1, 2, 3, 4, 5, 6, 7, 8, 9, 7, 20, 2, 30}), Text{});
+  EXPECT_EQ(add({1, 2}), (Text{3, 4, 5}));
+  EXPECT_EQ(lookup.match(), 2);
+  // The newest 7 was followed by 20.
+  EXPECT_EQ(add({3, 4, 5, 66, 7}), (Text{8, 9, 7}));
+  EXPECT_EQ(add({50, 51, 50}), (Text{51, 50, 51}));
+}
+
+TEST(Scheduler, AFinishedRequestMakesRoomAndALongPromptComesInPieces) {
+  Simulation run;
+  run.limits.logit_rows = 2;
+  run.limits.prompt_rows = 10;
+  run.add(random_text(6, 1), 4);
+  run.add(random_text(40, 2), 25);
+  run.add(random_text(9, 3), 3);
+  EXPECT_EQ(sizes_of(run.round()), (Sizes{{0, 4}, {1, 6}}));
+  const std::vector<Segment> second = run.round();
+  EXPECT_EQ(sizes_of(second), (Sizes{{0, 1}, {1, 10}}));
+  EXPECT_EQ(second[1].logit_rows, 0);
+  EXPECT_EQ(sizes_of(run.round()), (Sizes{{1, 9}, {2, 1}}));
+  run.finish();
+  EXPECT_EQ(run.texts, run.wholes);
+}
+
+TEST(Scheduler, ARequestWaitsForABeginningThatItSharesAndForRoomInTheCache) {
+  Simulation run;
+  run.limits.cache_tokens = 250;
+  run.add(random_text(110, 1), 100);
+  run.add(random_text(120, 1), 105);
+  run.add(random_text(200, 2), 150);
+  EXPECT_EQ(run.round().size(), 1);
+  EXPECT_EQ(run.round().size(), 2);
+  EXPECT_EQ(run.scheduler.waiting(), 1);
+}
+
+TEST(Scheduler, AWaveBeginsTogetherAndEndsBeforeTheNext) {
+  Simulation run;
+  run.limits.in_waves = true;
+  run.limits.can_pad = false;
+  for (const int length : {6, 8}) run.add(random_text(length, length), 5);
+  run.add(random_text(9, 9), 4);
+  for (const Sizes& wanted : {Sizes{{0, 5}, {1, 5}}, Sizes{{1, 1}}, Sizes{{1, 1}}, Sizes{{2, 4}}}) {
+    EXPECT_EQ(sizes_of(run.round()), wanted);
+  }
+}
+
+TEST(Scheduler, AnEndTokenInsideADraftEndsTheText) {
+  Simulation run;
+  run.scheduler.use_drafts(false, true);
+  run.agreement = 1;
+  const Text whole = random_text(60, 1);
+  run.add(whole, 5, {whole[30]});
+  run.finish();
+  EXPECT_EQ(run.texts[0], Text(whole.begin(), whole.begin() + 31));
+}
+
+TEST(Drafts, CopyingIsQuickAndNewTextCostsNothingExtra) {
+  Simulation run;
+  run.scheduler.use_drafts(true, false);
+  Text copied = random_text(200, 1);
+  const Text original = copied;
+  copied.insert(copied.end(), original.begin(), original.end());
+  for (std::size_t at = 220; at < copied.size(); at += 25) copied[at] = 5;
+  run.add(copied, 200);
+  EXPECT_LT(run.finish(), 200 / 3.5);
+
+  // Few words, so that there is always a match, and it says nothing. Every row costs as much as the first.
+  run.pass_seconds = [](double rows) { return rows; };
+  Text noise = random_text(420, 2);
+  for (Token& token : noise) token %= 12;
+  run.add(noise, 20);
+  EXPECT_LT(run.finish(), 400 * 1.05);
+  EXPECT_EQ(run.texts, run.wholes);
+}
+
+TEST(Drafts, TheirLengthComesNearTheBestFixedOne) {
+  for (const double agreement : {0.5, 0.8, 0.95}) {
+    Simulation run;
+    run.scheduler.use_drafts(false, true);
+    run.agreement = agreement;
+    double best = 1;
+    for (int length = 1; length <= kMostDraftTokens; ++length) {
+      const double tokens = (1 - std::pow(agreement, length + 1)) / (1 - agreement);
+      best = std::min(best, (run.pass_seconds(length + 1) + length * run.draft_seconds) / tokens);
+    }
+    run.add(random_text(2010, 1), 10);
+    EXPECT_LT(run.finish() / 2000, 1.12 * best) << agreement;
+    EXPECT_EQ(run.texts, run.wholes);
+  }
+}
+
+TEST(Drafts, AModelThatLosesIsGivenUpAndTriedAgainLater) {
+  Simulation run;
+  run.scheduler.use_drafts(false, true);
+  // As for a mixture, where each row needs experts of its own.
+  run.pass_seconds = [](double rows) { return 0.15 + 0.85 * rows; };
+  run.draft_seconds = 0.2;
+  run.agreement = 0.6;
+  run.add(random_text(110, 1), 10);
+  EXPECT_LT(run.finish(), 100 * 1.05);
+  EXPECT_FALSE(run.scheduler.wants_draft_model());
+
+  run.pass_seconds = [](double) { return 1; };
+  run.agreement = 0.9;
+  run.add(random_text(1010, 2), 10);
+  EXPECT_LT(run.finish(), 1000 * 0.7);
+}
+
+}  // namespace
+}  // namespace headrace::internal
