@@ -74,6 +74,8 @@ std::shared_ptr<Page> PagePool::copy(Page& page) {
 }
 
 PagePool::Pin PagePool::pin(Page& page) {
+  // A read ahead that failed is tried again, since the fault may have ended.
+  if (page.list_ == &ahead_ && await(page)) leave_place(page);
   if (!page.has_place()) start_read(page);
   if (page.list_ == &ahead_) {
     if (const std::exception_ptr failure = await(page)) {
@@ -242,7 +244,6 @@ std::exception_ptr PagePool::await(Page& page) {
   return page.failure_;
 }
 
-// A read ahead that failed is forgotten, and tried again when the page is needed.
 void PagePool::settle_reads() {
   while (!ahead_.empty()) {
     Page& page = *ahead_.front();

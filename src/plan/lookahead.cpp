@@ -10,6 +10,7 @@ namespace headrace {
 namespace {
 
 constexpr int kMostUsesAhead = 64;
+constexpr int kMostSettledUsesAhead = 512;
 // Bounds the search for an expert that has been used already, in a program that uses nothing but experts.
 constexpr std::size_t kMostUsedExperts = 1024;
 
@@ -22,13 +23,13 @@ bool overlap(const RowRange& a, const RowRange& b) {
 
 }  // namespace
 
-void Lookahead::observe(const RowRange& use, UseKind kind, bool needs_reads) {
+void Lookahead::observe(const RowRange& use, UseKind kind, bool may_need_reads) {
   const CatalogEntry& weight = *use.weight;
   age_ = catalog_.age_of(weight).value_or(age_);
   if (is_routed(weight)) return follow_expert(use, kind);
   chosen_.clear();
   used_experts_.clear();
-  if (!needs_reads) return;
+  if (!may_need_reads) return;
   order_.observe({weight.id, use.first_row, use.end_row});
   if (is_small_vector(weight.layout)) return;
   // A copy that ended inside a row goes on with that row.
@@ -85,11 +86,12 @@ void Lookahead::foresee(const std::function<bool(const CatalogEntry&)>& is_settl
   RecentUses recent = order_.recent();
   std::optional<Use> large = last_large_;
   next_guess_.reset();
-  for (int ahead = 0; large && ahead < kMostUsesAhead; ++ahead) {
+  for (int ahead = 0, settled = 0; large && ahead < kMostUsesAhead && settled < kMostSettledUsesAhead;) {
     const auto next = order_.has_seen_past(recent.last) ? order_.predict(recent) : next_declared(*large, is_settled);
     if (!next) return;
     recent = recent.then(*next);
     CatalogEntry* const weight = catalog_.find(next->weight, age_);
+    ++(weight != nullptr && is_settled(*weight) ? settled : ahead);
     if (weight == nullptr || !is_small_vector(weight->layout)) {
       large = next;
       if (!next_guess_) next_guess_ = next;

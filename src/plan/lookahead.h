@@ -22,8 +22,8 @@ class Lookahead {
  public:
   explicit Lookahead(const Catalog& catalog) : catalog_(catalog) {}
 
-  // Call it for every use. The order is learned only from those that `need_reads`, so that it reaches further.
-  void observe(const RowRange& use, UseKind kind, bool needs_reads);
+  // Call it for every use. The order is learned only from those that `may_need_reads`, so that it reaches further.
+  void observe(const RowRange& use, UseKind kind, bool may_need_reads);
   // Says that a router has chosen these rows of an expert.
   void choose(const RowRange& rows);
   // Call it before the entry leaves the catalog.

@@ -27,7 +27,9 @@ std::uint64_t bytes_to_read(PanelSpan panels) {
 }  // namespace
 
 void Prefetcher::observe(Lock& lock, const RowRange& use, UseKind kind, const Claim* claim) {
-  lookahead_.observe(use, kind, claim != nullptr);
+  // Resident matrices belong to the order too, or it would break each time that a growing reservation displaced one.
+  const bool may_need_reads = kind == UseKind::kProduct && owner_.model.streamed_bytes() > 0;
+  lookahead_.observe(use, kind, claim != nullptr || may_need_reads);
   list_chosen();
   if (use.weight->layout.use == WeightUse::kRouted) {
     routing_.note_use(use);

@@ -149,7 +149,7 @@ TEST(Scheduler, AnEndTokenInsideADraftEndsTheText) {
   EXPECT_EQ(run.texts[0], Text(whole.begin(), whole.begin() + 31));
 }
 
-TEST(Drafts, CopyingIsQuickAndNewTextCostsNothingExtra) {
+TEST(Drafts, CopyingWithEditsIsQuick) {
   Simulation run;
   run.scheduler.use_drafts(true, false);
   Text copied = random_text(200, 1);
@@ -158,8 +158,12 @@ TEST(Drafts, CopyingIsQuickAndNewTextCostsNothingExtra) {
   for (std::size_t at = 220; at < copied.size(); at += 25) copied[at] = 5;
   run.add(copied, 200);
   EXPECT_LT(run.finish(), 200 / 3.5);
+  EXPECT_EQ(run.texts, run.wholes);
+}
 
-  // Few words, so that there is always a match, and it says nothing. Every row costs as much as the first.
+TEST(Drafts, MatchesThatSayNothingCostLittleEvenWhereRowsAreDear) {
+  Simulation run;
+  run.scheduler.use_drafts(true, false);
   run.pass_seconds = [](double rows) { return rows; };
   Text noise = random_text(420, 2);
   for (Token& token : noise) token %= 12;

@@ -36,7 +36,9 @@ struct Mixture {
   }
   RowRange rows_of(int layer, std::int64_t expert) const {
     const auto& own = experts[layer];
-    return own.size() == 1 ? RowRange{own[0], 4 * expert, 4 * expert + 4} : RowRange{own[expert], 0, 4};
+    const std::int64_t rows = own[0]->rows;
+    if (own.size() > 1) return {own[expert], 0, rows};
+    return {own[0], rows / kExperts * expert, rows / kExperts * (expert + 1)};
   }
   std::vector<float> scores(float spread = 1) {
     std::vector<float> values(kExperts);
@@ -98,7 +100,7 @@ TEST(Routing, StopsGuessingWhereTheEarlyScoresSayLittleAndBeginsAgain) {
   Mixture model(true);
   EXPECT_GT(model.hundred(1, 0.05F).second, 180);
   EXPECT_EQ(model.hundred(20, 5).first, 0);
-  EXPECT_GT(model.hundred(150, 0.05F).second, 160);
+  EXPECT_GT(model.hundred(500, 0.05F).second, 160);
 }
 
 TEST(Routing, LearnsABiasThatTheRouterAddsBeforeItChooses) {

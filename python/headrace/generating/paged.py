@@ -37,15 +37,17 @@ class PagedRunner(Runner):
         self._keeps_logits = takes(model, "logits_to_keep")
         self._twin = twin_with(model, self._with_our_attention)
 
-    def _with_our_attention(self, module: torch.nn.Module) -> dict[str, Any]:
-        config = vars(module).get("config")
-        if not isinstance(config, PreTrainedConfig):
-            return {}
+    def _with_our_attention(self, owner: Any) -> dict[str, Any]:
+        """Copies of the configurations that a module or a configuration holds."""
+        held = {name: each for name, each in vars(owner).items() if isinstance(each, PreTrainedConfig)}
+        return {name: self._copy_of(config) for name, config in held.items()}
+
+    def _copy_of(self, config: Any) -> Any:
         ours = self._slot.configs.get(id(config))
         if type(ours) is not type(config):
             ours = self._slot.configs[id(config)] = copy.copy(config)
-        vars(ours).update(vars(config), _attn_implementation_internal=attention.NAME)
-        return {"config": ours}
+        vars(ours).update(vars(config) | self._with_our_attention(config), _attn_implementation_internal=attention.NAME)
+        return ours
 
     def limits(self, activation_bytes: int, cache_bytes: int) -> engine.PassLimits:
         tokens = cache_bytes // max(self._store.token_bytes(self._slot.number), 1)
