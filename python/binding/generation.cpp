@@ -103,7 +103,7 @@ void bind_generation(nb::module_& module) {
   nb::class_<PromptLine>(module, "PromptLine")
       .def_ro("number", &PromptLine::number)
       .def_ro("prompt", &PromptLine::prompt)
-      .def_ro("id", &PromptLine::id)
+      .def_ro("object_with_id", &PromptLine::object_with_id)
       .def_ro("problem", &PromptLine::problem);
   module.def(
       "parse_prompt_file",

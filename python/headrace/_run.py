@@ -117,7 +117,7 @@ def _run(options: dict[str, str], output: TextIO) -> int:
         listener = Listener(show_result, None if "json" in options else show_text, report.note_pass)
         generate_for(model, [as_prompt(text)], chosen, listener)
     else:
-        failed = run_lines(model, lines, as_prompt, chosen, report.note_pass, output)
+        failed = run_lines(model, lines, as_prompt, chosen, report, output)
     print(report.closing_line(stats(model)), file=sys.stderr)
     if failed:
         print(f"headrace: {failed} of {len(lines or ())} prompts failed. Their lines are named above.", file=sys.stderr)

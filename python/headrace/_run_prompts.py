@@ -8,6 +8,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from headrace._native import engine, path_argument
+from headrace._run_report import Report
 from headrace._terminal import shown
 from headrace.errors import ArgumentError
 from headrace.generating.entry import Options, generate_for
@@ -28,7 +29,7 @@ def run_lines(
     lines: list[engine.PromptLine],
     as_prompt: Callable[[str], Any],
     options: Options,
-    note_pass: Callable[[int], None],
+    report: Report,
     output: TextIO,
 ) -> int:
     """Returns the number of lines that failed. `as_prompt` makes a chat of a text, if the model wants one."""
@@ -36,7 +37,9 @@ def run_lines(
 
     def write(index: int, result: Result) -> None:
         line = lines[index]
-        entry = {"index": index, "line": line.number} | ({"id": json.loads(line.id)} if line.id else {})
+        entry: dict[str, Any] = {"index": index, "line": line.number}
+        if line.object_with_id:
+            entry["id"] = json.loads(line.object_with_id)["id"]
         entry |= {"text": result.text, "token_ids": result.token_ids, "finish_reason": result.finish_reason}
         if result.error:
             failed.append(entry := entry | {"error": str(result.error)})
@@ -48,11 +51,9 @@ def run_lines(
         bar.update()
 
     def on_pass(tokens: int) -> None:
-        nonlocal total
-        note_pass(tokens)
-        bar.set_postfix_str(f"{(total := total + tokens)} tokens")
+        report.note_pass(tokens)
+        bar.set_postfix_str(f"{report.tokens} tokens")
 
-    total = 0
     with tqdm(total=len(lines), desc="Generating", unit="prompt", leave=False, disable=None) as bar:
         for index, line in enumerate(lines):
             if line.problem:

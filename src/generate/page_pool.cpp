@@ -59,7 +59,7 @@ std::size_t PagePool::most_ahead() const {
 }
 
 std::shared_ptr<Page> PagePool::make() {
-  const auto page = std::make_shared<Page>(*this);
+  auto page = std::make_shared<Page>(*this);
   place(*page, open_);
   return page;
 }
@@ -68,7 +68,7 @@ std::shared_ptr<Page> PagePool::copy(Page& page) {
   // There may be room for only one of the two.
   std::vector<std::byte> contents(page_bytes_);
   std::memcpy(contents.data(), pin(page).data(), page_bytes_);
-  const std::shared_ptr<Page> twin = make();
+  std::shared_ptr<Page> twin = make();
   std::memcpy(twin->data_, contents.data(), page_bytes_);
   return twin;
 }

@@ -31,7 +31,6 @@ Json parse(std::string_view text) {
 }
 
 void read_object(const Json& object, PromptLine& line) {
-  if (object.contains("id")) line.id = object["id"].dump();
   if (object.contains("prompt") == object.contains("messages")) {
     throw ArgumentError(R"(It needs either a "prompt" or "messages". Give it one of them.)");
   }
@@ -51,6 +50,7 @@ void read_line(std::string_view text, bool is_json, PromptLine& line) {
   if (!is_json) return;
   try {
     const Json value = parse(text);
+    if (value.contains("id")) line.object_with_id = text;
     if (value.is_object()) return read_object(value, line);
     if (!value.is_string() && !value.is_array()) {
       throw ArgumentError(R"(It holds no prompt. Write it as {"prompt": "..."}.)");

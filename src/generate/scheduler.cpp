@@ -58,6 +58,7 @@ struct Scheduler::State {
   PassLimits limits;
   std::list<Job> waiting;
   std::list<Job> running;
+  bool shares_a_wave = false;  // The cache has rows of several requests, even if only one is still running.
   // These are of the current round. It has no rows to time if it works on a prompt.
   std::int64_t timed_rows = 0;
   std::int64_t new_tokens = 0;
@@ -73,8 +74,8 @@ std::list<Job>::iterator Scheduler::State::find(RequestId id) {
 // A pass with a prompt in it is limited by arithmetic, so more rows would not come cheap.
 bool Scheduler::State::may_draft() const {
   const std::int64_t requests = std::ssize(running);
-  return limits.can_take_back && requests > 0 && (!limits.in_waves || requests == 1) &&
-         std::ranges::none_of(running, &Job::is_in_prompt) && policy.may_draft(requests);
+  return limits.can_take_back && requests > 0 && !shares_a_wave && std::ranges::none_of(running, &Job::is_in_prompt) &&
+         policy.may_draft(requests);
 }
 
 void Scheduler::State::begin_drafts() {
@@ -139,6 +140,7 @@ void Scheduler::admit(const PassLimits& limits,
                       const std::function<std::int64_t(RequestId, const std::vector<Token>&)>& resume) {
   State& state = *state_;
   state.limits = limits;
+  const bool is_new_wave = state.running.empty();
   std::vector<detail::Applicant> batch;
   for (const Job& job : state.running) batch.push_back({&job.request, job.cached});
   while (!state.waiting.empty() && detail::may_join(state.waiting.front().request, batch, limits)) {
@@ -149,6 +151,7 @@ void Scheduler::admit(const PassLimits& limits,
     for (const Token token : job.text) job.lookup.append(token);
     batch.push_back({&job.request, job.cached});
   }
+  state.shares_a_wave = limits.in_waves && (batch.size() > 1 || (state.shares_a_wave && !is_new_wave));
   state.begin_drafts();
 }
 
@@ -185,7 +188,7 @@ std::vector<Segment> Scheduler::plan_pass() {
   std::vector<std::vector<double>> odds;
   for (const Job& job : state.running) odds.push_back(job.draft.odds);
   const std::vector<std::int64_t> lengths = state.policy.choose_lengths(odds, limits.logit_rows - std::ssize(odds));
-  const bool splits = limits.can_split_prompts && (!limits.in_waves || state.running.size() == 1);
+  const bool splits = limits.can_split_prompts && !state.shares_a_wave;
   std::int64_t prompt_rows = limits.prompt_rows;
   std::vector<Segment> segments;
   state.timed_rows = state.new_tokens = 0;

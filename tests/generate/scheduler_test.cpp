@@ -41,7 +41,7 @@ struct Simulation {
       scheduler.note_draft_step(choices, draft_seconds);
       seconds += draft_seconds;
     }
-    const std::vector<Segment> segments = scheduler.plan_pass();
+    std::vector<Segment> segments = scheduler.plan_pass();
     std::int64_t rows = 0;
     for (const Segment& segment : segments) {
       rows += std::ssize(segment.tokens);
@@ -82,6 +82,7 @@ struct Simulation {
 
 std::vector<std::pair<RequestId, std::size_t>> sizes_of(const std::vector<Segment>& segments) {
   std::vector<std::pair<RequestId, std::size_t>> sizes;
+  sizes.reserve(segments.size());
   for (const Segment& segment : segments) sizes.emplace_back(segment.request, segment.tokens.size());
   return sizes;
 }
@@ -128,13 +129,15 @@ TEST(Scheduler, ARequestWaitsForABeginningThatItSharesAndForRoomInTheCache) {
   EXPECT_EQ(run.scheduler.waiting(), 1);
 }
 
-TEST(Scheduler, AWaveBeginsTogetherAndEndsBeforeTheNext) {
+TEST(Scheduler, AWaveBeginsTogetherEndsBeforeTheNextAndGetsNoDrafts) {
   Simulation run;
   run.limits.in_waves = true;
   run.limits.can_pad = false;
-  for (const int length : {6, 8}) run.add(random_text(length, length), 5);
+  run.scheduler.use_drafts(false, true);
+  for (const int length : {6, 10}) run.add(random_text(length, length), 5);
   run.add(random_text(9, 9), 4);
-  for (const Sizes& wanted : {Sizes{{0, 5}, {1, 5}}, Sizes{{1, 1}}, Sizes{{1, 1}}, Sizes{{2, 4}}}) {
+  for (const Sizes& wanted :
+       {Sizes{{0, 5}, {1, 5}}, Sizes{{1, 1}}, Sizes{{1, 1}}, Sizes{{1, 1}}, Sizes{{1, 1}}, Sizes{{2, 4}}}) {
     EXPECT_EQ(sizes_of(run.round()), wanted);
   }
 }

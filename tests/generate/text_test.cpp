@@ -19,6 +19,7 @@ constexpr float kNever = -std::numeric_limits<float>::infinity();
 TEST(Sampling, TokensAndPairsOfThemComeAsOftenAsTheSoftmaxSays) {
   const std::vector<double> chances{0.5, 0.01, 0, 0.3, 0.19};
   std::vector<float> scores;
+  scores.reserve(chances.size());
   for (const double chance : chances) scores.push_back(static_cast<float>(std::log(chance) + 40));
   constexpr int kDraws = 40'000;
   int counts[5][5] = {};
@@ -59,7 +60,7 @@ TEST(TextStream, HoldsBackHalfALetterAndTheStartOfAStopString) {
 std::vector<std::string> listed(const std::string& bytes, std::string_view name) {
   std::vector<std::string> lines;
   for (const PromptLine& line : parse_prompt_file(bytes, name)) {
-    lines.push_back(std::to_string(line.number) + " " + line.id + line.prompt + line.problem.substr(0, 15));
+    lines.push_back(std::to_string(line.number) + " " + line.prompt + line.problem.substr(0, 15));
   }
   return lines;
 }
@@ -81,7 +82,7 @@ TEST(PromptFile, ABadLineOfJsonIsNamedAndTheOthersAreKept) {
   const std::string text = "{\"prompt\": \"a\", \"id\": 7}\n{\"prompt\": \n[1, 2]\n{\"text\": \"a\"}\n3\n" +
                            std::string(100, '[') + "\n{\"messages\": [{\"role\": \"user\"}]}\n[1e999]";
   EXPECT_EQ(listed(text, "-"),
-            (Lines{R"(1 7"a")", "2 Its JSON is bro", "3 [1,2]", "4 It needs either", "5 It holds no pro",
+            (Lines{R"(1 "a")", "2 Its JSON is bro", "3 [1,2]", "4 It needs either", "5 It holds no pro",
                    "6 It nests too de", R"(7 [{"role":"user"}])", "8 It holds a numb"}));
 }
 

@@ -60,8 +60,8 @@ struct Mixture {
       for (int expert = 0; layer == 0 && expert < kExperts; ++expert) {
         if (std::ranges::count(expected.likely, rows_of(1, expert)) > 0) ahead.push_back(rows_of(1, expert));
       }
-      std::vector<std::pair<float, int>> order;
-      for (int i = 0; i < kExperts; ++i) order.emplace_back(-own[layer][i] - bias[i], i);
+      std::vector<std::pair<float, int>> order(kExperts);
+      for (int i = 0; i < kExperts; ++i) order[i] = {-own[layer][i] - bias[i], i};
       std::ranges::sort(order);
       for (int rank = 0; rank < 2; ++rank) {
         routing.note_use(rows_of(layer, order[rank].second));

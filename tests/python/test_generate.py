@@ -1,5 +1,7 @@
 """`generate` against transformers' own decoding: prompts, batches, settings, text and bad input."""
 
+import copy
+import functools
 import gc
 import os
 import signal
@@ -22,6 +24,7 @@ from support.generating import (
     rows_of_passes,
     saved_pair,
 )
+from support.models import transformers_model
 
 
 @pytest.fixture
@@ -106,9 +109,11 @@ def test_an_end_token_or_a_stop_string_ends_one_text_and_makes_room_for_the_next
         {"no_repeat_ngram_size": 1, "forced_eos_token_id": 9},
         {"begin_suppress_tokens": list(range(150)), "bad_words_ids": [[each] for each in range(200, 250)]},
         {"eos_token_id": list(range(300)), "min_new_tokens": 0, "max_length": 3},
+        {"eos_token_id": list(range(150)), "min_new_tokens": 5},
         {"guidance_scale": 3.0},
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_the_models_generation_configuration_applies_with_and_without_drafts(pair, settings):
     plain, model = pair
     for each in pair:
@@ -117,6 +122,41 @@ def test_the_models_generation_configuration_applies_with_and_without_drafts(pai
     wanted = [plain_decoding(plain, prompt, 12)[0] for prompt in prompts]
     with clocks():
         assert tokens_of(model, prompts, 12, draft=None) == tokens_of(model, prompts, 12, draft=plain) == wanted
+
+
+def test_the_last_of_a_wave_goes_on_rightly_when_the_others_have_ended(tmp_path):
+    plain, model = saved_pair(tmp_path, dtype="float64")
+    prompts = random_prompts(5, 6)
+    first, second = (plain_decoding(plain, prompt, 30)[0] for prompt in prompts)
+    plain.generation_config.eos_token_id = model.generation_config.eos_token_id = first[0]
+    assert first[0] not in second
+    wrong = transformers_model("gpt2")[0]
+    with clocks():
+        assert_generates_as(plain.double(), model, prompts, 30, draft=wrong)
+
+
+def test_a_stop_string_may_be_a_special_token(pair):
+    plain, model = pair
+    wanted, tokenizer = plain_decoding(plain, [4, 5], 9)[0], byte_tokenizer()
+    tokenizer.add_special_tokens({"sep_token": tokenizer.convert_ids_to_tokens(wanted[4])})
+    (result,) = headrace.generate(model, [[4, 5]], tokenizer=tokenizer, stop=tokenizer.sep_token)
+    assert (result.token_ids, result.finish_reason) == (wanted[: wanted.index(wanted[4]) + 1], "stop")
+
+
+def test_an_error_in_the_first_pass_reaches_the_caller_and_autocast_may_come_and_go(pair):
+    plain, model = pair
+    errors = [RuntimeError("from a hook")]
+
+    def fail_once(*_):
+        if errors:
+            raise errors.pop()
+
+    with model.lm_head.register_forward_hook(fail_once), pytest.raises(RuntimeError, match="from a hook"):
+        tokens_of(model, [[4]])
+    with torch.autocast("cpu"):
+        assert_generates_as(plain, model, random_prompts(5), 1, tolerance=0.05)
+    assert_generates_as(plain, model, random_prompts(500), 2)
+    assert headrace.stats(model).bytes_written > 0
 
 
 def test_longrope_switches_where_it_does_in_plain_decoding():
@@ -143,11 +183,26 @@ def test_peft_models_and_a_generate_method_of_the_models_own(pair):
     prompts = random_prompts(5)
     for config in (
         peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            target_modules=["o_proj"],
+            lora_alpha=64,
+            init_lora_weights=False,
+            alora_invocation_tokens=prompts[0][1:3],
+        ),
         peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], lora_alpha=64, init_lora_weights=False),
     ):
-        tuned = peft.get_peft_model(model, config).eval()
+        tuned = peft.get_peft_model(copy.deepcopy(model), config).eval()
+        if not config.is_prompt_learning:
+            tuned.generation_config = transformers.GenerationConfig(suppress_tokens=list(range(0, 300, 2)))
         wanted = tuned.generate(input_ids=torch.tensor(prompts), max_new_tokens=6)[:, 5:].tolist()
         assert tokens_of(tuned, prompts) == wanted != tokens_of(plain, prompts)
+    passes = []
+    plain.register_forward_hook(lambda *_: passes.append(1))
+    stop = headrace.generate(model, prompts, max_new_tokens=9)[0].text.strip("\ufffd")[0]
+    plain.generate = functools.partial(type(plain).generate, plain)
+    (result,) = headrace.generate(plain, prompts, tokenizer=byte_tokenizer(), stop=stop)
+    assert (result.finish_reason, len(passes) <= 10) == ("stop", True)
     plain.generate = lambda ids, **_: torch.cat([ids, ids.flip(1)], dim=1)
     assert tokens_of(plain, prompts) == [prompts[0][::-1]]
 

@@ -64,6 +64,8 @@ def test_a_draft_is_loaded_once_into_the_models_budget_and_auto_then_uses_it(tmp
     headrace.generate(model, ["a"], max_new_tokens=1, draft=tmp_path / "draft")
     assert headrace.stats(budget).held_bytes > 1.2 * alone
     (tmp_path / "draft").rename(tmp_path / "gone")
+    with pytest.raises(headrace.CheckpointError, match="The draft"):
+        headrace.generate(model, ["a"], draft=tmp_path / "typo")
     for draft in (tmp_path / "draft", "auto"):
         with clocks(), rows_of_passes(model) as rows:
             assert_generates_as(plain, model, random_prompts(5), 30, draft=draft)

@@ -46,7 +46,7 @@ def test_json_holds_the_greedy_tokens_of_the_chat_turn(folder):
 
 def test_each_line_of_a_file_gets_a_result_and_a_bad_one_is_named(folder, tmp_path):
     lines = [
-        {"prompt": "é\nb", "id": "first"},
+        {"prompt": "é\nb", "id": 2**70 + 1},
         {"prompt": "x" * 3000},
         {"messages": [{"role": "user", "content": "hi"}]},
         [5, 6, 999],
@@ -57,7 +57,7 @@ def test_each_line_of_a_file_gets_a_result_and_a_bad_one_is_named(folder, tmp_pa
     assert {line: each["index"] for line, each in results.items()} == {1: 0, 2: 1, 3: 2, 4: 3, 6: 4}
     assert (results[1]["token_ids"], results[1]["text"], results[1]["id"]) == (
         *greedy(folder, "Q: é\nb A:", 7),
-        "first",
+        2**70 + 1,
     )
     assert results[3]["token_ids"] == greedy(folder, "Q: hi A:", 7)[0]
     for line, cause in ((2, "limit is 2048"), (4, "the token 999"), (6, "JSON is broken")):

@@ -9,10 +9,10 @@
 namespace headrace::internal {
 
 struct PromptLine {
-  std::int64_t number = 0;  // The first line is 1.
-  std::string prompt;       // As JSON: a text, a list of messages or a list of token ids.
-  std::string id;           // As JSON. Empty if the line gave none.
-  std::string problem;      // Why the line has no prompt, and the remedy.
+  std::int64_t number = 0;     // The first line is 1.
+  std::string prompt;          // As JSON: a text, a list of messages or a list of token ids.
+  std::string object_with_id;  // The line as it is, if it has an "id". Parsing would round a very large number.
+  std::string problem;         // Why the line has no prompt, and the remedy.
 };
 
 // The file is JSON Lines if its name ends in ".jsonl", ".ndjson" or ".json", or if it begins with a JSON object's first

@@ -21,7 +21,7 @@ struct PassLimits {
   bool can_split_prompts = true;
   bool can_take_back = true;  // Without it there are no drafts.
   // The cache has one length for all its texts. So requests begin together, the next wait until all have ended, and
-  // only a request that is alone gets drafts.
+  // only a request that began alone gets drafts.
   bool in_waves = false;
   bool can_pad = true;              // Whether a wave's prompts may differ in length.
   std::int64_t context_tokens = 0;  // If it is set, no wave grows longer.

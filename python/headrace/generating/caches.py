@@ -40,7 +40,9 @@ def _values_mark(tensor: torch.Tensor) -> Any:
 @torch.no_grad()
 def _fingerprint(model: Any) -> list[Any]:
     """It changes when the model's weights, modules or settings do, and its cached keys and values no longer hold."""
-    marks: list[Any] = [_values_mark(parameter) for parameter in model.parameters()]
+    kind = model.device.type
+    marks: list[Any] = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)]
+    marks += [_values_mark(parameter) for parameter in model.parameters()]
     # Some models write the same values to a buffer in every pass, so its version says nothing.
     marks += [float(each.sum()) for each in model.buffers() if _has_sum(each)]
     for owner in (model.config, model.config.get_text_config(), *model.modules()):

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import os
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,8 +33,8 @@ def _settings_beside(model: Any, store: engine.WeightStore, storage_dtype: str |
     return dataclasses.replace(settings, io=store.io, offload_dir=store.offload_dir)
 
 
-def load_draft(name: Any, model: Any, store: engine.WeightStore) -> Any:
-    """The model's own options for the Hub apply. Its trust in code does not pass to another repository."""
+def find_draft(name: Any, model: Any, store: engine.WeightStore) -> Callable[[], Any]:
+    """A function that loads it. The model's options for the Hub apply, but its trust in code does not pass on."""
     source = Source(name)
     if home := home_of(model):
         own = home.source
@@ -46,8 +47,12 @@ def load_draft(name: Any, model: Any, store: engine.WeightStore) -> Any:
         ) from error
     # In 8 bits it guesses as well, and leaves more of the budget to the model.
     settings = _settings_beside(model, store, "int8" if model.device.type == "cpu" else None)
-    draft = load_located(path, source, settings, GENERATES_TEXT, adapter)
-    return compile_regions(draft) if compile_report(model) else draft
+
+    def load() -> Any:
+        draft = load_located(path, source, settings, GENERATES_TEXT, adapter)
+        return compile_regions(draft) if compile_report(model) else draft
+
+    return load
 
 
 def make_own_draft(model: Any, store: engine.WeightStore) -> Any:
@@ -97,7 +102,7 @@ def check_vocabulary(draft: Any, model: Any, tokenizer: Any) -> None:
     own = None if tokenizer is None or abs(ours - theirs) > ours / 100 else tokenizer_of(draft, required=False)
     if own is None and ours != theirs:
         raise ArgumentError(f"The draft has another vocabulary: {theirs} tokens, and the model has {ours}. {remedy}")
-    known, its = ({}, {}) if own is None else (tokenizer.get_vocab(), own.get_vocab())
+    known, its = ({}, {}) if own in (None, tokenizer) else (tokenizer.get_vocab(), own.get_vocab())
     # A tuned model may have renamed a few reserved tokens.
     if (differing := sum(its.get(token) != number for token, number in known.items())) > len(known) / 100:
         raise ArgumentError(f"The draft has another vocabulary: {differing} of the model's tokens differ. {remedy}")

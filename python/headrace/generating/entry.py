@@ -6,11 +6,9 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from headrace._native import engine
 from headrace.errors import ArgumentError, HeadraceError
-from headrace.generating.requests import Request, Result, encode, needs_tokenizer
+from headrace.generating.requests import Request, Result, Stops, encode, needs_tokenizer
 from headrace.generating.rules import Sampling, check_count
 from headrace.generating.runner import context_of, vocabulary_of
 from headrace.loading.tokenizers import tokenizer_of
@@ -33,19 +31,28 @@ class Options:
 
 def _language_model(model: Any, role: str) -> Any:
     """Without peft's wrapper, whose adapters lie in the model's own layers."""
-    inner = model.get_base_model() if hasattr(type(model), "get_base_model") else model
-    is_ours = isinstance(inner, torch.nn.Module) and hasattr(inner, "can_generate") and inner.can_generate()
-    if not is_ours or inner.main_input_name != "input_ids":
+    inner: Any = model.get_base_model() if hasattr(type(model), "get_base_model") else model
+    if not (hasattr(inner, "can_generate") and inner.can_generate()) or inner.main_input_name != "input_ids":
         raise ArgumentError(
             f"The {role} is of type {type(model).__name__}, which does not continue text. Pass a language model of "
             "transformers, as headrace.load returns it."
         )
+    if inner is not model:  # The wrapper's own `generate` does the same.
+        inner.generation_config = model.generation_config
     return inner
 
 
-def _stops_of(stop: Any, model: Any) -> list[str]:
-    stop = stop or model.generation_config.stop_strings or ()
-    stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+def _needs_wrapper(wrapper: Any) -> bool:
+    """Whether peft's wrapper takes part in a pass: with a learned prompt, or by choosing where adapters apply."""
+    configs = getattr(wrapper, "peft_config", {}).values()
+    return any(
+        each.is_prompt_learning or getattr(each, "alora_invocation_tokens", None) or each.peft_type in ("XLORA", "POLY")
+        for each in configs
+    )
+
+
+def _stop_texts(stop: Any) -> list[str]:
+    stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [] if stop is None else [stop]
     if not all(isinstance(each, str) and each.encode(errors="ignore").decode() == each for each in stops):
         raise ArgumentError(f"stop is {engine.printable(repr(stop))}. Give a text, or a list of texts.")
     engine.TextStream(stops)
@@ -73,13 +80,14 @@ def generate_for(model: Any, prompts: Sequence[Any], options: Options, listener:
         draft = _language_model(draft, "draft")
     check_count("max_new_tokens", options.max_new_tokens)
     sampling = Sampling(model, options.temperature, options.top_p, options.top_k, options.seed)
-    stops, tokenizer = _stops_of(options.stop, model), options.tokenizer
+    texts = _stop_texts(options.stop) or _stop_texts(model.generation_config.stop_strings)
+    tokenizer = options.tokenizer
     if tokenizer is None:
-        tokenizer = tokenizer_of(model, required=bool(stops or listener.on_text or any(map(needs_tokenizer, prompts))))
+        tokenizer = tokenizer_of(model, required=bool(texts or listener.on_text or any(map(needs_tokenizer, prompts))))
     elif not (callable(tokenizer) and hasattr(tokenizer, "decode")):
         raise ArgumentError(f"tokenizer is of type {type(tokenizer).__name__}. Pass one that transformers has loaded.")
-    # A learned prompt is added by the wrapper alone.
-    learns_prompt = wrapper is not model and wrapper.active_peft_config.is_prompt_learning
+    added = getattr(tokenizer, "added_tokens_decoder", {}) if texts else {}
+    stops = Stops(texts, [number for number, each in added.items() if each.special and each.content in texts])
     with Generator.of(model) as generator:
         draft_model = generator.get_ready(model, draft, tokenizer)
         requests, vocabulary = [], vocabulary_of(model)
@@ -93,10 +101,13 @@ def generate_for(model: Any, prompts: Sequence[Any], options: Options, listener:
                 requests.append(Request(index, ids, count, sampling, tokenizer, stops))
         if listener.on_pass:
             listener.on_pass(0)
-        if not (learns_prompt or has_own_method(model)):
+        if not ((wrapper is not model and _needs_wrapper(wrapper)) or has_own_method(model)):
             return generator.run(model, draft_model, draft is not None, requests, listener)
         for request in requests:
-            run_own_method(wrapper, request, listener)
+            try:
+                run_own_method(wrapper, request, listener)
+            except HeadraceError as error:
+                listener.finish(request, "error", error)
 
 
 def generate(

@@ -32,8 +32,8 @@ os.register_at_fork(after_in_child=_forget_in_child)
 
 
 def store_of(model: Any) -> engine.WeightStore | None:
-    stores = [each._cell.store for each in model.parameters() if isinstance(each, CellView)]
-    return next(filter(None, stores or [lender._store() for lender, _ in lenders_in(model)]), None)
+    own = (each._cell.store for each in model.parameters() if isinstance(each, CellView))
+    return next(own, None) or next(filter(None, (lender._store() for lender, _ in lenders_in(model))), None)
 
 
 def _switch_of_rotations(model: Any) -> int | None:
@@ -82,32 +82,25 @@ class Generator:
         if draft is None or name == "lookup":
             return None
         if name not in (None, "auto", self._draft_name):
+            load = None if name == "self" else drafts.find_draft(draft, model, self.store)
+            # The old one goes first, since the two may not fit together.
             self._draft = self._draft_name = None
-            self._draft_caches.clear()
-            self._scheduler.forget_draft_model()
-            made = (
-                drafts.make_own_draft(model, self.store)
-                if name == "self"
-                else drafts.load_draft(draft, model, self.store)
-            )
-            if name != "self":
+            made = load() if load else drafts.make_own_draft(model, self.store)
+            if load:
                 drafts.check_vocabulary(made, model, tokenizer)
-            self._draft, self._draft_name = made, name if made else None
+            self._draft, self._draft_name = made, None if made is None else name
+        elif name is None:
+            drafts.check_vocabulary(draft, model, tokenizer)
         chosen = draft if name is None else self._draft
         if chosen is not None and self._draft_caches.check(chosen):
             self._scheduler.forget_draft_model()
-            try:
-                if name is None:
-                    drafts.check_vocabulary(chosen, model, tokenizer)
-            except BaseException:
-                self._draft_caches.clear()
-                raise
         return chosen
 
     def run(self, model: Any, draft: Any, looks_up: bool, requests: list[Request], listener: Listener) -> None:
         switch = _switch_of_rotations(model)
-        crossing = [each for each in requests if switch and len(each.ids) + each.most_new_tokens > switch]
-        usual = [each for each in requests if each not in set(crossing)] if crossing else requests
+        usual, crossing = list[Request](), list[Request]()
+        for each in requests:
+            (crossing if switch and len(each.ids) + each.most_new_tokens > switch else usual).append(each)
         try:
             self._run(model, draft, looks_up, usual, listener)
         except UnsupportedModelError:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -45,7 +45,7 @@ class Job:
         scheduler = self.scheduler
         try:
             for each in requests:
-                scheduler.add(each.index, each.start, each.source, each.most_new_tokens, each.sampling.end_tokens)
+                scheduler.add(each.index, each.start, each.source, each.most_new_tokens, each.end_tokens)
             while self._requests:
                 self._round()
         finally:
@@ -64,9 +64,9 @@ class Job:
         if self.draft_store is not None:
             engine.set_favoured(self.draft_store, is_favoured)
 
-    def _resume(self, index: int, text: list[int]) -> int:
+    def _resume(self, index: int, text: Sequence[int]) -> int:
         is_alone = not self.scheduler.waiting and len(self.scheduler.running) == 1
-        return self.runner.resume(self._requests[index], text, is_alone)
+        return self.runner.resume(self._requests[index], list(text), is_alone)
 
     def _limits(self) -> engine.PassLimits:
         room = engine.budget_room(self.store)

@@ -138,6 +138,7 @@ class OwnCacheRunner(Runner):
     def _extend(self, wave: Wave, segments: list[engine.Segment]) -> None:
         model, count = self.model, len(segments[0])
         is_encoded = model.config.is_encoder_decoder
+        assert count == 1 or len(wave.requests) == 1, "A cache with several rows cannot be taken back."
         if len(wave.requests) == 1 and self._can.can_take_back:
             self._take_back(wave, segments[0])
             for name in _DECODERS_OWN if is_encoded else _BY_TOKEN:

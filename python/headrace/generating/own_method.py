@@ -26,7 +26,9 @@ class _Streamer:
 
     def add(self, tokens: list[int]) -> None:
         for token in tokens:
-            self.has_stopped = self.has_stopped or self._request.add(token) is not None
+            self.has_stopped = (
+                self.has_stopped or self._request.add(token) is not None or token in self._request.end_tokens
+            )
             if self._listener.on_pass:
                 self._listener.on_pass(1)
         if self._listener.on_text:
@@ -39,6 +41,9 @@ class _Streamer:
 @torch.no_grad()
 def run_own_method(model: Any, request: Request, listener: Listener) -> None:
     ids, streamer = torch.tensor([request.ids], device=model.device), _Streamer(request, listener)
+    options = dict(request.sampling.options)
+    if request.has_stops:
+        options["stopping_criteria"] = [lambda *_, **__: torch.tensor([streamer.has_stopped], device=ids.device)]
     with torch.random.fork_rng(enabled=request.key is not None):
         if request.key is not None:
             torch.manual_seed(request.key)
@@ -48,9 +53,9 @@ def run_own_method(model: Any, request: Request, listener: Listener) -> None:
             max_new_tokens=request.most_new_tokens,
             num_beams=1,
             streamer=streamer,
-            **request.sampling.options,
+            **options,
         )
     # The method need not know of streamers.
-    streamer.add(getattr(output, "sequences", output)[0, len(request.start) + len(request.new) :].tolist())
-    has_ended = streamer.has_stopped or not set(request.new[-1:]).isdisjoint(request.sampling.end_tokens)
-    listener.finish(request, "stop" if has_ended or len(request.new) < request.most_new_tokens else "length")
+    if not streamer.has_stopped:
+        streamer.add(getattr(output, "sequences", output)[0, len(request.start) + len(request.new) :].tolist())
+    listener.finish(request, "stop" if streamer.has_stopped or len(request.new) < request.most_new_tokens else "length")

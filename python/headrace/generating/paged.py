@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from headrace._native import engine
-from headrace.errors import HeadraceError, describe
+from headrace.errors import BudgetError, describe
 from headrace.generating import attention
 from headrace.generating.abilities import paged_layers
 from headrace.generating.requests import Request
@@ -26,6 +27,14 @@ class Slot:
     works: bool | None = None  # Whether the model can run on it. Its first pass tells.
     # Copies of the model's configurations, by their originals' ids. Compiled code expects the same objects every time.
     configs: dict[int, Any] = dataclasses.field(default_factory=dict)
+
+
+def _shows_a_misfit(error: Exception) -> bool:
+    """Whether the model's code has stumbled over our mask or attention, as opposed to a hook, a signal or the disk."""
+    if isinstance(error, BudgetError | OSError | MemoryError):
+        return False
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    return str(innermost.f_globals.get("__name__")).startswith(("transformers", "torch", "headrace.generating"))
 
 
 class PagedRunner(Runner):
@@ -63,7 +72,7 @@ class PagedRunner(Runner):
             logits = self._forward(segments)
             layers = self._store.end_pass()
         except Exception as error:
-            if self._slot.works or (isinstance(error, HeadraceError) and not isinstance(error, ValueError)):
+            if self._slot.works or not _shows_a_misfit(error):
                 raise
             raise UnsupportedModelError(describe(error)) from error
         finally:

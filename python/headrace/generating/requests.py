@@ -67,9 +67,15 @@ def encode(prompt: Any, tokenizer: Any, vocabulary: int) -> list[int]:
     return ids or [tokenizer.bos_token_id]
 
 
+@dataclasses.dataclass
+class Stops:
+    texts: list[str]
+    tokens: list[int]  # Those of the texts that are special tokens, which a result's text never shows.
+
+
 class Request:
     def __init__(
-        self, index: int, ids: list[int], most_new_tokens: int, sampling: Sampling, tokenizer: Any, stops: list[str]
+        self, index: int, ids: list[int], most_new_tokens: int, sampling: Sampling, tokenizer: Any, stops: Stops
     ) -> None:
         self.index, self.ids, self.most_new_tokens = index, ids, most_new_tokens
         self.sampling, self.key = sampling, sampling.noise_key(ids)
@@ -77,7 +83,8 @@ class Request:
         self.start = sampling.decoder_start or ids
         self.source = ids if sampling.decoder_start else []
         self.new: list[int] = []
-        self._tokenizer, self._stops, self._stream = tokenizer, stops, engine.TextStream(stops)
+        self.end_tokens, self.has_stops = sampling.end_tokens + stops.tokens, bool(stops.texts)
+        self._tokenizer, self._stream = tokenizer, engine.TextStream(stops.texts)
         self._unsent = ""
         self._rules: Rules | None = None
         self._draft_rules: Rules | None = None
@@ -97,7 +104,7 @@ class Request:
     def add(self, token: int) -> FinishReason | None:
         """Returns why it ends here, if that is for a stop string or for one of the configuration's other rules."""
         self.new.append(token)
-        if self._stops:
+        if self.has_stops:
             self._decode(is_whole=False)
         if self._stream.has_stopped:
             return "stop"

@@ -79,7 +79,7 @@ class Sampling:
             self.options["temperature"] = float(temperature)
             self.options |= {} if top_p is None else {"top_p": float(top_p)}
             self.options |= {} if top_k is None else {"top_k": int(top_k)}
-        prepared = self._prepare([0], 1)
+        prepared = self._prepare([0], 1 << 30)  # So long that no least length is beyond it.
         ends = prepared.config.eos_token_id
         self.end_tokens: list[int] = [] if ends is None else torch.as_tensor(ends).flatten().tolist()
         self.decoder_start: list[int] = prepared.ids[0].tolist() if model.config.is_encoder_decoder else []

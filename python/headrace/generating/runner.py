@@ -25,8 +25,9 @@ def takes(model: Any, argument: str) -> bool:
 
 
 def context_of(model: Any) -> int | None:
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return limit if isinstance(limit, int) and limit > 0 else None
+    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    limits = (getattr(model.config.get_text_config(), name, None) for name in names)
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
 def vocabulary_of(model: Any) -> int:
