@@ -1,6 +1,6 @@
 """`generate` on real models and prompts, cold, with every model and cache inside the budget.
 
-Its parts are `drafts`, `compiled`, `batch`, `gguf`, `experts` and `prompt`.
+Its parts are `drafts`, `compiled`, `auto`, `self`, `batch`, `gguf`, `experts` and `prompt`.
 """
 
 import json
@@ -28,7 +28,9 @@ from benchmarks.prompts import KINDS, SIXTEEN
 BUDGET = 1_200_000_000
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Every token of plain decoding costs the same, so fewer of them tell its rate.
-PLAIN_TOKENS = 32
+PLAIN_TOKENS = 16
+# A fixed five tokens at a time is a quarter slower than either.
+ASSISTANT_SETTINGS = {"its defaults": {}, "bolder": {"assistant_confidence_threshold": 0.2}}
 
 
 def overall(runs):
@@ -63,46 +65,58 @@ def with_draft(folder, draft, compiled=False):
     return {kind: time_answers(model, [text], draft=draft) for kind, text in KINDS.items()}
 
 
-def with_assistant(folder, draft, options):
-    """The draft rests in int8, as it does when `generate` loads it."""
+def against_assistant(folder, draft):
+    """They take turns on each prompt. transformers' draft rests in int8, as the one that `generate` loads does."""
     import torch
 
     import headrace
 
-    budget, tokenizer, runs = headrace.Budget(BUDGET), tokenizer_beside(folder), {}
-    model, assistant = cold_model(folder, budget), cold_model(draft, budget, storage_dtype="int8")
-    assistant.generation_config.update(**options)
+    budget, tokenizer = headrace.Budget(BUDGET), tokenizer_beside(folder)
+    theirs, assistant = cold_model(folder, budget), cold_model(draft, budget, storage_dtype="int8")
+    ours, runs = cold_model(folder, BUDGET), {name: {} for name in ("plain", "ours", *ASSISTANT_SETTINGS)}
     for kind, text in KINDS.items():
-        clock, ids = Clock(), torch.tensor([ids_of(tokenizer, text)])
-        with torch.inference_mode():
-            model.generate(ids, max_new_tokens=NEW_TOKENS, assistant_model=assistant, streamer=clock, do_sample=False)
-        runs[kind] = clock.result(text)
+        runs["plain"][kind] = time_answers(cold_model(folder, BUDGET), [text], PLAIN_TOKENS, draft=None)
+        runs["ours"][kind] = time_answers(ours, [text], draft=draft)
+        for name, options in ASSISTANT_SETTINGS.items():
+            assistant.generation_config = type(assistant.generation_config).from_pretrained(draft, **options)
+            clock, ids = Clock(), torch.tensor([ids_of(tokenizer, text)])
+            with torch.inference_mode():
+                theirs.generate(ids, max_new_tokens=NEW_TOKENS, assistant_model=assistant, streamer=clock)
+            runs[name][kind] = clock.result(text)
     return runs
 
 
 def report_drafts():
-    folder, draft = published(MODEL), published(DRAFT)
+    folder = published(MODEL)
+    runs = in_new_process(against_assistant, folder, published(DRAFT))
+    answers, plain, ours = answers_in(*runs.values()), runs.pop("plain"), runs.pop("ours")
+    show("SmolLM2-1.7B in bf16 and 1.2 GB, plain decoding", plain)
+    show("With the 135M as its draft", ours)
+    target("  speed against plain decoding", overall(ours) / overall(plain), at_least=2)
+    for name, each in runs.items():
+        show(f"transformers' assistant_model, {name}", each)
+    target("  speed against the faster", overall(ours) / max(map(overall, runs.values())), at_least=1.15)
     figure("Disk bandwidth", f"{disk_bandwidth(folder) / 1e9:.2f} GB/s")
+    in_new_process(check_answers, folder, answers, 1e-3)
+
+
+def report_auto():
+    folder = published(MODEL)
     plain, auto = in_new_process(plain_and_auto, folder, BUDGET, list(KINDS)).values()
     show("SmolLM2-1.7B in bf16 and 1.2 GB, plain decoding", plain)
     show('With draft="auto"', auto)
     gains = {kind: auto[kind]["rate"] / plain[kind]["rate"] for kind in KINDS}
     target("  speed against plain decoding, on editing", gains["editing"], at_least=2)
     target("  on the prompt where it gains least", min(gains.values()), at_least=0.95)
+    in_new_process(check_answers, folder, answers_in(plain, auto), 1e-3)
 
-    ours = in_new_process(with_draft, folder, draft)
-    show("With the 135M as its draft", ours)
-    target("  speed against plain decoding", overall(ours) / overall(plain), at_least=2)
-    settings = {"its defaults": {}, "5 at a time": {"num_assistant_tokens": 5, "assistant_confidence_threshold": 0}}
-    theirs = {name: in_new_process(with_assistant, folder, draft, options) for name, options in settings.items()}
-    for name, runs in theirs.items():
-        show(f"transformers' assistant_model, {name}", runs)
-    target("  speed against the faster", overall(ours) / max(map(overall, theirs.values())), at_least=1.15)
 
-    own = in_new_process(with_draft, folder, "self")
-    show('With draft="self"', own)
-    figure("  speed against plain decoding", f"{overall(own) / overall(plain):.2f}x")
-    in_new_process(check_answers, folder, answers_in(plain, auto, ours, own, *theirs.values()), 1e-3)
+def report_self():
+    folder = published(MODEL)
+    plain, ours = in_new_process(plain_rate, folder), in_new_process(with_draft, folder, "self")
+    show('With draft="self"', ours)
+    figure(f"  speed against plain decoding at {plain['rate']:.2f}", f"{overall(ours) / plain['rate']:.2f}x")
+    in_new_process(check_answers, folder, answers_in(ours), 1e-3)
 
 
 def plain_rate(folder):
@@ -118,7 +132,7 @@ def report_compiled():
 
 
 def sixteen_at_once(folder):
-    return time_answers(cold_model(folder, BUDGET), SIXTEEN, 2 * PLAIN_TOKENS, draft=None)
+    return time_answers(cold_model(folder, BUDGET), SIXTEEN, 64, draft=None)
 
 
 def report_batch():
@@ -134,7 +148,7 @@ def report_gguf():
     plain, auto = in_new_process(plain_and_auto, path, budget, list(KINDS)).values()
     show("Its Q4_K_M in 512 MiB, plain decoding", plain)
     show('With draft="auto"', auto)
-    theirs = in_new_process(time_llama_cpp, path, budget, KINDS["editing"], PLAIN_TOKENS)
+    theirs = in_new_process(time_llama_cpp, path, budget, KINDS["editing"], 2 * PLAIN_TOKENS)
     figure("llama.cpp's plain decoding, on editing", f"{theirs['rate']:.2f} tokens/s")
     target("  speed against it, on editing", auto["editing"]["rate"] / theirs["rate"], at_least=2.5)
     # Both sides round their activations to 8 bits.
@@ -226,6 +240,8 @@ def report_prompt():
 PARTS = {
     "drafts": report_drafts,
     "compiled": report_compiled,
+    "auto": report_auto,
+    "self": report_self,
     "batch": report_batch,
     "gguf": report_gguf,
     "experts": report_experts,

@@ -24,6 +24,9 @@ std::span<const float> floats_of(const Buffer& scores) {
 }
 
 void bind_scheduler(nb::module_& module) {
+  nb::class_<Alternative>(module, "Alternative")
+      .def_ro("position", &Alternative::position)
+      .def_ro("token", &Alternative::token);
   nb::class_<Segment>(module, "Segment")
       .def(nb::init<RequestId, std::int64_t, std::vector<Token>, std::int64_t, bool>(), "request"_a, "start"_a,
            "tokens"_a, "logit_rows"_a, "is_prompt"_a)
@@ -32,11 +35,12 @@ void bind_scheduler(nb::module_& module) {
       .def_ro("tokens", &Segment::tokens)
       .def_ro("logit_rows", &Segment::logit_rows)
       .def_ro("is_prompt", &Segment::is_prompt)
-      .def("__len__", [](const Segment& segment) { return segment.tokens.size(); });
+      .def_ro("alternatives", &Segment::alternatives, nb::rv_policy::copy)
+      .def("__len__", &Segment::rows);
   nb::class_<PassLimits>(module, "PassLimits")
-      .def(nb::init<std::int64_t, std::int64_t, std::int64_t, bool, bool, bool, bool, std::int64_t>(), "logit_rows"_a,
-           "prompt_rows"_a, "cache_tokens"_a, "can_split_prompts"_a = true, "can_take_back"_a = true,
-           "in_waves"_a = false, "can_pad"_a = true, "context_tokens"_a = 0)
+      .def(nb::init<std::int64_t, std::int64_t, std::int64_t, bool, bool, bool, bool, bool, std::int64_t>(),
+           "logit_rows"_a, "prompt_rows"_a, "cache_tokens"_a, "can_split_prompts"_a = true, "can_take_back"_a = true,
+           "in_waves"_a = false, "can_branch"_a = false, "can_pad"_a = true, "context_tokens"_a = 0)
       .def_ro("prompt_rows", &PassLimits::prompt_rows)
       .def_ro("can_take_back", &PassLimits::can_take_back);
   nb::enum_<Verdict>(module, "Verdict")
@@ -44,6 +48,9 @@ void bind_scheduler(nb::module_& module) {
       .value("next_pass", Verdict::kNextPass)
       .value("end_token", Verdict::kEndToken)
       .value("full_length", Verdict::kFullLength);
+  nb::class_<Acceptance>(module, "Acceptance")
+      .def_ro("verdict", &Acceptance::verdict)
+      .def_ro("next_row", &Acceptance::next_row);
   nb::class_<Scheduler>(module, "Scheduler")
       .def(nb::init<>())
       .def("use_drafts", &Scheduler::use_drafts, "from_lookup"_a, "from_model"_a)
@@ -64,10 +71,10 @@ void bind_scheduler(nb::module_& module) {
       .def("plan_draft_step", &Scheduler::plan_draft_step)
       .def(
           "note_draft_step",
-          [](Scheduler& scheduler, const std::vector<Choice>& tokens, std::optional<double> seconds) {
-            scheduler.note_draft_step(tokens, seconds);
+          [](Scheduler& scheduler, const std::vector<std::vector<Choice>>& guesses, std::optional<double> seconds) {
+            scheduler.note_draft_step(guesses, seconds);
           },
-          "tokens"_a, "seconds"_a.none())
+          "guesses"_a, "seconds"_a.none())
       .def("plan_pass", &Scheduler::plan_pass)
       .def("accept", &Scheduler::accept, "request"_a, "token"_a)
       .def("end_round", &Scheduler::end_round, "pass_seconds"_a.none());
@@ -76,7 +83,7 @@ void bind_scheduler(nb::module_& module) {
 }  // namespace
 
 void bind_generation(nb::module_& module) {
-  nb::class_<Choice>(module, "Choice").def_ro("token", &Choice::token).def_ro("probability", &Choice::probability);
+  nb::class_<Choice>(module, "Choice").def_ro("token", &Choice::token);
   bind_scheduler(module);
   module.def(
       "noise_key", [](std::uint64_t seed, const std::vector<Token>& prompt) { return noise_key(seed, prompt); },
@@ -88,9 +95,9 @@ void bind_generation(nb::module_& module) {
       },
       "scores"_a, "key"_a.none(), "position"_a);
   module.def(
-      "guess_token",
+      "guess_tokens",
       [](const Buffer& scores, std::optional<std::uint64_t> key, std::int64_t position) {
-        return guess_token(floats_of(scores), key, position);
+        return guess_tokens(floats_of(scores), key, position);
       },
       "scores"_a, "key"_a.none(), "position"_a);
 

@@ -139,6 +139,7 @@ void KvStore::State::append(const LayerShape& shape, const Heads& keys, const He
       position += count;
       row += count;
     }
+    row += std::ssize(segment.alternatives);
   }
 }
 
@@ -270,7 +271,11 @@ void KvStore::begin_pass(ModelId model, std::vector<Segment> segments) {
     }
     text->second.cut_to(segment.start);
     pass.texts.push_back(&text->second);
-    pass.rows += std::ssize(segment.tokens);
+    pass.rows += segment.rows();
+    for (const Alternative& each : segment.alternatives) {
+      if (each.position >= segment.start && each.position < segment.start + std::ssize(segment.tokens)) continue;
+      throw ArgumentError("An alternative stands for none of its segment's tokens. Correct its position.");
+    }
   }
   const bool grows_fast = std::ranges::any_of(pass.segments, &Segment::is_prompt);
   if (state_->pool && !grows_fast) state_->pool->shrink(true);
@@ -284,7 +289,7 @@ void KvStore::attend(const Heads& queries, const Heads& keys, const Heads& value
   const LayerShape& shape = state_->next_layer({keys, values, options.window});
   const TimelineSpan span("compute", "attention");
   state_->append(shape, keys, values);
-  detail::LayerAttention attention(queries, shape, state_->pass->segments, options);
+  detail::LayerAttention attention(queries, keys, values, shape, state_->pass->segments, options);
   state_->visit_pages([&](std::span<const SeenPage> pages) { attention.add(pages, execution); });
   attention.write(output, queries.dtype, execution.threads);
   ++state_->pass->layer;

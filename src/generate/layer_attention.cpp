@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 
 #include "kernels/split.h"
 #include "stream/interrupts.h"
@@ -57,11 +58,14 @@ struct LayerAttention::Task {
   std::span<const SeenPage> pages;  // Of one segment.
   std::int64_t head;
   std::span<AttentionRow> rows;
+  std::optional<std::int64_t> alternative;  // Its row in the pass, if the rows are an alternative's.
 };
 
-LayerAttention::LayerAttention(const Heads& queries, const LayerShape& shape,
+LayerAttention::LayerAttention(const Heads& queries, const Heads& keys, const Heads& values, const LayerShape& shape,
                                std::span<const internal::Segment> segments, const internal::AttentionOptions& options)
-    : shape_(shape),
+    : keys_(keys),
+      values_(values),
+      shape_(shape),
       segments_(segments),
       format_{shape.dtype, padded(shape.key_size), padded(shape.value_size), options.softcap},
       row_count_(queries.rows),
@@ -72,7 +76,8 @@ LayerAttention::LayerAttention(const Heads& queries, const LayerShape& shape,
   std::int64_t row = 0;
   for (const internal::Segment& segment : segments) {
     first_rows_.push_back(row);
-    for (std::int64_t position = segment.start; position < segment.start + std::ssize(segment.tokens); ++position) {
+    for (std::int64_t i = 0, tokens = std::ssize(segment.tokens); i < segment.rows(); ++i) {
+      const std::int64_t position = i < tokens ? segment.start + i : segment.alternatives[i - tokens].position;
       for (std::int64_t head = 0; head < queries.count; ++head) {
         const std::int64_t index = (head / group_ * row_count_ + row) * group_ + head % group_;
         const std::span<float> query(queries_.data() + index * format_.key_size, queries.size);
@@ -115,6 +120,9 @@ void LayerAttention::add(std::span<const SeenPage> pages, const Execution& execu
         cost += std::ssize(tasks.back().rows) * keys * (format_.key_size + format_.value_size);
         if (cost >= kCostPerCheck * execution.threads) run_tasks();
       }
+      for (std::int64_t row = count / group_; row < segments_[index].rows(); ++row) {
+        tasks.push_back({own, head, {rows + row * group_, rows + (row + 1) * group_}, first_rows_[index] + row});
+      }
     }
     pages = pages.subspan(own.size());
   }
@@ -130,9 +138,33 @@ void LayerAttention::run(const Task& task) const {
   for (const SeenPage& page : task.pages) {
     runs.push_back({&page.bytes[offset], &page.bytes[offset + all_keys_bytes], page.first, page.count});
   }
+  std::vector<std::byte> copy;
+  if (task.alternative) {
+    const std::int64_t position = task.rows.front().end_key - 1;
+    const auto holds_it = [&](const KeyRun& run) { return run.first <= position && position < run.first + run.count; };
+    if (const auto own = std::ranges::find_if(runs, holds_it); own != runs.end()) {
+      put_alternative(*task.alternative, task.head, position, *own, copy);
+    }
+  }
   // The choice does not depend on the number of rows, so neither does a token's rounding.
   const bool is_prompt = segments_[task.pages.front().segment].is_prompt;
   (is_prompt ? simd::attend_in_lanes : simd::attend_row_by_row)(task.rows, runs, format_);
+}
+
+// Points the run to a copy that ends with the alternative's own key and value. It so gets the bits that it would have
+// as one of the segment's tokens.
+void LayerAttention::put_alternative(std::int64_t row, std::int64_t head, std::int64_t position, KeyRun& run,
+                                     std::vector<std::byte>& copy) const {
+  const std::int64_t before = position - run.first;
+  copy.resize((before + 1) * (shape_.key_bytes() + shape_.value_bytes()));
+  const auto fill = [&](std::byte* target, const std::byte* earlier, const Heads& own, std::uint64_t bytes) {
+    std::copy_n(earlier, before * bytes, target);
+    copy_head(own, row, head, {target + before * bytes, bytes});
+    return target;
+  };
+  run = {fill(copy.data(), run.keys, keys_, shape_.key_bytes()),
+         fill(copy.data() + (before + 1) * shape_.key_bytes(), run.values, values_, shape_.value_bytes()), run.first,
+         before + 1};
 }
 
 void LayerAttention::write(void* output, DType dtype, int threads) const {

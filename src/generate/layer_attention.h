@@ -42,8 +42,9 @@ struct SeenPage {
 
 class LayerAttention {
  public:
-  // The shape and the segments must outlive it.
-  LayerAttention(const internal::Heads& queries, const LayerShape& shape, std::span<const internal::Segment> segments,
+  // The keys, values, shape and segments must outlive it.
+  LayerAttention(const internal::Heads& queries, const internal::Heads& keys, const internal::Heads& values,
+                 const LayerShape& shape, std::span<const internal::Segment> segments,
                  const internal::AttentionOptions& options);
 
   // Each page is passed once, in the order of segments and positions.
@@ -54,7 +55,11 @@ class LayerAttention {
  private:
   struct Task;
   void run(const Task& task) const;
+  void put_alternative(std::int64_t row, std::int64_t head, std::int64_t position, KeyRun& run,
+                       std::vector<std::byte>& copy) const;
 
+  const internal::Heads& keys_;
+  const internal::Heads& values_;
   const LayerShape& shape_;
   const std::span<const internal::Segment> segments_;
   const HeadFormat format_;

@@ -19,6 +19,11 @@ std::uint64_t mix(std::uint64_t state, std::uint64_t count) {
   return bits ^ bits >> 31;
 }
 
+double noise(std::uint64_t state, Token token) {
+  const double uniform = (static_cast<double>(mix(state, token) >> 12) + 0.5) * 0x1p-52;
+  return -std::log(-std::log(uniform));
+}
+
 // Empty if no token can be chosen.
 std::optional<Token> highest(std::span<const float> scores) {
   float best = kImpossible;
@@ -33,10 +38,7 @@ std::optional<Token> highest(std::span<const float> scores) {
 
 Token highest_with_noise(std::span<const float> scores, Token top, std::uint64_t key, std::int64_t position) {
   const std::uint64_t state = mix(key, position);
-  const auto noisy = [&](Token token) {
-    const double uniform = (static_cast<double>(mix(state, token) >> 12) + 0.5) * 0x1p-52;
-    return scores[token] - std::log(-std::log(uniform));
-  };
+  const auto noisy = [&](Token token) { return scores[token] + noise(state, token); };
   constexpr double kMostNoise = 37;
   Token chosen = top;
   double best = noisy(top);
@@ -69,15 +71,25 @@ Token choose_token(std::span<const float> scores, std::optional<std::uint64_t> k
   return key ? highest_with_noise(scores, *top, *key, position) : *top;
 }
 
-Choice guess_token(std::span<const float> scores, std::optional<std::uint64_t> key, std::int64_t position) {
+std::vector<Choice> guess_tokens(std::span<const float> scores, std::optional<std::uint64_t> key,
+                                 std::int64_t position) {
+  constexpr std::size_t kMostGuesses = 5;
   const std::optional<Token> top = highest(scores);
-  if (!top || std::isinf(scores[*top])) return {top.value_or(0), 0};
-  const Token token = key ? highest_with_noise(scores, *top, *key, position) : *top;
-  // The probability only steers a draft's length, so the least likely tokens are left out of its sum.
-  const float least = scores[*top] - 10;
-  float total = 0;
-  for (const float score : scores) total += score > least ? std::exp(score - scores[*top]) : 0;
-  return {token, std::exp(scores[token] - scores[*top]) / std::max(total, 1.0F)};
+  if (!top || std::isinf(scores[*top])) return {{top.value_or(0), 0}};
+  // A guess may be wrong, so the least likely tokens are not worth their time.
+  std::vector<std::pair<double, Token>> likely;
+  for (Token token = 0; token < std::ssize(scores); ++token) {
+    if (scores[token] - scores[*top] < -10) continue;
+    likely.emplace_back(scores[*top] - scores[token] - (key ? noise(mix(*key, position), token) : 0), token);
+  }
+  std::vector<Choice> guesses(std::min(kMostGuesses, likely.size()));
+  std::partial_sort(likely.begin(), likely.begin() + std::ssize(guesses), likely.end());
+  double total = 0;
+  for (const auto& each : likely) total += std::exp(likely.front().first - each.first);
+  for (std::size_t i = 0; i < guesses.size(); ++i) {
+    guesses[i] = {likely[i].second, static_cast<float>(std::exp(likely.front().first - likely[i].first) / total)};
+  }
+  return guesses;
 }
 
 }  // namespace headrace::internal

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <list>
+#include <tuple>
 #include <utility>
 
 #include "generate/admission.h"
@@ -14,15 +15,40 @@
 namespace headrace::internal {
 namespace {
 
+// A draft model's second thought for one of the draft's places.
+struct RunnerUp {
+  std::size_t place;
+  Choice choice;
+  double odds;
+};
+
 struct Draft {
   std::vector<Token> tokens;
-  std::vector<double> odds;        // That each is accepted.
-  std::vector<float> confidences;  // Only for a draft model's tokens.
-  bool grows = false;              // The draft model is still at it.
+  std::vector<double> odds;          // That each is accepted.
+  std::vector<float> confidences;    // Only for a draft model's tokens.
+  std::vector<RunnerUp> runners_up;  // The likeliest is first.
+  bool grows = false;                // The draft model is still at it.
 
   void add(Token token, double chance) {
     tokens.push_back(token);
     odds.push_back(chance * (odds.empty() ? 1 : odds.back()));
+  }
+
+  // The odds of the tokens and of the runners-up, which are less than those of the token in the same place.
+  std::vector<double> all_odds() const {
+    std::vector<double> all = odds;
+    for (const RunnerUp& each : runners_up) all.push_back(each.odds);
+    return all;
+  }
+
+  // How many tokens, and how many runners-up, are among the `count` likeliest.
+  std::pair<std::size_t, std::size_t> likeliest(std::size_t count) const {
+    std::size_t first = 0;
+    for (std::size_t second = 0; first + second < count;) {
+      ++(first < odds.size() && (second == runners_up.size() || odds[first] >= runners_up[second].odds) ? first
+                                                                                                        : second);
+    }
+    return {first, count - first};
   }
 };
 
@@ -40,9 +66,11 @@ struct Job {
   detail::Lookup lookup;
   // These are of the current round.
   Draft draft;
-  std::size_t checked = 0;   // The draft's tokens that are in the pass.
-  std::size_t accepted = 0;  // Rows that have given a token.
-  std::int64_t planned = 0;  // What will be cached once the pass has run, without the draft.
+  std::size_t checked = 0;  // The draft's tokens that are in the pass.
+  std::size_t checked_runners_up = 0;
+  std::size_t accepted = 0;   // Rows that have given a token.
+  bool has_branched = false;  // A runner-up was right.
+  std::int64_t planned = 0;   // What will be cached once the pass has run, without the draft.
 };
 
 }  // namespace
@@ -165,18 +193,25 @@ std::vector<Segment> Scheduler::plan_draft_step() {
   return segments;
 }
 
-void Scheduler::note_draft_step(std::span<const Choice> tokens, std::optional<double> seconds) {
+void Scheduler::note_draft_step(std::span<const std::vector<Choice>> guesses, std::optional<double> seconds) {
   DraftPolicy& policy = state_->policy;
   const std::int64_t requests = std::ssize(state_->running);
   policy.note_model_step(requests, seconds);
   for (Job& job : state_->running) {
     Draft& draft = job.draft;
-    if (!std::exchange(draft.grows, false) || tokens.empty()) continue;
-    const Choice choice = tokens.front();
-    tokens = tokens.subspan(1);
-    if (job.is_end(choice.token)) continue;
-    draft.add(choice.token, policy.model_chance(choice.probability));
-    draft.confidences.push_back(choice.probability);
+    if (!std::exchange(draft.grows, false) || guesses.empty()) continue;
+    const std::span<const Choice> own = guesses.front();
+    guesses = guesses.subspan(1);
+    if (own.empty() || job.is_end(own.front().token)) continue;
+    const double reached = draft.odds.empty() ? 1 : draft.odds.back();
+    draft.add(own.front().token, policy.model_chance(own.front().probability));
+    draft.confidences.push_back(own.front().probability);
+    for (const Choice& other : state_->limits.can_branch ? own.subspan(1) : own.first(0)) {
+      const double odds = std::min(reached * policy.alternative_chance(other.probability), draft.odds.back());
+      if (job.is_end(other.token)) continue;
+      const auto place = std::ranges::upper_bound(draft.runners_up, odds, std::greater(), &RunnerUp::odds);
+      draft.runners_up.insert(place, {draft.tokens.size() - 1, other, odds});
+    }
     const std::int64_t drafted = std::ssize(draft.tokens);
     draft.grows = drafted < job.most_drafted() && policy.model_gain(drafted, draft.odds.back(), requests) > 0;
   }
@@ -186,15 +221,16 @@ std::vector<Segment> Scheduler::plan_pass() {
   State& state = *state_;
   const PassLimits& limits = state.limits;
   std::vector<std::vector<double>> odds;
-  for (const Job& job : state.running) odds.push_back(job.draft.odds);
+  for (const Job& job : state.running) odds.push_back(job.draft.all_odds());
   const std::vector<std::int64_t> lengths = state.policy.choose_lengths(odds, limits.logit_rows - std::ssize(odds));
   const bool splits = limits.can_split_prompts && !state.shares_a_wave;
   std::int64_t prompt_rows = limits.prompt_rows;
   std::vector<Segment> segments;
   state.timed_rows = state.new_tokens = 0;
   for (std::size_t i = 0; Job& job : state.running) {
-    job.checked = lengths[i++];
+    std::tie(job.checked, job.checked_runners_up) = job.draft.likeliest(lengths[i++]);
     job.accepted = 0;
+    job.has_branched = false;
     job.planned = std::ssize(job.text);
     if (job.is_in_prompt() && splits) {
       job.planned = std::min(job.planned, job.cached + prompt_rows);
@@ -202,29 +238,47 @@ std::vector<Segment> Scheduler::plan_pass() {
     }
     if (job.planned == job.cached) continue;
     std::vector<Token> tokens(job.text.begin() + job.cached, job.text.begin() + job.planned);
-    tokens.insert(tokens.end(), job.draft.tokens.begin(), job.draft.tokens.begin() + lengths[i - 1]);
-    state.timed_rows += std::ssize(tokens);
-    const std::int64_t logit_rows = job.planned == std::ssize(job.text) ? 1 + lengths[i - 1] : 0;
-    segments.push_back({job.id, job.cached, std::move(tokens), logit_rows, job.is_in_prompt()});
+    const auto drafted = static_cast<std::int64_t>(job.checked);
+    tokens.insert(tokens.end(), job.draft.tokens.begin(), job.draft.tokens.begin() + drafted);
+    const std::int64_t logit_rows = job.planned == std::ssize(job.text) ? 1 + drafted : 0;
+    Segment& segment =
+        segments.emplace_back(Segment{job.id, job.cached, std::move(tokens), logit_rows, job.is_in_prompt()});
+    for (const RunnerUp& each : std::span(job.draft.runners_up).first(job.checked_runners_up)) {
+      segment.alternatives.push_back({job.planned + static_cast<std::int64_t>(each.place), each.choice.token});
+    }
+    state.timed_rows += segment.rows();
   }
   if (std::ranges::any_of(segments, &Segment::is_prompt)) state.timed_rows = 0;
   return segments;
 }
 
-Verdict Scheduler::accept(RequestId id, Token token) {
+Acceptance Scheduler::accept(RequestId id, Token token) {
   Job& job = *state_->find(id);
-  const std::size_t row = job.accepted++;
+  DraftPolicy& policy = state_->policy;
   const Draft& draft = job.draft;
-  // What would have been drafted is known for every token, so the chances are learned at no cost.
-  if (job.lookup.match() > 0) state_->policy.note_lookup(job.lookup.match(), job.lookup.propose(1).front() == token);
-  if (row < draft.confidences.size()) state_->policy.note_model(draft.confidences[row], draft.tokens[row] == token);
-  job.planned = job.cached = std::ssize(job.text);
+  const std::size_t place = job.accepted++;
+  // What would have been guessed is known whether or not it was checked, so the chances are learned at no cost.
+  if (job.lookup.match() > 0) policy.note_lookup(job.lookup.match(), job.lookup.propose(1).front() == token);
+  std::optional<std::size_t> next_row;
+  if (!job.has_branched) {
+    job.planned = job.cached = std::ssize(job.text);
+    if (place < draft.confidences.size()) policy.note_model(draft.confidences[place], draft.tokens[place] == token);
+    if (place < job.checked && draft.tokens[place] == token) next_row = place + 1;
+    for (std::size_t i = 0; i < draft.runners_up.size(); ++i) {
+      const RunnerUp& other = draft.runners_up[i];
+      if (other.place != place) continue;
+      policy.note_alternative(other.choice.probability, other.choice.token == token);
+      if (other.choice.token != token || i >= job.checked_runners_up) continue;
+      next_row = job.checked + 1 + i;
+      job.has_branched = true;
+    }
+  }
   job.text.push_back(token);
   job.lookup.append(token);
   ++state_->new_tokens;
-  if (job.is_end(token)) return Verdict::kEndToken;
-  if (job.tokens_left() == 0) return Verdict::kFullLength;
-  return row < job.checked && draft.tokens[row] == token ? Verdict::kNextRow : Verdict::kNextPass;
+  if (job.is_end(token)) return {Verdict::kEndToken};
+  if (job.tokens_left() == 0) return {Verdict::kFullLength};
+  return next_row ? Acceptance{Verdict::kNextRow, static_cast<std::int64_t>(*next_row)} : Acceptance{};
 }
 
 void Scheduler::end_round(std::optional<double> pass_seconds) {

@@ -89,6 +89,11 @@ std::size_t DraftPolicy::model_class(float confidence) {
   return std::ranges::upper_bound(kLeastConfidences, confidence) - kLeastConfidences.begin();
 }
 
+std::size_t DraftPolicy::alternative_class(float confidence) {
+  constexpr std::array kLeastConfidences{0.02F, 0.06F, 0.12F, 0.22F};
+  return std::ranges::upper_bound(kLeastConfidences, confidence) - kLeastConfidences.begin();
+}
+
 double DraftPolicy::token_seconds(std::int64_t requests) const {
   const double plain = passes_.seconds(requests) / static_cast<double>(requests);
   return recent_tokens_ > 0 ? std::min(plain, recent_seconds_ / recent_tokens_) : plain;
@@ -129,7 +134,6 @@ double DraftPolicy::model_gain(std::int64_t drafted, double odds, std::int64_t r
 std::vector<std::int64_t> DraftPolicy::choose_lengths(std::span<const std::vector<double>> odds,
                                                       std::int64_t most_tokens) const {
   const std::int64_t requests = std::ssize(odds);
-  // A draft's odds only fall, so in this order each draft is taken from its start.
   std::vector<std::pair<double, std::size_t>> tokens;
   for (std::size_t request = 0; request < odds.size(); ++request) {
     for (const double each : odds[request]) tokens.emplace_back(each, request);
@@ -181,6 +185,7 @@ void DraftPolicy::forget_model() {
   DraftPolicy fresh;
   model_steps_ = {};
   model_ = fresh.model_;
+  alternatives_ = fresh.alternatives_;
   model_overall_ = fresh.model_overall_;
   rounds_without_model_ = 0;
 }

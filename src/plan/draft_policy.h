@@ -58,6 +58,8 @@ class DraftPolicy {
   double lookup_chance(std::int64_t match) const { return lookup_[lookup_class(match)].value(); }
   // The chance that a draft model's token is right, if it gave it this probability.
   double model_chance(float confidence) const { return model_[model_class(confidence)].value(); }
+  // The same for one of its runners-up.
+  double alternative_chance(float confidence) const { return alternatives_[alternative_class(confidence)].value(); }
 
   // Whether a pass for so many requests may check drafts. Now and then one must not, to learn what drafts save.
   bool may_draft(std::int64_t requests) const { return passes_.knows(requests); }
@@ -65,11 +67,14 @@ class DraftPolicy {
   double lookup_gain(std::span<const double> odds, std::int64_t requests) const;
   // The same if the draft model went on from `drafted` tokens, of which the last has these odds.
   double model_gain(std::int64_t drafted, double odds, std::int64_t requests) const;
-  // How much of each request's draft to check, in all no more than `most_tokens`.
+  // How many of each request's guesses to check, likeliest first, in all no more than `most_tokens`.
   std::vector<std::int64_t> choose_lengths(std::span<const std::vector<double>> odds, std::int64_t most_tokens) const;
 
   void note_lookup(std::int64_t match, bool was_right) { lookup_[lookup_class(match)].note(was_right); }
   void note_model(float confidence, bool was_right);
+  void note_alternative(float confidence, bool was_right) {
+    alternatives_[alternative_class(confidence)].note(was_right);
+  }
   // There is no time for a step in which the draft model had much to catch up with.
   void note_model_step(std::int64_t requests, std::optional<double> seconds);
   // A round is a draft and the pass that checks it.
@@ -82,6 +87,7 @@ class DraftPolicy {
  private:
   static std::size_t lookup_class(std::int64_t match);
   static std::size_t model_class(float confidence);
+  static std::size_t alternative_class(float confidence);
   // What a token costs as things are going, which is what one more is worth.
   double token_seconds(std::int64_t requests) const;
   std::int64_t most_drafted(std::int64_t requests) const;
@@ -90,6 +96,7 @@ class DraftPolicy {
   PassCosts model_steps_;
   std::array<Chance, 7> lookup_{0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9};
   std::array<Chance, 5> model_{0.3, 0.5, 0.65, 0.8, 0.95};
+  std::array<Chance, 5> alternatives_{0.02, 0.06, 0.12, 0.2, 0.3};
   Chance model_overall_{0.75};
   std::int64_t rounds_without_model_ = 0;
   double drafting_seconds_ = 0;  // In this round.

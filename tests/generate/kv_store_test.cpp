@@ -56,14 +56,19 @@ struct Model {
   }
 
   // Passes the tokens that each request lacks of its text, and checks the last three of each. Returns how many it
-  // passed.
-  std::int64_t pass(const std::vector<std::pair<RequestId, Text>>& texts, bool is_prompt = true) {
+  // passed. `alternative` is the last request's text up to a token that differs.
+  std::int64_t pass(const std::vector<std::pair<RequestId, Text>>& texts, bool is_prompt = true,
+                    const Text& alternative = {}) {
     std::vector<Segment> segments;
     std::vector<std::pair<const Text*, std::int64_t>> rows;
     for (const auto& [request, text] : texts) {
       const std::int64_t start = kv.resume(0, request, text);
       segments.push_back({request, start, {text.begin() + start, text.end()}, 0, is_prompt});
       for (std::int64_t position = start; position < std::ssize(text); ++position) rows.emplace_back(&text, position);
+    }
+    if (!alternative.empty()) {
+      segments.back().alternatives.push_back({std::ssize(alternative) - 1, alternative.back()});
+      rows.emplace_back(&alternative, alternative.size() - 1);
     }
     kv.begin_pass(0, segments);
     for (std::int64_t layer = 0; layer < layers; ++layer) {
@@ -129,17 +134,24 @@ TEST_P(Attention, EachShapeAndOptionInAPromptAndInDecoding) {
     change(model);
     model.pass({{0, text_of(70)}, {1, text_of(1, 500)}});
     model.pass({{0, text_of(109)}, {1, text_of(4, 500)}});
-    model.pass({{0, text_of(110)}, {1, text_of(9, 500)}}, false);
+    model.pass({{0, text_of(110)}, {1, text_of(9, 500)}}, false, {500, 501, 502, 503, 504, 7});
   }
 }
 
-TEST_P(Attention, ATokenHasTheSameBitsAloneAndAtTheEndOfADraft) {
+TEST_P(Attention, ATokenHasTheSameBitsAloneAtTheEndOfADraftAndAsAnAlternative) {
   Model drafting({4 << 20});
   Model plain({4 << 20});
   for (Model* model : {&drafting, &plain}) model->pass({{0, text_of(60)}});
   drafting.pass({{0, text_of(69)}}, false);
   for (int length = 61; length <= 69; ++length) plain.pass({{0, text_of(length)}}, false);
   EXPECT_TRUE(std::ranges::equal(std::span(drafting.output).last(plain.output.size()), plain.output));
+
+  Text other = text_of(72);
+  other.back() = 5;
+  drafting.pass({{0, text_of(75)}}, false, other);
+  plain.pass({{0, other}}, false);
+  const std::size_t row_bytes = plain.output.size() / 3;
+  EXPECT_TRUE(std::ranges::equal(std::span(drafting.output).last(row_bytes), std::span(plain.output).last(row_bytes)));
 }
 
 TEST(KvStore, TextsShareTheirBeginningAndNeverSeeEachOthersEnds) {

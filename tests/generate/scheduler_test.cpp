@@ -33,10 +33,12 @@ struct Simulation {
   std::vector<Segment> round() {
     scheduler.admit(limits, [](RequestId, const Text&) { return 0; });
     for (std::vector<Segment> drafts; !(drafts = scheduler.plan_draft_step()).empty();) {
-      std::vector<Choice> choices;
+      std::vector<std::vector<Choice>> choices;
       for (const Segment& draft : drafts) {
         const bool is_right = std::bernoulli_distribution(agreement)(random);
-        choices.push_back({is_right ? wholes[draft.request][draft.tokens.size()] : 1, 0.7F});
+        const Token right = wholes[draft.request][draft.tokens.size()];
+        const bool is_near = !is_right && std::bernoulli_distribution(0.6)(random);
+        choices.push_back({{is_right ? right : 1, 0.7F}, {is_near ? right : 2, 0.2F}, {3, 0.01F}});
       }
       scheduler.note_draft_step(choices, draft_seconds);
       seconds += draft_seconds;
@@ -44,17 +46,23 @@ struct Simulation {
     std::vector<Segment> segments = scheduler.plan_pass();
     std::int64_t rows = 0;
     for (const Segment& segment : segments) {
-      rows += std::ssize(segment.tokens);
+      rows += segment.rows();
       Text& text = texts[segment.request];
-      for (std::int64_t row = 0; row < segment.logit_rows; ++row) {
-        // A row's logits hold only if the pass had the true tokens up to it.
-        const std::int64_t known = std::ssize(segment.tokens) - segment.logit_rows + row + 1;
-        EXPECT_TRUE(std::ranges::equal(std::span(segment.tokens).first(known), std::span(text).subspan(segment.start)));
+      for (Acceptance last{Verdict::kNextRow}; segment.logit_rows > 0 && last.verdict == Verdict::kNextRow;) {
+        // A row's logits hold only if it saw the true tokens.
+        Text seen = segment.tokens;
+        if (last.next_row < segment.logit_rows) {
+          seen.resize(seen.size() - segment.logit_rows + last.next_row + 1);
+        } else {
+          const Alternative& own = segment.alternatives.at(last.next_row - segment.logit_rows);
+          seen.resize(own.position - segment.start + 1);
+          seen.back() = own.token;
+        }
+        EXPECT_EQ(seen, Text(text.begin() + segment.start, text.end()));
         text.push_back(wholes[segment.request].at(text.size()));
-        const Verdict verdict = scheduler.accept(segment.request, text.back());
-        if (verdict == Verdict::kEndToken || verdict == Verdict::kFullLength) scheduler.remove(segment.request);
-        if (verdict != Verdict::kNextRow) break;
-        EXPECT_LT(row + 1, segment.logit_rows);
+        last = scheduler.accept(segment.request, text.back());
+        if (last.verdict == Verdict::kEndToken || last.verdict == Verdict::kFullLength)
+          scheduler.remove(segment.request);
       }
     }
     const double time = pass_seconds(static_cast<double>(rows)) * std::uniform_real_distribution(0.9, 1.1)(random);
@@ -189,6 +197,20 @@ TEST(Drafts, TheirLengthComesNearTheBestFixedOne) {
     EXPECT_LT(run.finish() / 2000, 1.12 * best) << agreement;
     EXPECT_EQ(run.texts, run.wholes);
   }
+}
+
+TEST(Drafts, RunnersUpFillTheRowsThatCostNothing) {
+  double seconds[2] = {};
+  for (const bool can_branch : {false, true}) {
+    Simulation run;
+    run.scheduler.use_drafts(false, true);
+    run.agreement = 0.5;
+    run.limits.can_branch = can_branch;
+    run.add(random_text(1010, 1), 10);
+    seconds[can_branch ? 1 : 0] = run.finish();
+    EXPECT_EQ(run.texts, run.wholes);
+  }
+  EXPECT_LT(seconds[1], 0.85 * seconds[0]);
 }
 
 TEST(Drafts, AModelThatLosesIsGivenUpAndTriedAgainLater) {

@@ -25,6 +25,7 @@ TEST(Sampling, TokensAndPairsOfThemComeAsOftenAsTheSoftmaxSays) {
   int counts[5][5] = {};
   for (int seed = 0; seed < kDraws; ++seed) {
     const std::uint64_t key = noise_key(seed, std::vector<Token>{7});
+    EXPECT_EQ(guess_tokens(scores, key, 1).front().token, choose_token(scores, key, 1));
     ++counts[choose_token(scores, key, 0)][choose_token(scores, key, 1)];
   }
   double chi_squared = 0;
@@ -38,10 +39,10 @@ TEST(Sampling, TokensAndPairsOfThemComeAsOftenAsTheSoftmaxSays) {
 
 TEST(Sampling, GreedyTakesTheFirstOfATieAndRefusesWhatIsNoNumber) {
   EXPECT_EQ(choose_token(std::vector{kNever, 2.F, 2.F}, std::nullopt, 0), 1);
-  EXPECT_NEAR(guess_token(std::vector{kNever, 2.F, 2.F}, std::nullopt, 0).probability, 0.5, 1e-6);
+  EXPECT_NEAR(guess_tokens(std::vector{kNever, 2.F, 2.F}, std::nullopt, 0).at(1).probability, 0.5, 1e-6);
   for (const std::vector<float>& scores : {std::vector{kNever, kNever}, std::vector{1.F, std::nanf("")}}) {
     EXPECT_TRUE(throws<HeadraceError>([&] { choose_token(scores, 1, 0); }, {"No token"}));
-    EXPECT_EQ(guess_token(scores, 1, 0).probability, 0);
+    EXPECT_EQ(guess_tokens(scores, 1, 0).at(0).probability, 0);
   }
 }
 

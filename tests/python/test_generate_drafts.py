@@ -47,6 +47,16 @@ def test_a_batch_with_drafts_of_different_lengths(tmp_path):
     assert headrace.stats(model).bytes_written > 0
 
 
+def test_a_draft_whose_second_guess_is_right_still_gives_two_tokens_a_pass(tmp_path):
+    plain, model = saved_pair(tmp_path, budget="100KB")
+    draft = similar_to(plain, 0)
+    draft.lm_head.register_forward_hook(lambda _, __, x: x.scatter(2, x.argmin(2, True), x.amax(2, True) + 0.1))
+    passes = count_passes(model)
+    with clocks():
+        assert_generates_as(plain, model, random_prompts(12, 40), 40, draft=draft)
+    assert len(passes) < 30
+
+
 def test_a_draft_that_costs_more_than_it_saves_is_given_up(tmp_path):
     plain, model = saved_pair(tmp_path)
     draft = similar_to(plain, 1)

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "headrace/internal/segments.h"
 
@@ -21,10 +22,11 @@ Token choose_token(std::span<const float> scores, std::optional<std::uint64_t> k
 
 struct Choice {
   Token token = 0;
-  float probability = 0;
+  float probability = 0;  // By the softmax of the scores, noise included.
 };
 
-// As `choose_token`, for a draft, which may be wrong and so is never refused.
-Choice guess_token(std::span<const float> scores, std::optional<std::uint64_t> key, std::int64_t position);
+// For a draft: what `choose_token` would give, and then a few runners-up. It is never refused, and never empty.
+std::vector<Choice> guess_tokens(std::span<const float> scores, std::optional<std::uint64_t> key,
+                                 std::int64_t position);
 
 }  // namespace headrace::internal

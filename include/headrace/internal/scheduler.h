@@ -23,6 +23,7 @@ struct PassLimits {
   // The cache has one length for all its texts. So requests begin together, the next wait until all have ended, and
   // only a request that began alone gets drafts.
   bool in_waves = false;
+  bool can_branch = false;          // Whether a segment may have alternatives.
   bool can_pad = true;              // Whether a wave's prompts may differ in length.
   std::int64_t context_tokens = 0;  // If it is set, no wave grows longer.
 };
@@ -36,10 +37,15 @@ struct Request {
 
 // What follows once a token has been chosen from one of a segment's rows of logits.
 enum class Verdict : std::uint8_t {
-  kNextRow,   // It was the drafted token, so the next row's logits hold too.
+  kNextRow,   // It was guessed, so the logits of that guess's row hold too.
   kNextPass,  // The segment's other rows are of no use.
   kEndToken,
   kFullLength,
+};
+
+struct Acceptance {
+  Verdict verdict = Verdict::kNextPass;
+  std::int64_t next_row = 0;  // Among the segment's rows of logits.
 };
 
 // A round is `admit`, any number of draft steps, `plan_pass`, the pass itself, `accept` for its rows, and `end_round`.
@@ -69,12 +75,12 @@ class Scheduler {
   // The requests for which the draft model should give one more token, each as a segment of its text and draft from
   // position zero. Empty when drafting is over.
   std::vector<Segment> plan_draft_step();
-  // The tokens are in the order of those segments. Leave the time out if it is not that of a usual step.
-  void note_draft_step(std::span<const Choice> tokens, std::optional<double> seconds);
+  // Takes its guesses for each of those segments, best first. Leave the time out if it is not that of a usual step.
+  void note_draft_step(std::span<const std::vector<Choice>> guesses, std::optional<double> seconds);
 
   std::vector<Segment> plan_pass();
-  // Call it for a segment's rows in order, for as long as it says kNextRow.
-  Verdict accept(RequestId id, Token token);
+  // Call it for a segment's first row of logits, and then for each row that it names.
+  Acceptance accept(RequestId id, Token token);
   // Call it only if the pass succeeded. Leave the time out if it is not that of a usual pass.
   void end_round(std::optional<double> pass_seconds);
 

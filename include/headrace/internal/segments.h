@@ -12,6 +12,12 @@ using RequestId = std::int64_t;
 // No draft is longer, so no cache is ever taken back by more.
 inline constexpr std::int64_t kMostDraftTokens = 24;
 
+// Another guess for a position of a draft. It sees the tokens before that position, and is not kept in the cache.
+struct Alternative {
+  std::int64_t position = 0;
+  Token token = 0;
+};
+
 // Consecutive tokens of one request's text. A pass has the rows of its segments one after another.
 struct Segment {
   RequestId request = 0;
@@ -19,6 +25,9 @@ struct Segment {
   std::vector<Token> tokens;
   std::int64_t logit_rows = 0;  // Logits are needed for this many of the last tokens.
   bool is_prompt = false;
+  std::vector<Alternative> alternatives;  // Their rows follow those of the tokens, and all need logits.
+
+  std::int64_t rows() const { return static_cast<std::int64_t>(tokens.size() + alternatives.size()); }
 };
 
 }  // namespace headrace::internal

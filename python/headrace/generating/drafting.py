@@ -36,8 +36,8 @@ class Drafter:
 
     def _step(
         self, texts: list[engine.Segment], requests: Mapping[int, Request], width: int
-    ) -> tuple[list[engine.Choice], int]:
-        """One token for each text, and the number of rows that it took."""
+    ) -> tuple[list[list[engine.Choice]], int]:
+        """The guesses for each text, and the number of rows that it took."""
         runner, limits = self._runner, self._runner.limits(FREE_ACTIVATION_BYTES, 1)
         is_too_long = self._context is not None and max(map(len, texts)) > self._context
         if is_too_long or not limits.can_take_back or (len(texts) > 1 and not runner.is_paged):

@@ -90,7 +90,7 @@ class Job:
             return self._give_up(error)
         seconds = time.perf_counter() - start if self._graphs_made() == graphs else None
         self._width = logits.shape[1]
-        rows = logits.split([segment.logit_rows for segment in segments])
+        rows = logits.split([segment.logit_rows + len(segment.alternatives) for segment in segments])
         requests = [self._requests[segment.request] for segment in segments]
         before = sum(len(request.new) for request in requests)
         ends = [self._accept(request, own) for request, own in zip(requests, rows, strict=True)]
@@ -104,16 +104,18 @@ class Job:
                 request.send_text(self.listener.on_text)
 
     def _accept(self, request: Request, rows: torch.Tensor) -> tuple[FinishReason | None, HeadraceError | None]:
-        """Takes tokens for as long as they are the drafted ones. Returns why the request has ended, if it has."""
-        for row in rows:
+        """Takes tokens for as long as they were guessed. Returns why the request has ended, if it has."""
+        row = 0
+        while row < len(rows):
             try:
-                token = request.choose(row)
+                token = request.choose(rows[row])
             except HeadraceError as error:
                 return "error", error
-            verdict = self.scheduler.accept(request.index, token)
-            reason = request.add(token) or _REASONS.get(verdict)
-            if reason or verdict is engine.Verdict.next_pass:
+            accepted = self.scheduler.accept(request.index, token)
+            reason = request.add(token) or _REASONS.get(accepted.verdict)
+            if reason or accepted.verdict is engine.Verdict.next_pass:
                 return reason, None
+            row = accepted.next_row
         return None, None
 
     def _give_up(self, error: HeadraceError) -> None:

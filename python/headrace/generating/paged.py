@@ -60,7 +60,7 @@ class PagedRunner(Runner):
 
     def limits(self, activation_bytes: int, cache_bytes: int) -> engine.PassLimits:
         tokens = cache_bytes // max(self._store.token_bytes(self._slot.number), 1)
-        return engine.PassLimits(self.logit_rows, self.prompt_rows(activation_bytes), max(tokens, 1))
+        return engine.PassLimits(self.logit_rows, self.prompt_rows(activation_bytes), max(tokens, 1), can_branch=True)
 
     def resume(self, request: Request, text: list[int], is_alone: bool) -> int:
         return self._store.resume(self._slot.number, request.index, text)
@@ -86,9 +86,10 @@ class PagedRunner(Runner):
     def _forward(self, segments: list[engine.Segment]) -> torch.Tensor:
         tokens, positions, wanted = list[int](), list[int](), list[int]()
         for segment in segments:
-            tokens += segment.tokens
-            positions += range(segment.start, segment.start + len(segment))
-            wanted += range(len(tokens) - segment.logit_rows, len(tokens))
+            own, others = segment.tokens, segment.alternatives
+            tokens += own + [each.token for each in others]
+            positions += [*range(segment.start, segment.start + len(own)), *(each.position for each in others)]
+            wanted += range(len(tokens) - len(others) - segment.logit_rows, len(tokens))
         ids, position_ids, ones = torch.tensor([[tokens], [positions], [[1] * len(tokens)]], device="cpu")
         kept: Any = 0 if len(wanted) == len(tokens) else torch.tensor(wanted, dtype=torch.int64, device="cpu")
         options = {"logits_to_keep": kept} if self._keeps_logits else {}

@@ -95,11 +95,11 @@ class Request:
         scores = self._rules.scores(self.start, self.new, logits)
         return engine.choose_token(buffer(scores), self.key, len(self.new))
 
-    def guess(self, text: list[int], logits: torch.Tensor) -> engine.Choice:
-        """A draft model's token to follow `text`, which begins with `start`."""
+    def guess(self, text: list[int], logits: torch.Tensor) -> list[engine.Choice]:
+        """A draft model's guesses at what follows `text`, which begins with `start`."""
         self._draft_rules = self._draft_rules or self.sampling.rules(self.ids, self.most_new_tokens, for_draft=True)
         scores = self._draft_rules.scores(text, [], logits)
-        return engine.guess_token(buffer(scores), self.key, len(text) - len(self.start))
+        return engine.guess_tokens(buffer(scores), self.key, len(text) - len(self.start))
 
     def add(self, token: int) -> FinishReason | None:
         """Returns why it ends here, if that is for a stop string or for one of the configuration's other rules."""
