@@ -48,8 +48,10 @@ std::uint64_t reservable_bytes(const BudgetSplit& split, std::uint64_t working_b
   return std::max(minus_or_zero(split.resident_bytes / 16 * 15, working_bytes), split.budget_bytes / 8);
 }
 
-std::uint64_t promised_bytes(const BudgetState& budget) {
-  return budget.residents.unavailable_bytes() + budget.residents.favoured_cost();
+// Even a favoured store that would fill the budget leaves some room.
+std::uint64_t promised_bytes(const BudgetState& budget, const BudgetSplit& split, std::uint64_t reservable) {
+  const std::uint64_t most_favoured = minus_or_zero(reservable, std::max(reservable / 16, 2 * split.panel_bytes));
+  return budget.residents.unavailable_bytes() + std::min(budget.residents.favoured_cost(), most_favoured);
 }
 
 }  // namespace
@@ -78,18 +80,18 @@ BudgetRoom budget_room(const WeightStore& store) {
   const BudgetState& budget = state.budget();
   const Lock lock = budget.monitor.lock();
   const std::uint64_t bytes = reservable_bytes(budget.memory.split(), budget.residents.working_bytes(false));
-  return {bytes, minus_or_zero(bytes, promised_bytes(budget)), minus_or_zero(bytes, budget.residents.cost_of_all()),
-          state.owner.model.bytes()};
+  return {bytes, minus_or_zero(bytes, promised_bytes(budget, budget.memory.split(), bytes)),
+          minus_or_zero(bytes, budget.residents.cost_of_all()), state.owner.model.bytes()};
 }
 
 std::uint64_t budget_with_room_for(const WeightStore& store, std::uint64_t bytes) {
   const BudgetState& budget = StoreAccess::state(store)->budget();
   const Lock lock = budget.monitor.lock();
   std::uint64_t size = budget.memory.bytes();
-  while (reservable_bytes(BudgetSplit(size), budget.residents.working_bytes(false)) < bytes + promised_bytes(budget)) {
-    size += size / 16;
+  for (;; size += size / 16) {
+    const std::uint64_t reservable = reservable_bytes(BudgetSplit(size), budget.residents.working_bytes(false));
+    if (reservable >= bytes + promised_bytes(budget, BudgetSplit(size), reservable)) return size;
   }
-  return size;
 }
 
 void set_favoured(const WeightStore& store, bool is_favoured) {

@@ -73,14 +73,18 @@ def test_the_next_layers_experts_are_read_before_its_router_runs_and_each_only_o
         model.model.layers[2].register_forward_pre_hook(lambda *_: time.sleep(0.2))
         with headrace.timeline(tmp_path / "trace.json"):
             model(tokens(1, 1))
-        before = headrace.stats(model).bytes_read
-        model(tokens(4, 50))
+        with headrace.timeline(tmp_path / "prompt.json"):
+            model(tokens(4, 50))
     spans = [
         each for each in json.loads((tmp_path / "trace.json").read_text()) if ".2.mlp." in each["args"].get("of", "")
     ]
     router = max(each["ts"] for each in spans if each["name"] == "compute" and ".gate." in each["args"]["of"])
     assert any(each["name"] == "read" and "experts" in each["args"]["of"] and each["ts"] < router for each in spans)
-    assert headrace.stats(model).bytes_read - before < sum(parameter.nbytes for parameter in plain.parameters())
+    reads = [each["args"] for each in json.loads((tmp_path / "prompt.json").read_text()) if each["name"] == "read"]
+    # The first layer's experts are guessed at again, for the next pass.
+    for name, stack in plain.named_parameters():
+        if "experts" in name and ".0." not in name:
+            assert stack.nbytes / 2 < sum(each["bytes"] for each in reads if each["of"] == name) <= stack.nbytes
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])

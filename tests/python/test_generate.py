@@ -256,7 +256,11 @@ def test_the_context_cuts_a_text_short_with_a_warning(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5"])
-def test_ctrl_c_in_any_layer_leaves_the_model_usable(kind, tmp_path):
+def test_ctrl_c_in_any_layer_leaves_the_model_usable(kind, tmp_path, request):
+    # A process that was started in the background ignores the signal.
+    request.addfinalizer(
+        functools.partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
     plain, model = saved_pair(tmp_path, kind, budget="200KB")
     prompts, calls = random_prompts(40, 5), []
     layer = [module for module in model.modules() if isinstance(module, torch.nn.Linear)][-2]

@@ -57,6 +57,13 @@ def test_a_draft_whose_second_guess_is_right_still_gives_two_tokens_a_pass(tmp_p
     assert len(passes) < 30
 
 
+def test_a_draft_that_is_larger_than_the_budget_leaves_room_for_the_cache(tmp_path):
+    plain, model = saved_pair(tmp_path, budget="100KB")
+    with clocks():
+        for draft in (tmp_path, None, tmp_path):
+            assert_generates_as(plain, model, random_prompts(30, 2), 8, draft=draft)
+
+
 def test_a_draft_that_costs_more_than_it_saves_is_given_up(tmp_path):
     plain, model = saved_pair(tmp_path)
     draft = similar_to(plain, 1)

@@ -15,8 +15,8 @@ namespace headrace {
 Lease reserve_memory(WeightStore& store, std::uint64_t bytes, std::string_view purpose);
 
 struct BudgetRoom {
-  std::uint64_t most_bytes = 0;            // Could be reserved if nothing else were.
-  std::uint64_t free_bytes = 0;            // Can still be reserved, with the ring left whole and favoured stores too.
+  std::uint64_t most_bytes = 0;  // Could be reserved if nothing else were.
+  std::uint64_t free_bytes = 0;  // Can still be reserved, with the ring left whole and favoured stores mostly.
   std::uint64_t beside_weights_bytes = 0;  // What the budget has beyond all its weights, reserved or not.
   std::uint64_t weight_bytes = 0;          // Of this store, resident or not.
 };
