@@ -249,6 +249,12 @@ def test_bad_arguments(pair, options, cause):
         headrace.generate(**{"model": pair[1], "prompts": ["a"]} | options)
 
 
+def test_a_context_that_has_another_name_is_known_too():
+    config = transformers.MptConfig(d_model=16, n_heads=2, n_layers=1, max_seq_len=32, vocab_size=300)
+    with pytest.raises(ValueError, match="limit is 32"):
+        headrace.generate(transformers.MptForCausalLM(config), [[5] * 50])
+
+
 def test_the_context_cuts_a_text_short_with_a_warning(tmp_path):
     plain, model = saved_pair(tmp_path, "gpt2")
     with pytest.warns(UserWarning, match="room for 3 new"):
