@@ -18,6 +18,7 @@ from support.generating import (
     assert_generates_as,
     byte_tokenizer,
     clocks,
+    count_passes,
     plain_decoding,
     prompt_rows,
     random_prompts,
@@ -39,9 +40,8 @@ def tokens_of(model, prompts, count=6, **options):
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "mixtral", "t5"])
 def test_prompts_of_any_length_share_passes_and_come_back_in_order(kind, tmp_path):
     plain, model = saved_pair(tmp_path, kind, budget="300KB")
-    passes = []
-    with model.register_forward_hook(lambda *_: passes.append(1)):
-        results = assert_generates_as(plain, model, random_prompts(20, 1, 7, 13), 8, draft=None)
+    passes = count_passes(model)
+    results = assert_generates_as(plain, model, random_prompts(20, 1, 7, 13), 8, draft=None)
     assert len(passes) == 8
     assert {result.finish_reason for result in results} == {"length"}
 
@@ -197,8 +197,7 @@ def test_peft_models_and_a_generate_method_of_the_models_own(pair):
             tuned.generation_config = transformers.GenerationConfig(suppress_tokens=list(range(0, 300, 2)))
         wanted = tuned.generate(input_ids=torch.tensor(prompts), max_new_tokens=6)[:, 5:].tolist()
         assert tokens_of(tuned, prompts) == wanted != tokens_of(plain, prompts)
-    passes = []
-    plain.register_forward_hook(lambda *_: passes.append(1))
+    passes = count_passes(plain)
     stop = headrace.generate(model, prompts, max_new_tokens=9)[0].text.strip("\ufffd")[0]
     plain.generate = functools.partial(type(plain).generate, plain)
     (result,) = headrace.generate(plain, prompts, tokenizer=byte_tokenizer(), stop=stop)

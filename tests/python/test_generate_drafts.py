@@ -8,7 +8,16 @@ import transformers
 
 import headrace
 from support import gguf_families
-from support.generating import assert_generates_as, byte_tokenizer, clocks, random_prompts, rows_of_passes, saved_pair
+from support.generating import (
+    assert_generates_as,
+    byte_tokenizer,
+    clocks,
+    count_passes,
+    prompt_rows,
+    random_prompts,
+    rows_of_passes,
+    saved_pair,
+)
 from support.models import transformers_model
 
 
@@ -16,12 +25,6 @@ def similar_to(plain, spread=0.01):
     twin = type(plain)(plain.config).eval()
     twin.load_state_dict({name: each + spread * torch.randn_like(each) for name, each in plain.state_dict().items()})
     return twin
-
-
-def count_passes(model):
-    passes = []
-    model.register_forward_hook(lambda *_: passes.append(1))
-    return passes
 
 
 @pytest.mark.parametrize("source", ["lookup", "self", "folder", "loaded"])
@@ -151,9 +154,8 @@ def test_sampling_with_a_biased_draft_keeps_the_models_distribution(tmp_path):
         nexts = zip(chances.items(), best.indices.tolist(), (best.values / 0.15).softmax(1).tolist(), strict=True)
         chances = {(*text, t): p * q for (text, p), tokens, qs in nexts for t, q in zip(tokens, qs, strict=True)}
     torch.manual_seed(0)
-    with clocks(), rows_of_passes(model) as rows, pytest.MonkeyPatch.context() as patch:
-        # Small batches leave room for drafts.
-        patch.setattr("headrace.generating.runner._MOST_PROMPT_ROWS", 40)
+    # Small batches leave room for drafts.
+    with clocks(), rows_of_passes(model) as rows, prompt_rows(40):
         draft = similar_to(plain, 0.01)
         results = [
             each

@@ -77,6 +77,13 @@ def clocks(pass_seconds=1.0, draft_seconds=0.0):
         yield
 
 
+def count_passes(model):
+    """A list that grows by one with each of the model's passes."""
+    passes = []
+    model.register_forward_hook(lambda *_: passes.append(1))
+    return passes
+
+
 def prompt_rows(count):
     return mock.patch.object(runner, "_MOST_PROMPT_ROWS", count)
 
