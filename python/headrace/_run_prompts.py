@@ -33,16 +33,19 @@ def run_lines(
     output: TextIO,
 ) -> int:
     """Returns the number of lines that failed. `as_prompt` makes a chat of a text, if the model wants one."""
-    good, failed = [(index, line) for index, line in enumerate(lines) if not line.problem], []
+    good = [(index, line) for index, line in enumerate(lines) if not line.problem]
+    failures = 0
 
     def write(index: int, result: Result) -> None:
+        nonlocal failures
         line = lines[index]
         entry: dict[str, Any] = {"index": index, "line": line.number}
         if line.object_with_id:
             entry["id"] = json.loads(line.object_with_id)["id"]
         entry |= {"text": result.text, "token_ids": result.token_ids, "finish_reason": result.finish_reason}
         if result.error:
-            failed.append(entry := entry | {"error": str(result.error)})
+            failures += 1
+            entry["error"] = str(result.error)
             bar.write(f"headrace: line {line.number}: {shown(str(result.error))}", file=sys.stderr)
         # One write, so that a job that is killed leaves no half of a line.
         with bar.external_write_mode(file=sys.stderr):
@@ -61,4 +64,4 @@ def run_lines(
         values = (json.loads(line.prompt) for _, line in good)
         prompts = [as_prompt(each) if isinstance(each, str) else each for each in values]
         generate_for(model, prompts, options, Listener(lambda n, result: write(good[n][0], result), None, on_pass))
-    return len(failed)
+    return failures

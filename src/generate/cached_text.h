@@ -40,8 +40,8 @@ class KeptTexts {
   void forget(internal::KvStore::ModelId model);
   // Forgets the oldest text that would free memory. False if none would.
   bool free_some();
-  // Forgets texts that do not fit in so much memory, but for the newest. With `may_spill`, what does not fit of that
-  // one goes to the disk. Texts that are on the disk stay, up to a limit.
+  // Forgets texts that do not fit in so much memory, but for the newest. With `may_spill`, that one goes to the disk
+  // whole if it does not fit. Texts that are on the disk stay, up to a limit.
   void trim(PagePool& pool, std::uint64_t memory_bytes, std::uint64_t disk_bytes, bool may_spill);
 
  private:

@@ -129,11 +129,9 @@ void PagePool::shrink(bool only_if_much_is_free) {
   for (const std::list<Page*>* list : {&clean_, &full_, &open_}) {
     for (Page* page : *list) {
       if (*page->place_ < end) continue;
-      const std::size_t place = free_places_.extract(free_places_.begin()).value();
-      std::byte* const data =
-          slabs_[place / places_per_slab()].bytes().data() + place % places_per_slab() * page_bytes_;
-      std::memcpy(data, std::exchange(page->data_, data), page_bytes_);
-      page->place_ = place;
+      const std::byte* const contents = page->data_;
+      take_lowest_place(*page);
+      std::memcpy(page->data_, contents, page_bytes_);
     }
   }
   free_places_.erase(free_places_.lower_bound(end), free_places_.end());
@@ -186,6 +184,10 @@ void PagePool::place(Page& page, std::list<Page*>& list) {
   }
   page.entry_ = list.insert(list.end(), &page);
   page.list_ = &list;
+  take_lowest_place(page);
+}
+
+void PagePool::take_lowest_place(Page& page) {
   const std::size_t place = free_places_.extract(free_places_.begin()).value();
   page.place_ = place;
   page.data_ = slabs_[place / places_per_slab()].bytes().data() + place % places_per_slab() * page_bytes_;

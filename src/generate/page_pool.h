@@ -92,6 +92,7 @@ class PagePool {
   Page* choose_victim() const;
   bool find_room();
   void place(Page& page, std::list<Page*>& list);
+  void take_lowest_place(Page& page);
   void move_to(Page& page, std::list<Page*>& list, bool at_front = false);
   void leave_place(Page& page);
   void leave_home(Page& page);
