@@ -41,6 +41,7 @@ void bind_scheduler(nb::module_& module) {
       .def(nb::init<std::int64_t, std::int64_t, std::int64_t, bool, bool, bool, bool, bool, std::int64_t>(),
            "logit_rows"_a, "prompt_rows"_a, "cache_tokens"_a, "can_split_prompts"_a = true, "can_take_back"_a = true,
            "in_waves"_a = false, "can_branch"_a = false, "can_pad"_a = true, "context_tokens"_a = 0)
+      .def_rw("draft_rows", &PassLimits::draft_rows)
       .def_ro("prompt_rows", &PassLimits::prompt_rows)
       .def_ro("can_take_back", &PassLimits::can_take_back);
   nb::enum_<Verdict>(module, "Verdict")
@@ -83,7 +84,7 @@ void bind_scheduler(nb::module_& module) {
 }  // namespace
 
 void bind_generation(nb::module_& module) {
-  nb::class_<Choice>(module, "Choice").def_ro("token", &Choice::token);
+  const nb::class_<Choice> opaque(module, "Choice");
   bind_scheduler(module);
   module.def(
       "noise_key", [](std::uint64_t seed, const std::vector<Token>& prompt) { return noise_key(seed, prompt); },

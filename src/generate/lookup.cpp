@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <span>
+#include <tuple>
 
 namespace headrace::detail {
 namespace {
@@ -46,6 +47,17 @@ std::vector<internal::Token> Lookup::propose(std::int64_t count) const {
   for (std::int64_t i = 0; match_ > 0 && i < count; ++i)
     tokens.push_back(text_[source_ + i % (text_.size() - source_)]);
   return tokens;
+}
+
+std::pair<std::vector<internal::Token>, std::int64_t> Lookup::propose_after(std::span<const internal::Token> draft,
+                                                                            std::int64_t count) {
+  const std::tuple before(match_, source_, copied_);
+  for (const internal::Token token : draft) append(token);
+  std::pair proposal(propose(count), match_);
+  for (const internal::Token token : draft) ends_[token].pop_back();
+  text_.resize(text_.size() - draft.size());
+  std::tie(match_, source_, copied_) = before;
+  return proposal;
 }
 
 }  // namespace headrace::detail

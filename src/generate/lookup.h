@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "headrace/internal/segments.h"
@@ -17,6 +19,9 @@ class Lookup {
   std::int64_t match() const { return match_; }
   // What followed them. If that runs into the end of the text, it repeats.
   std::vector<internal::Token> propose(std::int64_t count) const;
+  // What `propose` and `match` would give if the text went on with `draft`.
+  std::pair<std::vector<internal::Token>, std::int64_t> propose_after(std::span<const internal::Token> draft,
+                                                                      std::int64_t count);
 
  private:
   std::int64_t match_before(std::size_t end) const;

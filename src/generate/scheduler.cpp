@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "generate/admission.h"
+#include "generate/draft.h"
 #include "generate/lookup.h"
 #include "headrace/error.h"
 #include "plan/draft_policy.h"
@@ -15,48 +16,17 @@
 namespace headrace::internal {
 namespace {
 
-// A draft model's second thought for one of the draft's places.
-struct RunnerUp {
-  std::size_t place;
-  Choice choice;
-  double odds;
-};
+using detail::Hint;
 
-struct Draft {
-  std::vector<Token> tokens;
-  std::vector<double> odds;          // That each is accepted.
-  std::vector<float> confidences;    // Only for a draft model's tokens.
-  std::vector<RunnerUp> runners_up;  // The likeliest is first.
-  bool grows = false;                // The draft model is still at it.
-
-  void add(Token token, double chance) {
-    tokens.push_back(token);
-    odds.push_back(chance * (odds.empty() ? 1 : odds.back()));
-  }
-
-  // The odds of the tokens and of the runners-up, which are less than those of the token in the same place.
-  std::vector<double> all_odds() const {
-    std::vector<double> all = odds;
-    for (const RunnerUp& each : runners_up) all.push_back(each.odds);
-    return all;
-  }
-
-  // How many tokens, and how many runners-up, are among the `count` likeliest.
-  std::pair<std::size_t, std::size_t> likeliest(std::size_t count) const {
-    std::size_t first = 0;
-    for (std::size_t second = 0; first + second < count;) {
-      ++(first < odds.size() && (second == runners_up.size() || odds[first] >= runners_up[second].odds) ? first
-                                                                                                        : second);
-    }
-    return {first, count - first};
-  }
-};
+// A draft model's step takes look-up's hints along, as far as they have these odds, and so gives several tokens at
+// once.
+constexpr double kLeastOddsInStep = 0.25;
 
 struct Job {
   bool is_in_prompt() const { return cached < std::ssize(request.prompt); }
   std::int64_t tokens_left() const { return std::ssize(request.prompt) + request.most_new_tokens - std::ssize(text); }
   // The pass that checks a draft yields one token more.
-  std::int64_t most_drafted() const { return std::min(kMostDraftTokens, tokens_left() - 1); }
+  std::int64_t draft_room() const { return std::min(kMostDraftTokens, tokens_left() - 1) - std::ssize(draft.tokens()); }
   bool is_end(Token token) const { return std::ranges::find(request.end_tokens, token) != request.end_tokens.end(); }
 
   RequestId id;
@@ -65,8 +35,10 @@ struct Job {
   std::int64_t cached = 0;
   detail::Lookup lookup;
   // These are of the current round.
-  Draft draft;
-  std::size_t checked = 0;  // The draft's tokens that are in the pass.
+  detail::Draft draft;
+  std::vector<Hint> hints;     // What look-up expects after the draft.
+  std::int64_t step_rows = 0;  // The rows of logits in the draft model's next step. Zero if it has none to make.
+  std::size_t checked = 0;     // The draft's tokens that are in the pass.
   std::size_t checked_runners_up = 0;
   std::size_t accepted = 0;   // Rows that have given a token.
   bool has_branched = false;  // A runner-up was right.
@@ -76,9 +48,14 @@ struct Job {
 }  // namespace
 
 struct Scheduler::State {
-  std::list<Job>::iterator find(RequestId id);
+  // The list that has the request, and its place there.
+  std::pair<std::list<Job>&, std::list<Job>::iterator> find(RequestId id);
   bool may_draft() const;
   void begin_drafts();
+  void look_up(Job& job) const;
+  std::int64_t rows_of_step(const Job& job) const;
+  void go_on_drafting(Job& job, bool with_model) const;
+  void take_step(Job& job, std::span<const std::vector<Choice>> rows) const;
 
   DraftPolicy policy;
   bool from_lookup = false;
@@ -92,9 +69,9 @@ struct Scheduler::State {
   std::int64_t new_tokens = 0;
 };
 
-std::list<Job>::iterator Scheduler::State::find(RequestId id) {
+std::pair<std::list<Job>&, std::list<Job>::iterator> Scheduler::State::find(RequestId id) {
   for (std::list<Job>* jobs : {&running, &waiting}) {
-    if (const auto job = std::ranges::find(*jobs, id, &Job::id); job != jobs->end()) return job;
+    if (const auto job = std::ranges::find(*jobs, id, &Job::id); job != jobs->end()) return {*jobs, job};
   }
   throw ArgumentError(fmt::format("There is no request {}. Add it first.", id));
 }
@@ -107,19 +84,54 @@ bool Scheduler::State::may_draft() const {
 }
 
 void Scheduler::State::begin_drafts() {
-  for (Job& job : running) job.draft = {};
-  if (!may_draft()) return;
-  const std::int64_t requests = std::ssize(running);
-  const double model_gain = from_model ? policy.model_gain(0, 1, requests) : 0;
+  const bool drafts = may_draft();
   for (Job& job : running) {
-    std::int64_t match = job.lookup.match();
-    for (const Token token : job.lookup.propose(from_lookup ? job.most_drafted() : 0)) {
-      if (job.is_end(token)) break;
-      job.draft.add(token, policy.lookup_chance(match++));
-    }
-    if (job.most_drafted() > 0 && model_gain > policy.lookup_gain(job.draft.odds, requests))
-      job.draft = {.grows = true};
+    job.draft = {};
+    job.step_rows = 0;
+    if (!drafts || job.draft_room() == 0) continue;
+    look_up(job);
+    go_on_drafting(job, from_model && policy.prefers_model(odds_of(job.hints), rows_of_step(job), std::ssize(running)));
   }
+}
+
+void Scheduler::State::look_up(Job& job) const {
+  job.hints.clear();
+  if (!from_lookup) return;
+  auto [tokens, match] = job.lookup.propose_after(job.draft.tokens(), job.draft_room());
+  for (const Token token : tokens) {
+    if (job.is_end(token)) break;
+    job.hints.push_back({token, policy.lookup_chance(match++)});
+  }
+}
+
+std::int64_t Scheduler::State::rows_of_step(const Job& job) const {
+  const std::int64_t likely =
+      std::ranges::count_if(odds_of(job.hints), [](double odds) { return odds >= kLeastOddsInStep; });
+  return std::min({1 + likely, job.draft_room(), std::max<std::int64_t>(limits.draft_rows / std::ssize(running), 1)});
+}
+
+// Without the model, the draft ends with look-up's hints.
+void Scheduler::State::go_on_drafting(Job& job, bool with_model) const {
+  job.step_rows = with_model ? rows_of_step(job) : 0;
+  if (job.step_rows > 0) return;
+  for (const Hint& hint : job.hints) job.draft.add(hint);
+}
+
+// A row after the first holds only if the draft has gone the way of the hints.
+void Scheduler::State::take_step(Job& job, std::span<const std::vector<Choice>> rows) const {
+  for (std::size_t row = 0; row < rows.size(); ++row) {
+    std::vector<Choice> choices = rows[row];
+    const std::optional<Hint> hint = row < job.hints.size() ? std::optional(job.hints[row]) : std::nullopt;
+    if (choices.empty() || job.is_end(choices.front().token)) break;
+    std::erase_if(choices, [&](const Choice& each) { return job.is_end(each.token); });
+    job.draft.add(choices, hint, limits.can_branch, policy);
+    if (row + 1 < rows.size() && job.draft.tokens().back() == job.hints[row].token) continue;
+    look_up(job);
+    const std::int64_t drafted = std::ssize(job.draft.tokens());
+    return go_on_drafting(job, policy.model_gain(drafted, job.draft.odds(), std::ssize(running)) > 0);
+  }
+  look_up(job);
+  go_on_drafting(job, false);
 }
 
 Scheduler::Scheduler() : state_(std::make_unique<State>()) {}
@@ -144,10 +156,9 @@ void Scheduler::add(RequestId id, Request request) {
 }
 
 std::int64_t Scheduler::remove(RequestId id) {
-  const auto job = state_->find(id);
+  const auto [jobs, job] = state_->find(id);
   const std::int64_t cached = job->cached;
-  const bool is_running = std::ranges::find(state_->running, id, &Job::id) != state_->running.end();
-  (is_running ? state_->running : state_->waiting).erase(job);
+  jobs.erase(job);
   return cached;
 }
 
@@ -186,34 +197,21 @@ void Scheduler::admit(const PassLimits& limits,
 std::vector<Segment> Scheduler::plan_draft_step() {
   std::vector<Segment> segments;
   for (const Job& job : state_->running) {
-    if (!job.draft.grows) continue;
-    std::vector<Token>& tokens = segments.emplace_back(Segment{job.id, 0, job.text, 1}).tokens;
-    tokens.insert(tokens.end(), job.draft.tokens.begin(), job.draft.tokens.end());
+    if (job.step_rows == 0) continue;
+    std::vector<Token>& tokens = segments.emplace_back(Segment{job.id, 0, job.text, job.step_rows}).tokens;
+    tokens.insert(tokens.end(), job.draft.tokens().begin(), job.draft.tokens().end());
+    for (const Hint& hint : std::span(job.hints).first(job.step_rows - 1)) tokens.push_back(hint.token);
   }
   return segments;
 }
 
 void Scheduler::note_draft_step(std::span<const std::vector<Choice>> guesses, std::optional<double> seconds) {
-  DraftPolicy& policy = state_->policy;
-  const std::int64_t requests = std::ssize(state_->running);
-  policy.note_model_step(requests, seconds);
+  state_->policy.note_model_step(std::max(std::ssize(guesses), std::ssize(state_->running)), seconds);
   for (Job& job : state_->running) {
-    Draft& draft = job.draft;
-    if (!std::exchange(draft.grows, false) || guesses.empty()) continue;
-    const std::span<const Choice> own = guesses.front();
-    guesses = guesses.subspan(1);
-    if (own.empty() || job.is_end(own.front().token)) continue;
-    const double reached = draft.odds.empty() ? 1 : draft.odds.back();
-    draft.add(own.front().token, policy.model_chance(own.front().probability));
-    draft.confidences.push_back(own.front().probability);
-    for (const Choice& other : state_->limits.can_branch ? own.subspan(1) : own.first(0)) {
-      const double odds = std::min(reached * policy.alternative_chance(other.probability), draft.odds.back());
-      if (job.is_end(other.token)) continue;
-      const auto place = std::ranges::upper_bound(draft.runners_up, odds, std::greater(), &RunnerUp::odds);
-      draft.runners_up.insert(place, {draft.tokens.size() - 1, other, odds});
-    }
-    const std::int64_t drafted = std::ssize(draft.tokens);
-    draft.grows = drafted < job.most_drafted() && policy.model_gain(drafted, draft.odds.back(), requests) > 0;
+    if (job.step_rows == 0) continue;
+    const auto own = guesses.first(std::min<std::size_t>(job.step_rows, guesses.size()));
+    guesses = guesses.subspan(own.size());
+    state_->take_step(job, own);
   }
 }
 
@@ -239,11 +237,11 @@ std::vector<Segment> Scheduler::plan_pass() {
     if (job.planned == job.cached) continue;
     std::vector<Token> tokens(job.text.begin() + job.cached, job.text.begin() + job.planned);
     const auto drafted = static_cast<std::int64_t>(job.checked);
-    tokens.insert(tokens.end(), job.draft.tokens.begin(), job.draft.tokens.begin() + drafted);
+    tokens.insert(tokens.end(), job.draft.tokens().begin(), job.draft.tokens().begin() + drafted);
     const std::int64_t logit_rows = job.planned == std::ssize(job.text) ? 1 + drafted : 0;
     Segment& segment =
         segments.emplace_back(Segment{job.id, job.cached, std::move(tokens), logit_rows, job.is_in_prompt()});
-    for (const RunnerUp& each : std::span(job.draft.runners_up).first(job.checked_runners_up)) {
+    for (const auto& each : std::span(job.draft.runners_up()).first(job.checked_runners_up)) {
       segment.alternatives.push_back({job.planned + static_cast<std::int64_t>(each.place), each.choice.token});
     }
     state.timed_rows += segment.rows();
@@ -253,22 +251,19 @@ std::vector<Segment> Scheduler::plan_pass() {
 }
 
 Acceptance Scheduler::accept(RequestId id, Token token) {
-  Job& job = *state_->find(id);
+  Job& job = *state_->find(id).second;
   DraftPolicy& policy = state_->policy;
-  const Draft& draft = job.draft;
+  const detail::Draft& draft = job.draft;
   const std::size_t place = job.accepted++;
   // What would have been guessed is known whether or not it was checked, so the chances are learned at no cost.
   if (job.lookup.match() > 0) policy.note_lookup(job.lookup.match(), job.lookup.propose(1).front() == token);
   std::optional<std::size_t> next_row;
   if (!job.has_branched) {
     job.planned = job.cached = std::ssize(job.text);
-    if (place < draft.confidences.size()) policy.note_model(draft.confidences[place], draft.tokens[place] == token);
-    if (place < job.checked && draft.tokens[place] == token) next_row = place + 1;
-    for (std::size_t i = 0; i < draft.runners_up.size(); ++i) {
-      const RunnerUp& other = draft.runners_up[i];
-      if (other.place != place) continue;
-      policy.note_alternative(other.choice.probability, other.choice.token == token);
-      if (other.choice.token != token || i >= job.checked_runners_up) continue;
+    draft.judge(place, token, policy);
+    if (place < job.checked && draft.tokens()[place] == token) next_row = place + 1;
+    for (std::size_t i = 0; i < job.checked_runners_up; ++i) {
+      if (draft.runners_up()[i].place != place || draft.runners_up()[i].choice.token != token) continue;
       next_row = job.checked + 1 + i;
       job.has_branched = true;
     }

@@ -32,16 +32,18 @@ void PassCosts::note(std::int64_t rows, double seconds) {
     samples.pop_front();
     std::erase_if(by_size_, [&](const auto& each) { return each.second.back().round < samples.front().round; });
   }
+  draw_curve();
 }
 
 void PassCosts::age() {
   ++round_;
   std::erase_if(by_size_, [&](const auto& each) { return each.second.back().round + kRoundsRemembered < round_; });
+  draw_curve();
 }
 
 bool PassCosts::knows(std::int64_t rows) const { return by_size_.contains(size_class(rows)); }
 
-std::int64_t PassCosts::most_rows() const { return by_size_.empty() ? 0 : typical(by_size_.rbegin()->second).rows; }
+std::int64_t PassCosts::most_rows() const { return curve_.empty() ? 0 : curve_.back().rows; }
 
 // The median, and of two the quicker.
 const PassCosts::Sample& PassCosts::typical(const std::deque<Sample>& samples) {
@@ -50,17 +52,23 @@ const PassCosts::Sample& PassCosts::typical(const std::deque<Sample>& samples) {
   return sorted[(sorted.size() - 1) / 2];
 }
 
+// Noise only ever adds time. So a size that took longer than a larger one was unlucky, and gets that one's time.
+void PassCosts::draw_curve() {
+  curve_.clear();
+  for (const auto& [size, samples] : by_size_) curve_.push_back(typical(samples));
+  for (std::size_t i = curve_.size(); i-- > 1;)
+    curve_[i - 1].seconds = std::min(curve_[i - 1].seconds, curve_[i].seconds);
+}
+
 double PassCosts::seconds(std::int64_t rows) const {
-  if (by_size_.empty()) return 0;
-  const Sample first = typical(by_size_.begin()->second);
+  if (curve_.empty()) return 0;
+  const Sample first = curve_.front();
   if (rows <= first.rows) return first.seconds;
   const auto along = [&](const Sample& a, const Sample& b) {
     return std::lerp(a.seconds, b.seconds, static_cast<double>(rows - a.rows) / static_cast<double>(b.rows - a.rows));
   };
   Sample below = first;
-  for (const auto& [size, samples] : by_size_) {
-    Sample above = typical(samples);
-    above.seconds = std::max(above.seconds, below.seconds);
+  for (const Sample& above : curve_) {
     if (rows <= above.rows) return along(below, above);
     below = above;
   }
@@ -117,6 +125,14 @@ double DraftPolicy::lookup_gain(std::span<const double> odds, std::int64_t reque
   return best;
 }
 
+// One step that checks look-up's tokens puts the first wrong one right, and the model can go on from there.
+bool DraftPolicy::prefers_model(std::span<const double> odds, std::int64_t step_rows, std::int64_t requests) const {
+  const double gain = model_gain(0, 1, requests);
+  if (gain > lookup_gain(odds, requests)) return true;
+  return step_rows > 1 &&
+         (1 - odds[step_rows - 2]) * gain * static_cast<double>(requests) > model_steps_.seconds(step_rows * requests);
+}
+
 double DraftPolicy::model_gain(std::int64_t drafted, double odds, std::int64_t requests) const {
   const double worth = token_seconds(requests);
   const std::int64_t most = std::min(internal::kMostDraftTokens, most_drafted(requests) / requests);
@@ -159,10 +175,10 @@ void DraftPolicy::note_model(float confidence, bool was_right) {
   model_overall_.note(was_right);
 }
 
-void DraftPolicy::note_model_step(std::int64_t requests, std::optional<double> seconds) {
+void DraftPolicy::note_model_step(std::int64_t rows, std::optional<double> seconds) {
   // After a pause its weights had to be read again.
   if (seconds && uses_model()) {
-    model_steps_.note(requests, *seconds);
+    model_steps_.note(rows, *seconds);
     drafting_seconds_ += *seconds;
   }
   rounds_without_model_ = 0;

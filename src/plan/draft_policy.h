@@ -31,8 +31,10 @@ class PassCosts {
     std::int64_t round;
   };
   static const Sample& typical(const std::deque<Sample>& samples);
+  void draw_curve();
 
   std::map<int, std::deque<Sample>> by_size_;  // The last few, for sizes that are about 1.4 times apart.
+  std::vector<Sample> curve_;                  // One for each of those sizes.
   std::int64_t round_ = 0;
 };
 
@@ -63,9 +65,11 @@ class DraftPolicy {
 
   // Whether a pass for so many requests may check drafts. Now and then one must not, to learn what drafts save.
   bool may_draft(std::int64_t requests) const { return passes_.knows(requests); }
-  // The seconds that each of so many requests would save with a draft of these odds, cut to the best length.
-  double lookup_gain(std::span<const double> odds, std::int64_t requests) const;
-  // The same if the draft model went on from `drafted` tokens, of which the last has these odds.
+  // Whether to run the draft model although look-up has a draft of these odds. Its first step would have `step_rows`
+  // for each request, and check as many of look-up's tokens less one.
+  bool prefers_model(std::span<const double> odds, std::int64_t step_rows, std::int64_t requests) const;
+  // The seconds that each of so many requests would save if the draft model went on from `drafted` tokens, of which the
+  // last has these odds.
   double model_gain(std::int64_t drafted, double odds, std::int64_t requests) const;
   // How many of each request's guesses to check, likeliest first, in all no more than `most_tokens`.
   std::vector<std::int64_t> choose_lengths(std::span<const std::vector<double>> odds, std::int64_t most_tokens) const;
@@ -76,7 +80,7 @@ class DraftPolicy {
     alternatives_[alternative_class(confidence)].note(was_right);
   }
   // There is no time for a step in which the draft model had much to catch up with.
-  void note_model_step(std::int64_t requests, std::optional<double> seconds);
+  void note_model_step(std::int64_t rows, std::optional<double> seconds);
   // A round is a draft and the pass that checks it.
   void note_round(std::int64_t rows, double pass_seconds, std::int64_t tokens);
 
@@ -91,6 +95,8 @@ class DraftPolicy {
   // What a token costs as things are going, which is what one more is worth.
   double token_seconds(std::int64_t requests) const;
   std::int64_t most_drafted(std::int64_t requests) const;
+  // The seconds that each request would save with a draft of these odds, cut to the best length.
+  double lookup_gain(std::span<const double> odds, std::int64_t requests) const;
 
   PassCosts passes_;
   PassCosts model_steps_;

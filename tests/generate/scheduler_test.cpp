@@ -8,6 +8,7 @@
 #include <random>
 
 #include "generate/lookup.h"
+#include "plan/draft_policy.h"
 
 namespace headrace::internal {
 namespace {
@@ -35,10 +36,14 @@ struct Simulation {
     for (std::vector<Segment> drafts; !(drafts = scheduler.plan_draft_step()).empty();) {
       std::vector<std::vector<Choice>> choices;
       for (const Segment& draft : drafts) {
-        const bool is_right = std::bernoulli_distribution(agreement)(random);
-        const Token right = wholes[draft.request][draft.tokens.size()];
-        const bool is_near = !is_right && std::bernoulli_distribution(0.6)(random);
-        choices.push_back({{is_right ? right : 1, 0.7F}, {is_near ? right : 2, 0.2F}, {3, 0.01F}});
+        const Text& whole = wholes[draft.request];
+        for (std::size_t seen = draft.tokens.size() - draft.logit_rows + 1; seen <= draft.tokens.size(); ++seen) {
+          const bool is_right = std::bernoulli_distribution(agreement)(random);
+          const bool is_near = !is_right && std::bernoulli_distribution(0.6)(random);
+          // After a wrong token its guesses are worthless.
+          const Token right = draft.tokens[seen - 1] == whole[seen - 1] ? whole.at(seen) : 4;
+          choices.push_back({{is_right ? right : 1, 0.7F}, {is_near ? right : 2, 0.2F}, {3, 0.01F}});
+        }
       }
       scheduler.note_draft_step(choices, draft_seconds);
       seconds += draft_seconds;
@@ -105,6 +110,8 @@ TEST(Lookup, ProposesWhatFollowedTheLongestMatchAndGoesOnAfterAnEdit) {
   EXPECT_EQ(add({1, 2, 3, 4, 5, 6, 7, 8, 9, 7, 20, 2, 30}), Text{});
   EXPECT_EQ(add({1, 2}), (Text{3, 4, 5}));
   EXPECT_EQ(lookup.match(), 2);
+  EXPECT_EQ(lookup.propose_after(Text{3, 4}, 2), std::pair(Text{5, 6}, std::int64_t{4}));
+  EXPECT_EQ(lookup.propose(3), (Text{3, 4, 5}));
   // The newest 7 was followed by 20.
   EXPECT_EQ(add({3, 4, 5, 66, 7}), (Text{8, 9, 7}));
   EXPECT_EQ(add({50, 51, 50}), (Text{51, 50, 51}));
@@ -160,14 +167,42 @@ TEST(Scheduler, AnEndTokenInsideADraftEndsTheText) {
   EXPECT_EQ(run.texts[0], Text(whole.begin(), whole.begin() + 31));
 }
 
+// 200 tokens, and then so many copies with edits.
+Text edited_copies(int copies) {
+  Text text = random_text(200, 1);
+  for (int i = 0; i < 200 * copies; ++i) text.push_back(i % 23 == 20 ? 200'000 + i : text[i]);
+  return text;
+}
+
+TEST(Drafts, AModelThatChecksLookUpInOneStepBeatsEitherAlone) {
+  const auto seconds = [](bool from_lookup, bool from_model, double agreement) {
+    Simulation run;
+    run.scheduler.use_drafts(from_lookup, from_model);
+    run.pass_seconds = [](double rows) { return 1 + rows / 100; };
+    run.limits.draft_rows = 64;
+    run.agreement = agreement;
+    run.add(edited_copies(5), 200);
+    const double taken = run.finish();
+    EXPECT_EQ(run.texts, run.wholes);
+    return taken;
+  };
+  const double lookup = seconds(true, false, 1);
+  EXPECT_LT(seconds(true, true, 0.99), 0.8 * std::min(lookup, seconds(false, true, 0.99)));
+  // One that is mostly wrong must not spoil what look-up knows.
+  EXPECT_LT(seconds(true, true, 0.3), 1.1 * lookup);
+}
+
+TEST(PassCosts, OneUnluckyPassDoesNotMakeLargerOnesDear) {
+  PassCosts costs;
+  for (const auto& [rows, seconds] : {std::pair(1, 0.5), {3, 0.9}, {8, 0.55}, {16, 0.7}}) costs.note(rows, seconds);
+  EXPECT_DOUBLE_EQ(costs.seconds(3), 0.55);
+  EXPECT_DOUBLE_EQ(costs.seconds(12), 0.625);
+}
+
 TEST(Drafts, CopyingWithEditsIsQuick) {
   Simulation run;
   run.scheduler.use_drafts(true, false);
-  Text copied = random_text(200, 1);
-  const Text original = copied;
-  copied.insert(copied.end(), original.begin(), original.end());
-  for (std::size_t at = 220; at < copied.size(); at += 25) copied[at] = 5;
-  run.add(copied, 200);
+  run.add(edited_copies(1), 200);
   EXPECT_LT(run.finish(), 200 / 3.5);
   EXPECT_EQ(run.texts, run.wholes);
 }

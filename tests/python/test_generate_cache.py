@@ -74,6 +74,16 @@ def test_no_cache_outlasts_a_change_to_the_model(tmp_path):
         assert_generates_as(plain, model, prompts, 2)
 
 
+@pytest.mark.filterwarnings("ignore:.*keeps a cache of its own")
+def test_a_wave_is_no_larger_than_a_cache_that_cannot_spill_has_room_for(tmp_path, monkeypatch):
+    monkeypatch.setattr("headrace.generating.own_cache.FREE_ACTIVATION_BYTES", 0)
+    plain, model = saved_pair(tmp_path, budget="1MB", dtype="float64")
+    waves = []
+    model.register_forward_hook(lambda _, __, output: waves.append(len(output.logits)))
+    assert_generates_as(plain.double(), model, random_prompts(*[60] * 24), 4, draft=None)
+    assert 1 < max(waves) < 24
+
+
 def test_a_budget_with_no_room_for_one_token_names_one_that_has(tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 8, "head_dim": 128, "vocab_size": 300}
     plain = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=8, **sizes)).eval()

@@ -60,6 +60,18 @@ def test_a_draft_whose_second_guess_is_right_still_gives_two_tokens_a_pass(tmp_p
     assert len(passes) < 30
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # The second runs on transformers' cache.
+def test_a_draft_model_checks_what_look_up_expects_in_one_step(dtype, tmp_path):
+    plain, model = saved_pair(tmp_path, budget="1MB")
+    plain.generation_config.suppress_tokens = model.generation_config.suppress_tokens = list(range(4, 300))
+    draft = similar_to(plain, 0).to(dtype)
+    passes, steps = count_passes(model), count_passes(draft)
+    with clocks():
+        assert_generates_as(plain, model, random_prompts(12), 120, draft=draft)
+    assert len(passes) < 16
+    assert 0 < len(steps) < 80
+
+
 def test_a_draft_that_is_larger_than_the_budget_leaves_room_for_the_cache(tmp_path):
     plain, model = saved_pair(tmp_path, budget="100KB")
     with clocks():

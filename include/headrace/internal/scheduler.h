@@ -26,6 +26,7 @@ struct PassLimits {
   bool can_branch = false;          // Whether a segment may have alternatives.
   bool can_pad = true;              // Whether a wave's prompts may differ in length.
   std::int64_t context_tokens = 0;  // If it is set, no wave grows longer.
+  std::int64_t draft_rows = 1;      // The rows of logits that a draft model's step may give.
 };
 
 struct Request {
@@ -72,10 +73,11 @@ class Scheduler {
   // Starts requests in the order in which they were added. `resume` says how much of a prompt is in the cache already.
   void admit(const PassLimits& limits, const std::function<std::int64_t(RequestId, const std::vector<Token>&)>& resume);
 
-  // The requests for which the draft model should give one more token, each as a segment of its text and draft from
-  // position zero. Empty when drafting is over.
+  // The requests for which the draft model should go on, each as a segment of its text and draft from position zero.
+  // With several rows of logits, it ends with tokens that look-up expects. Empty when drafting is over.
   std::vector<Segment> plan_draft_step();
-  // Takes its guesses for each of those segments, best first. Leave the time out if it is not that of a usual step.
+  // Takes its guesses for each of those rows, best first, or no rows if it cannot go on. Leave the time out if it is
+  // not that of a usual step.
   void note_draft_step(std::span<const std::vector<Choice>> guesses, std::optional<double> seconds);
 
   std::vector<Segment> plan_pass();

@@ -85,3 +85,10 @@ def largest_token_bytes(model: Any) -> int:
         for each in getattr(config, "per_layer_config", None) or [config]
     ]
     return int(2 * max(sizes) * model.dtype.itemsize)
+
+
+def own_token_bytes(model: Any) -> int:
+    """About what one token takes in all the layers of transformers' cache. 0 if nothing tells."""
+    width = getattr(model.config.get_text_config(), "hidden_size", None) or 0
+    attending = sum(issubclass(kind, cache_utils.DynamicLayer) for kind in _layer_kinds(model))
+    return int(attending * (largest_token_bytes(model) or 2 * width * model.dtype.itemsize))

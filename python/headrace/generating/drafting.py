@@ -21,6 +21,11 @@ class Drafter:
         self._vocabulary, self._context = vocabulary_of(draft), context_of(draft)
         self._graphs_made = graphs_made(draft)
 
+    @property
+    def logit_rows(self) -> int:
+        """For one step. Several need a cache that can be taken back both within a draft and after it."""
+        return self._runner.logit_rows if self._runner.takes_back_freely else 1
+
     def draft(self, scheduler: engine.Scheduler, requests: Mapping[int, Request], width: int) -> None:
         """`width` is the number of logits that the other model gives."""
         while texts := scheduler.plan_draft_step():
@@ -37,27 +42,32 @@ class Drafter:
     def _step(
         self, texts: list[engine.Segment], requests: Mapping[int, Request], width: int
     ) -> tuple[list[list[engine.Choice]], int]:
-        """The guesses for each text, and the number of rows that it took."""
-        runner, limits = self._runner, self._runner.limits(FREE_ACTIVATION_BYTES, 1)
+        """The guesses for each row of logits, and the number of tokens that the draft model had to catch up with."""
+        runner, limits = self._runner, self._runner.limits(FREE_ACTIVATION_BYTES)
         is_too_long = self._context is not None and max(map(len, texts)) > self._context
         if is_too_long or not limits.can_take_back or (len(texts) > 1 and not runner.is_paged):
             return [], 0
         segments, whole, rows = [], [text.tokens for text in texts], 0
         for text, tokens in zip(texts, whole, strict=True):
             known = tokens if width <= self._vocabulary else [each % self._vocabulary for each in tokens]
-            start = runner.resume(requests[text.request], known, is_alone=True)
-            rows += len(known) - start
+            certain = len(known) - text.logit_rows + 1
+            start = runner.resume(requests[text.request], known[:certain], is_alone=True)
+            rows += certain - start
             # What the draft has yet to see, such as the prompt, goes through in pieces that fit in memory.
-            while len(known) - start > max(limits.prompt_rows // len(texts), 2):
-                end = min(start + limits.prompt_rows, len(known) - 1)
+            while certain - start > max(limits.prompt_rows // len(texts), 2):
+                end = min(start + limits.prompt_rows, certain - 1)
                 runner.run([engine.Segment(text.request, start, known[start:end], 0, True)], requests)
                 start = end
-            segments.append(engine.Segment(text.request, start, known[start:], 1, len(known) - start > 32))
+            segments.append(engine.Segment(text.request, start, known[start:], text.logit_rows, certain - start > 32))
         logits = runner.run(segments, requests)
         if logits.shape[1] != width:
             logits = torch.nn.functional.pad(logits, (0, width - logits.shape[1]), value=-torch.inf)
-        found = zip(texts, whole, logits, strict=True)
-        return [requests[text.request].guess(tokens, row) for text, tokens, row in found], rows
+        seen = [
+            (requests[text.request], tokens[: len(tokens) - later])
+            for text, tokens in zip(texts, whole, strict=True)
+            for later in reversed(range(text.logit_rows))
+        ]
+        return [request.guess(tokens, row) for (request, tokens), row in zip(seen, logits, strict=True)], rows
 
     def close(self, request: Request, length: int) -> None:
         if not self._shares_cache:

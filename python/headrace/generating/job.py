@@ -73,8 +73,10 @@ class Job:
         # Half of what is free is left for the keys and values that the pass will add.
         unused_bytes = room.free_bytes + self._activations.bytes
         activation_bytes = FREE_ACTIVATION_BYTES + min(unused_bytes // 2, room.most_bytes // 4)
-        # Each pass reads what of the cache is on the disk. Up to the weights' size, another request still pays.
-        return self.runner.limits(activation_bytes, room.most_bytes + room.weight_bytes)
+        limits = self.runner.limits(activation_bytes, room)
+        if self.drafter:
+            limits.draft_rows = self.drafter.logit_rows
+        return limits
 
     def _round(self) -> None:
         scheduler, runner = self.scheduler, self.runner

@@ -9,7 +9,7 @@ import torch
 from transformers import Cache
 
 from headrace._native import engine
-from headrace.generating.abilities import Abilities, abilities_of
+from headrace.generating.abilities import Abilities, abilities_of, own_token_bytes
 from headrace.generating.requests import Request
 from headrace.generating.rules import prepare
 from headrace.generating.runner import FREE_ACTIVATION_BYTES, Runner, context_of, takes
@@ -63,20 +63,26 @@ class OwnCacheRunner(Runner):
         super().__init__(model)
         self._kept, self._is_draft = kept, is_draft
         self._has_warned = False
+        self._context, self._token_bytes = context_of(model) or 0, own_token_bytes(model)
         self._can = Abilities() if is_plain else abilities_of(model)
         # A draft is taken back over several passes, and a recurrent state over one at most.
         self._can.can_take_back &= not (is_draft and self._can.is_recurrent)
+        self.takes_back_freely = self._can.keeps_all
 
-    def limits(self, activation_bytes: int, cache_bytes: int) -> engine.PassLimits:
+    def limits(self, activation_bytes: int, room: engine.BudgetRoom | None = None) -> engine.PassLimits:
+        # A wave's prompts go through whole, and its cache cannot go to the disk.
+        tokens = self.prompt_rows(activation_bytes) * 8
+        if room and self._token_bytes and self.model.device.type == "cpu":
+            tokens = min(tokens, (room.most_bytes + FREE_ACTIVATION_BYTES) // self._token_bytes)
         return engine.PassLimits(
             self.logit_rows if self._can.can_batch else 1,
             self.prompt_rows(activation_bytes),
-            cache_tokens=self.prompt_rows(activation_bytes) * 8,
+            cache_tokens=max(tokens, 1),
             can_split_prompts=self._can.can_take_back,
             can_take_back=self._can.can_take_back,
             in_waves=True,
             can_pad=self._can.can_pad,
-            context_tokens=context_of(self.model) or 0,
+            context_tokens=self._context,
         )
 
     def resume(self, request: Request, text: list[int], is_alone: bool) -> int:

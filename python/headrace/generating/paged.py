@@ -38,7 +38,7 @@ def _shows_a_misfit(error: Exception) -> bool:
 
 
 class PagedRunner(Runner):
-    is_paged = True
+    is_paged = takes_back_freely = True
 
     def __init__(self, model: Any, slot: Slot) -> None:
         super().__init__(model)
@@ -58,7 +58,9 @@ class PagedRunner(Runner):
         vars(ours).update(vars(config) | self._with_our_attention(config), _attn_implementation_internal=attention.NAME)
         return ours
 
-    def limits(self, activation_bytes: int, cache_bytes: int) -> engine.PassLimits:
+    def limits(self, activation_bytes: int, room: engine.BudgetRoom | None = None) -> engine.PassLimits:
+        # Each pass reads what of the cache is on the disk. Up to the weights' size, another request still pays.
+        cache_bytes = room.most_bytes + room.weight_bytes if room else 0
         tokens = cache_bytes // max(self._store.token_bytes(self._slot.number), 1)
         return engine.PassLimits(self.logit_rows, self.prompt_rows(activation_bytes), max(tokens, 1), can_branch=True)
 

@@ -49,6 +49,7 @@ def _row_bytes(model: Any) -> int:
 
 class Runner(abc.ABC):
     is_paged: bool
+    takes_back_freely: bool  # Its cache can be taken back again and again, by as much as a draft in all.
 
     def __init__(self, model: Any) -> None:
         self.model, self.row_bytes = model, _row_bytes(model)
@@ -58,8 +59,8 @@ class Runner(abc.ABC):
         return max(1, min(activation_bytes // self.row_bytes, _MOST_PROMPT_ROWS))
 
     @abc.abstractmethod
-    def limits(self, activation_bytes: int, cache_bytes: int) -> engine.PassLimits:
-        """For so much memory."""
+    def limits(self, activation_bytes: int, room: engine.BudgetRoom | None = None) -> engine.PassLimits:
+        """Without the budget's room, they admit one request."""
 
     @abc.abstractmethod
     def resume(self, request: Request, text: list[int], is_alone: bool) -> int:
