@@ -104,9 +104,8 @@ def check_answers(path, answers, tolerance):
     else:
         plain = AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
     for text, tokens in {(text, tuple(tokens)) for text, tokens in answers}:
+        ids = torch.tensor([[*ids_of(tokenizer, text), *tokens[:-1]]])
         with torch.no_grad():
-            logits = plain(torch.tensor([[*ids_of(tokenizer, text), *tokens[:-1]]]), logits_to_keep=len(tokens)).logits[
-                0
-            ]
+            logits = plain(ids, logits_to_keep=len(tokens)).logits[0]
         if (gap := float((logits.amax(1) - logits[range(len(tokens)), tokens]).max())) > tolerance:
             raise RuntimeError(f"A token of the answer to {text[:40]!r} is {gap:.2g} below the best one.")

@@ -92,6 +92,9 @@ def _run(options: dict[str, str], output: TextIO) -> int:
         int(options.get("max-new-tokens", "64")),
         None if draft.lower() in ("none", "") else draft,
         float(options.get("temperature", "0")),
+        top_p=None,
+        top_k=None,
+        stop=(),
         seed=int(options["seed"]) if "seed" in options else None,
     )
 

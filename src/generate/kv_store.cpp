@@ -31,6 +31,8 @@ using detail::SeenPage;
 constexpr std::uint64_t kUsualPageBytes = 256 * kKiB;
 constexpr std::int64_t kLeastValuesToTrim = 1 << 17;
 constexpr std::uint64_t kMostKeptBytes = 2048 * kMiB;
+constexpr const char* kLayersDiffer =
+    "The model's attention layers differ from one pass to the next. Use its own generate method.";
 
 std::uint64_t choose_page_bytes(std::uint64_t token_bytes, std::uint64_t room_bytes) {
   const std::uint64_t usual = std::min({kUsualPageBytes, std::bit_floor(room_bytes / 256), 64 * token_bytes});
@@ -96,8 +98,7 @@ void KvStore::State::open_pool(std::uint64_t token_bytes) {
   if (needed_bytes > room_bytes) {
     throw BudgetError(
         fmt::format("A budget of {} has no room for one token's KV cache, which takes {}: the cache may have {} of it. "
-                    "Use a budget "
-                    "of {} or more.",
+                    "Use a budget of {} or more.",
                     format_size(store.stats().budget_bytes), format_size(needed_bytes), format_size(room_bytes),
                     format_size_rounded_up(budget_with_room_for(store, needed_bytes))));
   }
@@ -113,7 +114,7 @@ const LayerShape& KvStore::State::next_layer(const LayerShape& shape) {
   }
   if (pass->layer == model.layers.size() && !model.has_all_layers) model.layers.push_back(shape);
   if (pass->layer >= model.layers.size() || model.layers[pass->layer] != shape) {
-    throw HeadraceError("The model's attention layers differ from one pass to the next. Use its own generate method.");
+    throw HeadraceError(kLayersDiffer);
   }
   return model.layers[pass->layer];
 }
@@ -300,7 +301,7 @@ void KvStore::attend(const Heads& queries, const Heads& keys, const Heads& value
 std::int64_t KvStore::end_pass() {
   const State::Pass pass = std::exchange(state_->pass, std::nullopt).value();
   if (pass.layer < pass.model->layers.size()) {
-    throw HeadraceError("The model's attention layers differ from one pass to the next. Use its own generate method.");
+    throw HeadraceError(kLayersDiffer);
   }
   if (pass.layer == 0) return 0;
   pass.model->has_all_layers = true;

@@ -65,8 +65,7 @@ Token choose_token(std::span<const float> scores, std::optional<std::uint64_t> k
   if (!top) {
     throw HeadraceError(
         "No token can be chosen: the model's logits are not numbers, or its settings forbid every token. If it "
-        "computes "
-        "in float16, use bfloat16 or float32.");
+        "computes in float16, use bfloat16 or float32.");
   }
   return key ? highest_with_noise(scores, *top, *key, position) : *top;
 }

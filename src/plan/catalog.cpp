@@ -1,6 +1,7 @@
 #include "plan/catalog.h"
 
 #include <algorithm>
+#include <charconv>
 
 #include "headrace/internal/encoding.h"
 
@@ -9,17 +10,25 @@ namespace {
 
 bool is_stack(const WeightLayout& layout) { return layout.shape.size() == 3; }
 
-// The start of the names of an expert's weights: "experts.3." for one that is a module, and "experts." for stacks.
-std::string_view family_of(const WeightLayout& layout) {
-  const std::string_view name = layout.name;
-  constexpr std::string_view kExperts = "experts.";
-  const std::size_t at = name.rfind(kExperts);
-  if (at == std::string_view::npos) return {};
-  const std::size_t end = is_stack(layout) ? name.rfind('.') : name.find('.', at + kExperts.size());
-  return end == std::string_view::npos ? std::string_view() : name.substr(0, end + 1);
+// The number in "3" or "expert_3".
+std::optional<std::int64_t> number_in(std::string_view part) {
+  const std::string_view digits = part.substr(part.find_last_not_of("0123456789") + 1);
+  std::uint16_t number = 0;
+  const bool has_one = std::from_chars(digits.data(), digits.data() + digits.size(), number).ec == std::errc();
+  return has_one ? std::optional<std::int64_t>(number) : std::nullopt;
 }
 
 }  // namespace
+
+std::optional<ExpertName> parse_expert_name(std::string_view name, bool is_stack) {
+  constexpr std::string_view kExperts = "experts.";
+  const std::size_t at = name.rfind(kExperts);
+  if (at == std::string_view::npos) return std::nullopt;
+  const std::size_t start = at + kExperts.size();
+  const std::size_t end = is_stack ? name.rfind('.') : name.find('.', start);
+  return ExpertName{name.substr(0, at), name.substr(0, end == std::string_view::npos ? 0 : end + 1),
+                    is_stack ? std::nullopt : number_in(name.substr(start, end - start))};
+}
 
 CatalogEntry::CatalogEntry(WeightLayout description)
     : layout(std::move(description)),
@@ -57,7 +66,8 @@ std::optional<std::size_t> Catalog::age_of(const CatalogEntry& entry) const {
 
 std::vector<RowRange> Catalog::rest_of_expert(const RowRange& used, std::size_t age) const {
   const CatalogEntry& weight = *used.weight;
-  const std::string_view family = family_of(weight.layout);
+  const std::string_view family =
+      parse_expert_name(weight.layout.name, is_stack(weight.layout)).value_or(ExpertName{}).family;
   const std::int64_t experts = is_stack(weight.layout) ? weight.layout.shape[0] : 1;
   const std::int64_t expert = used.first_row * experts / weight.rows;
   std::vector<RowRange> rest;

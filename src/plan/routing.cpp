@@ -1,7 +1,6 @@
 #include "plan/routing.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <utility>
 
@@ -12,16 +11,6 @@ namespace {
 constexpr float kLikely = 0.75F;
 constexpr float kLongShot = 0.25F;
 constexpr int kSamplesRemembered = 32;
-constexpr std::string_view kExperts = "experts.";
-
-// The number in "experts.3.w1" or "experts.expert_3.wi".
-std::optional<std::int64_t> number_in(std::string_view after_experts) {
-  const std::string_view part = after_experts.substr(0, after_experts.find('.'));
-  const std::string_view digits = part.substr(part.find_last_not_of("0123456789") + 1);
-  std::uint16_t number = 0;
-  const bool has_one = std::from_chars(digits.data(), digits.data() + digits.size(), number).ec == std::errc();
-  return has_one ? std::optional<std::int64_t>(number) : std::nullopt;
-}
 
 bool is_router(const CatalogEntry& weight, std::string_view own_name, std::int64_t experts) {
   const auto mentions = [&](std::string_view word) { return own_name.find(word) != std::string_view::npos; };
@@ -83,15 +72,13 @@ void Routing::find_mixtures() {
   std::map<std::string_view, std::pair<std::int64_t, std::vector<Member>>> found;
   for (WeightId id = 0; id < catalog_.size(); ++id) {
     const CatalogEntry* const weight = catalog_.find(id);
-    const std::string_view name = catalog_.name(id);
-    const std::size_t at = name.rfind(kExperts);
-    if (weight == nullptr || weight->layout.use != WeightUse::kRouted || at == std::string_view::npos) continue;
+    if (weight == nullptr || weight->layout.use != WeightUse::kRouted) continue;
     const bool is_stack = weight->layout.shape.size() == 3;
-    const auto expert = is_stack ? std::nullopt : number_in(name.substr(at + kExperts.size()));
-    if (!is_stack && !expert) continue;
-    auto& [experts, members] = found[name.substr(0, at)];
-    experts = std::max(experts, is_stack ? weight->layout.shape[0] : *expert + 1);
-    members.push_back({id, expert});
+    const std::optional<ExpertName> name = parse_expert_name(catalog_.name(id), is_stack);
+    if (!name || !(is_stack || name->number)) continue;
+    auto& [experts, members] = found[name->module];
+    experts = std::max(experts, name->number ? *name->number + 1 : weight->layout.shape[0]);
+    members.push_back({id, name->number});
   }
   for (WeightId id = 0; id < catalog_.size() && !found.empty(); ++id) {
     const CatalogEntry* const weight = catalog_.find(id);

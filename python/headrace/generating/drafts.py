@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from headrace._native import engine, engine_dtype
+from headrace._native import engine
 from headrace.budget import Budget
 from headrace.errors import ArgumentError, CheckpointError
 from headrace.generating.runner import vocabulary_of
@@ -20,7 +20,7 @@ from headrace.loading.hub import Source
 from headrace.loading.tokenizers import home_of, tokenizer_of
 from headrace.origins import is_quantized
 from headrace.regions.compiling import compile_regions, compile_report
-from headrace.streaming.install import Settings, Slot, described, install
+from headrace.streaming.install import Settings, Slot, install, layout_for
 from headrace.streaming.views import CellView, origin_of
 
 
@@ -71,8 +71,7 @@ def make_own_draft(model: Any, store: engine.WeightStore) -> Any:
     before = after = 0
     for slot in slots:
         origin = slot.origin.at_rest
-        tensor = described(model, slot.names, origin.shape)
-        layout = engine.layout_of(tensor, origin.format, settings.storage_dtype, engine_dtype(slot.dtype))
+        layout = layout_for(model, slot, origin, settings)
         if layout.use is not engine.WeightUse.lookup:
             before += engine.stored_bytes(origin.format, origin.shape)
             after += engine.stored_bytes(layout.format, layout.shape)

@@ -19,14 +19,14 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass
 class Options:
-    tokenizer: Any = None
-    max_new_tokens: int = 256
-    draft: Any = "auto"
-    temperature: float | None = 0
-    top_p: float | None = None
-    top_k: int | None = None
-    stop: str | Sequence[str] | None = ()
-    seed: int | None = None
+    tokenizer: Any
+    max_new_tokens: int
+    draft: Any
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    stop: str | Sequence[str] | None
+    seed: int | None
 
 
 def _language_model(model: Any, role: str) -> Any:

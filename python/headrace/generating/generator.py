@@ -56,6 +56,8 @@ class Generator:
         self._scheduler = engine.Scheduler()
         self._draft_name: str | None = None
         self._draft: Any = None
+        # The caller's own drafts that suit the model, each with the id of the tokenizer that was compared.
+        self._checked = weakref.WeakKeyDictionary[Any, int]()
 
     @staticmethod
     @contextlib.contextmanager
@@ -89,8 +91,9 @@ class Generator:
             if load:
                 drafts.check_vocabulary(made, model, tokenizer)
             self._draft, self._draft_name = made, None if made is None else name
-        elif name is None:
+        elif name is None and self._checked.get(draft) != id(tokenizer):
             drafts.check_vocabulary(draft, model, tokenizer)
+            self._checked[draft] = id(tokenizer)
         chosen = draft if name is None else self._draft
         if chosen is not None and self._draft_caches.check(chosen):
             self._scheduler.forget_draft_model()

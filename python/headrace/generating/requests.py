@@ -85,7 +85,7 @@ class Request:
         self.new: list[int] = []
         self.end_tokens, self.has_stops = sampling.end_tokens + stops.tokens, bool(stops.texts)
         self._tokenizer, self._stream = tokenizer, engine.TextStream(stops.texts)
-        self._unsent = ""
+        self._unsent, self._decoded = "", (0, False)
         self._rules: Rules | None = None
         self._draft_rules: Rules | None = None
 
@@ -111,7 +111,8 @@ class Request:
         return "length" if self._rules and self._rules.says_stop(self.start, self.new) else None
 
     def _decode(self, is_whole: bool) -> None:
-        if self._tokenizer is not None:
+        if self._tokenizer is not None and self._decoded != (len(self.new), is_whole):
+            self._decoded = len(self.new), is_whole
             text = self._tokenizer.decode(self.new, skip_special_tokens=True, clean_up_tokenization_spaces=False)
             self._unsent += self._stream.update(text, is_whole)
 

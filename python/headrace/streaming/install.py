@@ -219,19 +219,16 @@ def _open_stores(
     return engine.WeightStore(budget, settings.io, settings.offload_dir, settings.exact), pipeline
 
 
+def layout_for(model: torch.nn.Module, slot: Slot, origin: Origin, settings: Settings) -> engine.WeightLayout:
+    tensor = described(model, slot.names, origin.shape, slot.keep_wide)
+    return engine.layout_of(tensor, origin.format, settings.storage_dtype, engine_dtype(slot.dtype))
+
+
 def install(model: torch.nn.Module, slots: list[Slot], settings: Settings) -> None:
     """The model is changed only once nothing can fail any more."""
     parameters = [slot for slot in slots if slot.is_parameter]
     origins = [_readable(x.origin.at_rest, x.dtype) for x in parameters]
-    layouts = [
-        engine.layout_of(
-            described(model, slot.names, origin.shape, slot.keep_wide),
-            origin.format,
-            settings.storage_dtype,
-            engine_dtype(slot.dtype),
-        )
-        for slot, origin in zip(parameters, origins, strict=True)
-    ]
+    layouts = [layout_for(model, slot, origin, settings) for slot, origin in zip(parameters, origins, strict=True)]
     stored_bytes = sum(engine.stored_bytes(layout.format, layout.shape) for layout in layouts)
     store, pipeline = _open_stores(layouts, stored_bytes, settings)
     buffers = [slot for slot in slots if not slot.is_parameter]
