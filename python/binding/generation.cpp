@@ -37,11 +37,13 @@ void bind_scheduler(nb::module_& module) {
       .def_ro("is_prompt", &Segment::is_prompt)
       .def_ro("alternatives", &Segment::alternatives, nb::rv_policy::copy)
       .def("__len__", &Segment::rows);
+  nb::class_<DraftLimits>(module, "DraftLimits")
+      .def(nb::init<std::int64_t, std::int64_t, bool>(), "logit_rows"_a, "context_tokens"_a, "can_batch"_a);
   nb::class_<PassLimits>(module, "PassLimits")
       .def(nb::init<std::int64_t, std::int64_t, std::int64_t, bool, bool, bool, bool, bool, std::int64_t>(),
            "logit_rows"_a, "prompt_rows"_a, "cache_tokens"_a, "can_split_prompts"_a = true, "can_take_back"_a = true,
            "in_waves"_a = false, "can_branch"_a = false, "can_pad"_a = true, "context_tokens"_a = 0)
-      .def_rw("draft_rows", &PassLimits::draft_rows)
+      .def_rw("draft", &PassLimits::draft)
       .def_ro("prompt_rows", &PassLimits::prompt_rows)
       .def_ro("can_take_back", &PassLimits::can_take_back);
   nb::enum_<Verdict>(module, "Verdict")

@@ -51,6 +51,7 @@ struct Scheduler::State {
   // The list that has the request, and its place there.
   std::pair<std::list<Job>&, std::list<Job>::iterator> find(RequestId id);
   bool may_draft() const;
+  bool suits_model(const Job& job) const;
   void begin_drafts();
   void look_up(Job& job) const;
   std::int64_t rows_of_step(const Job& job) const;
@@ -83,6 +84,14 @@ bool Scheduler::State::may_draft() const {
          policy.may_draft(requests);
 }
 
+bool Scheduler::State::suits_model(const Job& job) const {
+  const DraftLimits& draft = limits.draft;
+  const std::int64_t longest = std::max(std::ssize(job.text) + job.draft_room() + std::ssize(job.draft.tokens()) - 1,
+                                        std::ssize(job.request.source));
+  return from_model && limits.can_take_back && !shares_a_wave && draft.logit_rows > 0 &&
+         (draft.can_batch || running.size() == 1) && (draft.context_tokens == 0 || longest <= draft.context_tokens);
+}
+
 void Scheduler::State::begin_drafts() {
   const bool drafts = may_draft();
   for (Job& job : running) {
@@ -90,7 +99,8 @@ void Scheduler::State::begin_drafts() {
     job.step_rows = 0;
     if (!drafts || job.draft_room() == 0) continue;
     look_up(job);
-    go_on_drafting(job, from_model && policy.prefers_model(odds_of(job.hints), rows_of_step(job), std::ssize(running)));
+    go_on_drafting(
+        job, suits_model(job) && policy.prefers_model(odds_of(job.hints), rows_of_step(job), std::ssize(running)));
   }
 }
 
@@ -107,7 +117,8 @@ void Scheduler::State::look_up(Job& job) const {
 std::int64_t Scheduler::State::rows_of_step(const Job& job) const {
   const std::int64_t likely =
       std::ranges::count_if(odds_of(job.hints), [](double odds) { return odds >= kLeastOddsInStep; });
-  return std::min({1 + likely, job.draft_room(), std::max<std::int64_t>(limits.draft_rows / std::ssize(running), 1)});
+  return std::min(
+      {1 + likely, job.draft_room(), std::max<std::int64_t>(limits.draft.logit_rows / std::ssize(running), 1)});
 }
 
 // Without the model, the draft ends with look-up's hints.
@@ -145,7 +156,10 @@ void Scheduler::use_drafts(bool from_lookup, bool from_model) {
 
 void Scheduler::forget_draft_model() { state_->policy.forget_model(); }
 
-bool Scheduler::wants_draft_model() const { return state_->from_model && state_->policy.uses_model(); }
+bool Scheduler::wants_draft_model() const {
+  const auto suits = [&](const Job& job) { return state_->suits_model(job); };
+  return state_->policy.uses_model() && std::ranges::any_of(state_->running, suits);
+}
 
 void Scheduler::add(RequestId id, Request request) {
   if (request.prompt.empty() || request.most_new_tokens < 1) {
@@ -206,7 +220,8 @@ std::vector<Segment> Scheduler::plan_draft_step() {
 }
 
 void Scheduler::note_draft_step(std::span<const std::vector<Choice>> guesses, std::optional<double> seconds) {
-  state_->policy.note_model_step(std::max(std::ssize(guesses), std::ssize(state_->running)), seconds);
+  if (!guesses.empty())
+    state_->policy.note_model_step(std::max(std::ssize(guesses), std::ssize(state_->running)), seconds);
   for (Job& job : state_->running) {
     if (job.step_rows == 0) continue;
     const auto own = guesses.first(std::min<std::size_t>(job.step_rows, guesses.size()));

@@ -179,7 +179,7 @@ TEST(Drafts, AModelThatChecksLookUpInOneStepBeatsEitherAlone) {
     Simulation run;
     run.scheduler.use_drafts(from_lookup, from_model);
     run.pass_seconds = [](double rows) { return 1 + rows / 100; };
-    run.limits.draft_rows = 64;
+    run.limits.draft.logit_rows = 64;
     run.agreement = agreement;
     run.add(edited_copies(5), 200);
     const double taken = run.finish();
@@ -248,6 +248,18 @@ TEST(Drafts, RunnersUpFillTheRowsThatCostNothing) {
   EXPECT_LT(seconds[1], 0.85 * seconds[0]);
 }
 
+TEST(Drafts, OnlyTextsWithinItsContextGetTheModel) {
+  Simulation run;
+  run.scheduler.use_drafts(false, true);
+  run.limits.draft.context_tokens = 90;
+  run.agreement = 1;
+  run.add(random_text(60, 1), 10);
+  run.add(random_text(150, 2), 100);
+  while (run.texts[0] != run.wholes[0]) run.round();
+  EXPECT_LT(run.texts[1].size(), 115);
+  EXPECT_FALSE(run.scheduler.wants_draft_model());
+}
+
 TEST(Drafts, AModelThatLosesIsGivenUpAndTriedAgainLater) {
   Simulation run;
   run.scheduler.use_drafts(false, true);
@@ -256,8 +268,9 @@ TEST(Drafts, AModelThatLosesIsGivenUpAndTriedAgainLater) {
   run.draft_seconds = 0.2;
   run.agreement = 0.6;
   run.add(random_text(110, 1), 10);
-  EXPECT_LT(run.finish(), 100 * 1.05);
+  for (int i = 0; i < 80; ++i) run.round();
   EXPECT_FALSE(run.scheduler.wants_draft_model());
+  EXPECT_LT(run.finish(), 100 * 1.05);
 
   run.pass_seconds = [](double) { return 1; };
   run.agreement = 0.9;

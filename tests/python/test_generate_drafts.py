@@ -72,6 +72,40 @@ def test_a_draft_model_checks_what_look_up_expects_in_one_step(dtype, tmp_path):
     assert 0 < len(steps) < 80
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("count", [3, 40])
+def test_a_sliding_window_and_its_draft_serve_several_calls(dtype, count):
+    sizes = transformers_model("llama")[0].config.to_diff_dict() | {"sliding_window": 16, "model_type": "mistral"}
+    plain = transformers.MistralForCausalLM(transformers.MistralConfig(**sizes)).eval().to(dtype)
+    model, draft = similar_to(plain, 0).to(dtype), similar_to(plain, 0.0005).to(dtype)
+    with clocks():
+        for prompt in random_prompts(20, 21, 5, 9):
+            assert_generates_as(plain, model, [[1, *prompt]], count, draft=draft)
+
+
+def test_a_source_beyond_the_drafts_context_gets_look_up_alone():
+    def bart(positions):
+        sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "max_position_embeddings": positions}
+        config = transformers.BartConfig(vocab_size=300, eos_token_id=None, forced_eos_token_id=None, **sizes)
+        return transformers.BartForConditionalGeneration(config).eval()
+
+    plain, draft = bart(128), bart(40)
+    model = similar_to(plain, 0)
+    steps = count_passes(draft)
+    with clocks():
+        assert_generates_as(plain, model, random_prompts(60), 10, draft=draft)
+        assert not steps
+        assert_generates_as(plain, model, random_prompts(30), 10, draft=draft)
+        assert steps
+
+
+def test_a_recurrent_draft_is_ignored_with_a_warning(tmp_path):
+    plain, model = saved_pair(tmp_path)
+    config = transformers.MambaConfig(vocab_size=300, hidden_size=16, num_hidden_layers=1)
+    with pytest.warns(UserWarning, match="MambaForCausalLM cannot take back"):
+        assert_generates_as(plain, model, random_prompts(9), 5, draft=transformers.MambaForCausalLM(config))
+
+
 def test_a_draft_that_is_larger_than_the_budget_leaves_room_for_the_cache(tmp_path):
     plain, model = saved_pair(tmp_path, budget="100KB")
     with clocks():

@@ -13,6 +13,13 @@
 
 namespace headrace::internal {
 
+// What a draft model can do.
+struct DraftLimits {
+  std::int64_t logit_rows = 1;      // In one step. Zero if it cannot draft at all.
+  std::int64_t context_tokens = 0;  // If it is set, longer texts and sources get look-up alone.
+  bool can_batch = true;
+};
+
 // What the model's cache can do, and what fits in memory. Each count is at least one.
 struct PassLimits {
   std::int64_t logit_rows = 1;  // Which also limits the requests that run together.
@@ -26,7 +33,7 @@ struct PassLimits {
   bool can_branch = false;          // Whether a segment may have alternatives.
   bool can_pad = true;              // Whether a wave's prompts may differ in length.
   std::int64_t context_tokens = 0;  // If it is set, no wave grows longer.
-  std::int64_t draft_rows = 1;      // The rows of logits that a draft model's step may give.
+  DraftLimits draft;
 };
 
 struct Request {
@@ -59,7 +66,7 @@ class Scheduler {
 
   void use_drafts(bool from_lookup, bool from_model);
   void forget_draft_model();
-  // Whether the draft model has paid lately, or has yet to be tried.
+  // Whether the draft model suits a running request, and has paid lately or has yet to be tried.
   bool wants_draft_model() const;
 
   void add(RequestId id, Request request);

@@ -12,6 +12,9 @@ from headrace.generating.requests import Request
 from headrace.generating.runner import FREE_ACTIVATION_BYTES, UnsupportedModelError, context_of, vocabulary_of
 from headrace.regions.compiling import graphs_made
 
+# More tokens than one round can add are a prompt.
+_MOST_DECODED = 32
+
 
 class Drafter:
     def __init__(self, draft: Any, caches: ModelCaches, shares_cache: bool) -> None:
@@ -21,10 +24,11 @@ class Drafter:
         self._vocabulary, self._context = vocabulary_of(draft), context_of(draft)
         self._graphs_made = graphs_made(draft)
 
-    @property
-    def logit_rows(self) -> int:
-        """For one step. Several need a cache that can be taken back both within a draft and after it."""
-        return self._runner.logit_rows if self._runner.takes_back_freely else 1
+    def limits(self) -> engine.DraftLimits:
+        runner = self._runner
+        # Several rows need a cache that can be taken back both within a draft and after it.
+        rows = runner.logit_rows if runner.takes_back_freely else runner.limits(FREE_ACTIVATION_BYTES).can_take_back
+        return engine.DraftLimits(int(rows), self._context or 0, runner.is_paged)
 
     def draft(self, scheduler: engine.Scheduler, requests: Mapping[int, Request], width: int) -> None:
         """`width` is the number of logits that the other model gives."""
@@ -35,7 +39,8 @@ class Drafter:
             except UnsupportedModelError:
                 self._caches.refuse_paging()
                 self._runner = self._caches.runner(self._draft, is_draft=True)
-                continue
+                # This step was planned for the other runner.
+                choices, rows = [], 0
             is_usual = 0 < rows <= 3 * len(texts) and self._graphs_made() == graphs
             scheduler.note_draft_step(choices, time.perf_counter() - start if is_usual else None)
 
@@ -44,9 +49,6 @@ class Drafter:
     ) -> tuple[list[list[engine.Choice]], int]:
         """The guesses for each row of logits, and the number of tokens that the draft model had to catch up with."""
         runner, limits = self._runner, self._runner.limits(FREE_ACTIVATION_BYTES)
-        is_too_long = self._context is not None and max(map(len, texts)) > self._context
-        if is_too_long or not limits.can_take_back or (len(texts) > 1 and not runner.is_paged):
-            return [], 0
         segments, whole, rows = [], [text.tokens for text in texts], 0
         for text, tokens in zip(texts, whole, strict=True):
             known = tokens if width <= self._vocabulary else [each % self._vocabulary for each in tokens]
@@ -58,7 +60,11 @@ class Drafter:
                 end = min(start + limits.prompt_rows, certain - 1)
                 runner.run([engine.Segment(text.request, start, known[start:end], 0, True)], requests)
                 start = end
-            segments.append(engine.Segment(text.request, start, known[start:], text.logit_rows, certain - start > 32))
+            segments.append(
+                engine.Segment(
+                    text.request, start, known[start:], text.logit_rows, start == 0 or certain - start > _MOST_DECODED
+                )
+            )
         logits = runner.run(segments, requests)
         if logits.shape[1] != width:
             logits = torch.nn.functional.pad(logits, (0, width - logits.shape[1]), value=-torch.inf)

@@ -12,6 +12,7 @@ import torch
 from headrace._native import engine
 from headrace.budget import Budget
 from headrace.errors import ArgumentError, CheckpointError
+from headrace.generating.abilities import abilities_of, paged_layers
 from headrace.generating.runner import vocabulary_of
 from headrace.loading.adapters import locate
 from headrace.loading.building import GENERATES_TEXT
@@ -55,12 +56,27 @@ def find_draft(name: Any, model: Any, store: engine.WeightStore) -> Callable[[],
     return load
 
 
+def can_draft(draft: Any, model: Any) -> bool:
+    """Warns if wrong guesses could not be taken back out of both caches."""
+    own = abilities_of(draft)
+    if not (paged_layers(model) or abilities_of(model).can_take_back):
+        reason = f"{type(model).__name__} cannot take tokens back out of its cache"
+    elif not (paged_layers(draft) or (own.can_take_back and not own.is_recurrent)):
+        reason = f"{type(draft).__name__} cannot take back the several steps of a draft"
+    else:
+        return True
+    warnings.warn(f"The draft model is ignored, since {reason}. Leave `draft` out.", stacklevel=6)
+    return False
+
+
 def make_own_draft(model: Any, store: engine.WeightStore) -> Any:
     """The model in 4 bits. None, with a warning, if that would not help."""
 
     def refuse(reason: str) -> None:
         warnings.warn(f'draft="self" is ignored, since {reason}. Drafts come from look-up alone.', stacklevel=5)
 
+    if not can_draft(model, model):
+        return None
     if model.device.type != "cpu":
         return refuse(f"{model.device} computes with no quantized blocks")
     settings = _settings_beside(model, store, "int4")

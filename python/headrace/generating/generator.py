@@ -90,9 +90,12 @@ class Generator:
             made = load() if load else drafts.make_own_draft(model, self.store)
             if load:
                 drafts.check_vocabulary(made, model, tokenizer)
+                made = made if drafts.can_draft(made, model) else None
             self._draft, self._draft_name = made, None if made is None else name
         elif name is None and self._checked.get(draft) != id(tokenizer):
             drafts.check_vocabulary(draft, model, tokenizer)
+            if not drafts.can_draft(draft, model):
+                return None
             self._checked[draft] = id(tokenizer)
         chosen = draft if name is None else self._draft
         if chosen is not None and self._draft_caches.check(chosen):

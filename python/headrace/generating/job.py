@@ -75,13 +75,13 @@ class Job:
         activation_bytes = FREE_ACTIVATION_BYTES + min(unused_bytes // 2, room.most_bytes // 4)
         limits = self.runner.limits(activation_bytes, room)
         if self.drafter:
-            limits.draft_rows = self.drafter.logit_rows
+            limits.draft = self.drafter.limits()
         return limits
 
     def _round(self) -> None:
         scheduler, runner = self.scheduler, self.runner
-        self._favour_draft(scheduler.wants_draft_model)
         scheduler.admit(self._limits(), self._resume)
+        self._favour_draft(scheduler.wants_draft_model)
         try:
             if self.drafter:
                 self.drafter.draft(scheduler, self._requests, self._width)

@@ -12,7 +12,7 @@ from headrace._native import engine
 from headrace.generating.abilities import Abilities, abilities_of, own_token_bytes
 from headrace.generating.requests import Request
 from headrace.generating.rules import prepare
-from headrace.generating.runner import FREE_ACTIVATION_BYTES, Runner, context_of, takes
+from headrace.generating.runner import FREE_ACTIVATION_BYTES, Runner, context_of, takes, vocabulary_of
 
 # The inputs that `generate` extends with each token.
 _DECODERS_OWN = ("decoder_attention_mask", "decoder_position_ids")
@@ -126,7 +126,7 @@ class OwnCacheRunner(Runner):
 
     def _begin(self, segments: list[engine.Segment], requests: Mapping[int, Request]) -> Wave:
         is_encoded = self.model.config.is_encoder_decoder
-        texts = [requests[each.request].source if is_encoded else each.tokens for each in segments]
+        texts = [self._source_of(requests[each.request]) if is_encoded else each.tokens for each in segments]
         longest = max(map(len, texts))
 
         def padded(rows: list[list[int]]) -> torch.Tensor:
@@ -140,6 +140,11 @@ class OwnCacheRunner(Runner):
         prepared = prepare(self.model, padded(texts), **options)
         ids = torch.tensor([each.tokens for each in segments], device=self.model.device) if is_encoded else prepared.ids
         return Wave([each.request for each in segments], requests[segments[0].request].source, ids, prepared.keywords)
+
+    def _source_of(self, request: Request) -> list[int]:
+        """A draft model's table may end a little before the model's."""
+        vocabulary = vocabulary_of(self.model)
+        return [token % vocabulary for token in request.source]
 
     def _extend(self, wave: Wave, segments: list[engine.Segment]) -> None:
         model, count = self.model, len(segments[0])
