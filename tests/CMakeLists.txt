@@ -9,4 +9,7 @@ set_source_files_properties(fuzz/corpus_test.cpp gguf/model_test.cpp PROPERTIES
                             COMPILE_DEFINITIONS HEADRACE_FUZZ_CORPUS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/corpus")
 # Optimising the tests themselves would take longer than running them.
 target_compile_options(engine_tests PRIVATE -O0)
+if(HEADRACE_SANITIZE)
+  target_precompile_headers(engine_tests PRIVATE ${headrace_common_headers} <gtest/gtest.h> <random> <fstream>)
+endif()
 add_test(NAME engine COMMAND engine_tests)

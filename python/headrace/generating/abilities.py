@@ -1,9 +1,11 @@
 """What can be done with a model's cache, as far as that shows before its first pass."""
 
 import dataclasses
+import functools
 import inspect
 from typing import Any
 
+import torch
 from transformers import Cache, DynamicCache, cache_utils
 
 from headrace.generating.runner import takes
@@ -29,6 +31,20 @@ class Abilities:
     can_take_back: bool = False  # It then also takes several tokens at once.
     is_recurrent: bool = False
     keeps_all: bool = False  # It can be taken back to any position.
+
+    @property
+    def can_draft(self) -> bool:
+        """A draft is taken back over several passes, and a recurrent state over one at most."""
+        return self.can_take_back and not self.is_recurrent and (self.keeps_all or _window_records_several_passes())
+
+
+@functools.cache
+def _window_records_several_passes() -> bool:
+    """That of transformers 5.17 shows attention its whole record, which the mask does not fit."""
+    layer: Any = cache_utils.DynamicSlidingWindowLayer(sliding_window=2)
+    layer.activate_past_recording()
+    token = torch.zeros(1, 1, 1, 1, device="cpu")
+    return all(layer.update(token, token)[0].numel() <= 2 for _ in range(3))
 
 
 def _layer_kinds(model: Any) -> list[type]:

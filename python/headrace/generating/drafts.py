@@ -58,10 +58,9 @@ def find_draft(name: Any, model: Any, store: engine.WeightStore) -> Callable[[],
 
 def can_draft(draft: Any, model: Any) -> bool:
     """Warns if wrong guesses could not be taken back out of both caches."""
-    own = abilities_of(draft)
     if not (paged_layers(model) or abilities_of(model).can_take_back):
         reason = f"{type(model).__name__} cannot take tokens back out of its cache"
-    elif not (paged_layers(draft) or (own.can_take_back and not own.is_recurrent)):
+    elif not (paged_layers(draft) or abilities_of(draft).can_draft):
         reason = f"{type(draft).__name__} cannot take back the several steps of a draft"
     else:
         return True

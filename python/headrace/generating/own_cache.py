@@ -65,8 +65,7 @@ class OwnCacheRunner(Runner):
         self._has_warned = False
         self._context, self._token_bytes = context_of(model) or 0, own_token_bytes(model)
         self._can = Abilities() if is_plain else abilities_of(model)
-        # A draft is taken back over several passes, and a recurrent state over one at most.
-        self._can.can_take_back &= not (is_draft and self._can.is_recurrent)
+        self._can.can_take_back &= not is_draft or self._can.can_draft
         self.takes_back_freely = self._can.keeps_all
 
     def limits(self, activation_bytes: int, room: engine.BudgetRoom | None = None) -> engine.PassLimits:
