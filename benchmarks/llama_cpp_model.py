@@ -66,7 +66,7 @@ class LlamaCpp:
 
     def keep_only(self, kept_bytes):
         """Drops the rest of the mapped file from memory. A real page cache of that size would lose all of the file."""
-        dropped = 0
+        kept_bytes, dropped = kept_bytes + -kept_bytes % mmap.PAGESIZE, 0
         for line in Path("/proc/self/maps").read_text().splitlines():
             if line.endswith(str(self.path)):
                 addresses, _, offset = line.split()[:3]

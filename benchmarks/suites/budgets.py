@@ -1,39 +1,78 @@
-"""Tokens a second against the budget, cold. It draws the chart in docs/."""
+"""Tokens a second against the budget, cold, for SmolLM2-1.7B-Instruct. It draws the chart in docs/."""
 
 from benchmarks import decoding
-from benchmarks.decoding import checked
+from benchmarks.generating import check_answers, cold_model, time_answers, time_llama_cpp
 from benchmarks.harness import ROOT, disk_bandwidth, figure, in_new_process
-from benchmarks.models import llama_folder
+from benchmarks.llama_cpp_files import MODEL, q4_k_m_file
+from benchmarks.models import published
+from benchmarks.prompts import KINDS
+from benchmarks.suites.generating import DRAFT, answers_in, overall
 
-SHARES = (10, 25, 50, 75, 90)
+WIDE_BUDGETS_MB, NARROW_BUDGETS_MB = (600, 1200, 1800), (200, 400, 600)
+LIMIT = "The disk's limit at one pass a token"
+STYLES = {
+    "headrace, editing a text": "C0o--",
+    "headrace, four prompts": "C0o-",
+    "accelerate": "C1s-",
+    "llama.cpp": "C2s-",
+    LIMIT: "k:",
+}
 
 
-def draw(path, series):
+def draw(path, panels):
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "headrace"}):
-        axes = Figure((7, 3.6), layout="constrained").subplots()
-        for (label, speeds), style in zip(series.items(), ("C0o-", "C1s-", "k:"), strict=True):
-            axes.plot(SHARES, speeds, style, label=label)
-        axes.set(xlabel="Budget, in % of the weights", ylabel="Tokens a second", xticks=SHARES)
-        axes.set(title="A 1.1B Llama in bf16, with a cold page cache", ylim=(0, 1.4 * max(series["headrace"])))
-        axes.legend(loc="upper left")
-        axes.figure.savefig(path, metadata={"Date": None, "Creator": None})
+        chart, lines = Figure((8, 3.9), layout="constrained"), {}
+        for axes, (title, (budgets, series)) in zip(chart.subplots(1, 2), panels.items(), strict=True):
+            lines |= {label: axes.plot(budgets, rates, STYLES[label])[0] for label, rates in series.items()}
+            axes.set(title=title, xlabel="Budget, in MB", ylabel="Tokens a second", xticks=budgets, ylim=(0, None))
+        chart.suptitle("SmolLM2-1.7B-Instruct on two cores, with a cold page cache")
+        chart.legend([lines[label] for label in STYLES], STYLES, loc="outside lower center", ncols=3, frameon=False)
+        chart.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def answer_all(path, budget, draft):
+    model = cold_model(path, budget)
+    return {kind: time_answers(model, [text], draft=draft) for kind, text in KINDS.items()}
+
+
+def measure(path, budgets, draft, peer, time_peer, tolerance):
+    """The model's table of embeddings is its output layer too, so a pass needs all of its file."""
+    folder = path if path.is_dir() else path.parent
+    file_bytes = max(each.stat().st_size for each in folder.iterdir())
+    series, answers = {}, []
+    for budget in (megabytes * 10**6 for megabytes in budgets):
+        runs = in_new_process(answer_all, path, budget, draft)
+        answers += answers_in(runs)
+        rates = {
+            "headrace, editing a text": runs["editing"]["rate"],
+            "headrace, four prompts": overall(runs),
+            peer: time_peer(budget),
+            LIMIT: disk_bandwidth(folder) / (file_bytes - budget),
+        }
+        for label, rate in rates.items():
+            series.setdefault(label, []).append(rate)
+            figure(f"{budget // 10**6} MB: {label}", f"{rate:.2f} tokens/s")
+    in_new_process(check_answers, path, answers, tolerance)
+    return budgets, series
 
 
 def run():
-    folder = llama_folder()
+    folder, path = published(MODEL), q4_k_m_file()
     in_new_process(decoding.write_reference, folder)
-    disk = disk_bandwidth(folder)
-    series = {"headrace": [], "accelerate": [], "The disk's limit for what exceeds the budget": []}
-    for share in SHARES:
-        ours = in_new_process(decoding.time_headrace, folder, f"{share}%", "cold")
-        theirs = decoding.best_accelerate_offload(folder, ours["budget"], ["cold"])["cold"][0]
-        speeds = 1 / checked(ours, 1e-4), 1 / theirs, disk / decoding.bytes_beyond(folder, ours["budget"])
-        for line, speed in zip(series.values(), speeds, strict=True):
-            line.append(speed)
-        figure(
-            f"Tokens a second, {share}% budget", "{:.2f}; accelerate {:.2f}; the disk's limit {:.2f}".format(*speeds)
-        )
-    draw(ROOT / "docs" / "budgets.svg", series)
+
+    def accelerate(budget):
+        return 1 / decoding.best_accelerate_offload(folder, budget, ["cold"])["cold"][0]
+
+    def llama_cpp(budget):
+        return in_new_process(time_llama_cpp, path, budget, KINDS["prose"], 16)["rate"]
+
+    panels = {
+        "bf16 (3.4 GB), with the 135M as its draft": measure(
+            folder, WIDE_BUDGETS_MB, published(DRAFT), "accelerate", accelerate, 1e-3
+        ),
+        "Q4_K_M (1.06 GB), with look-up drafts": measure(path, NARROW_BUDGETS_MB, "auto", "llama.cpp", llama_cpp, 0.75),
+    }
+    draw(ROOT / "docs" / "budgets.svg", panels)
