@@ -25,6 +25,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 if(HEADRACE_SANITIZE)
   add_compile_options(-fsanitize=${HEADRACE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${HEADRACE_SANITIZE})
+  set(headrace_common_headers <algorithm> <chrono> <condition_variable> <filesystem> <functional> <map> <memory> <set>
+                              <thread> <unordered_map> <fmt/format.h>)
 endif()
 
 include(cmake/dependencies.cmake)

@@ -3,6 +3,13 @@ add_library(headrace_objects OBJECT ${sources})
 target_include_directories(headrace_objects PRIVATE "${PROJECT_SOURCE_DIR}/include" "${CMAKE_CURRENT_SOURCE_DIR}")
 set_source_files_properties(base/version.cpp PROPERTIES COMPILE_DEFINITIONS HEADRACE_VERSION="${PROJECT_VERSION}")
 
+# Sanitizers double the compiler's time, and only the kernels are too slow to test without optimising.
+if(HEADRACE_SANITIZE)
+  target_precompile_headers(headrace_objects PRIVATE ${headrace_common_headers})
+  file(GLOB_RECURSE kernels kernels/*.cpp)
+  set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
+endif()
+
 # The shared library is the one that is installed, so that its users need none of its dependencies' packages. The
 # program, the extension and the tests take the static one, and so stand alone.
 add_library(headrace SHARED $<TARGET_OBJECTS:headrace_objects>)
