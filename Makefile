@@ -34,17 +34,19 @@ setup:
 demo: build
 	$(BIN)/python scripts/demo.py
 
+# Two files of tests run at a time. OpenMP's idle threads must then sleep soon, or they take the other's cores.
+PYTEST = GOMP_SPINCOUNT=1000 $(BIN)/python -m pytest -q -n 2 --dist loadfile
 test test-all: TARGETS = engine_tests
 test test-all: GROUPS = test
 test: package
 	build/dev/tests/engine_tests --gtest_brief=1
 	build/libtorch-tests/libtorch_tests --gtest_brief=1
-	$(BIN)/python -m pytest -q -m "not exhaustive"
+	$(PYTEST) -m "not exhaustive"
 
 test-all: package
 	HEADRACE_EXHAUSTIVE=1 build/dev/tests/engine_tests --gtest_brief=1
 	build/libtorch-tests/libtorch_tests --gtest_brief=1
-	HEADRACE_EXHAUSTIVE=1 $(BIN)/python -m pytest -q
+	HEADRACE_EXHAUSTIVE=1 $(PYTEST)
 
 test-architectures: GROUPS = test
 test-architectures: build
@@ -93,7 +95,7 @@ test-sanitizers: setup
 COMMA := ,
 define sanitized
 	$(CONFIGURE) -S . -B build/$(1) $(2) -DHEADRACE_TESTS=ON -DHEADRACE_PROGRAM=OFF -DCMAKE_BUILD_TYPE=None \
-		-DCMAKE_CXX_FLAGS="-O1 -g1"
+		-DCMAKE_CXX_FLAGS=-g1
 	$(BIN)/cmake --build build/$(1) -j $(JOBS)
 	TSAN_OPTIONS="halt_on_error=1 die_after_fork=0" setarch -R build/$(1)/tests/engine_tests --gtest_brief=1
 endef
