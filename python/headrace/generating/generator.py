@@ -56,8 +56,6 @@ class Generator:
         self._scheduler = engine.Scheduler()
         self._draft_name: str | None = None
         self._draft: Any = None
-        # The caller's own drafts that suit the model, each with the id of the tokenizer that was compared.
-        self._checked = weakref.WeakKeyDictionary[Any, int]()
 
     @staticmethod
     @contextlib.contextmanager
@@ -92,11 +90,10 @@ class Generator:
                 drafts.check_vocabulary(made, model, tokenizer)
                 made = made if drafts.can_draft(made, model) else None
             self._draft, self._draft_name = made, None if made is None else name
-        elif name is None and self._checked.get(draft) != id(tokenizer):
+        elif name is None:
             drafts.check_vocabulary(draft, model, tokenizer)
             if not drafts.can_draft(draft, model):
                 return None
-            self._checked[draft] = id(tokenizer)
         chosen = draft if name is None else self._draft
         if chosen is not None and self._draft_caches.check(chosen):
             self._scheduler.forget_draft_model()
