@@ -60,11 +60,8 @@ class Drafter:
                 end = min(start + limits.prompt_rows, certain - 1)
                 runner.run([engine.Segment(text.request, start, known[start:end], 0, True)], requests)
                 start = end
-            segments.append(
-                engine.Segment(
-                    text.request, start, known[start:], text.logit_rows, start == 0 or certain - start > _MOST_DECODED
-                )
-            )
+            is_prompt = certain - start > _MOST_DECODED
+            segments.append(engine.Segment(text.request, start, known[start:], text.logit_rows, is_prompt))
         logits = runner.run(segments, requests)
         if logits.shape[1] != width:
             logits = torch.nn.functional.pad(logits, (0, width - logits.shape[1]), value=-torch.inf)

@@ -117,7 +117,7 @@ class OwnCacheRunner(Runner):
         wave.outputs = self.model(**inputs, return_dict=True)
         logits = wave.outputs.logits[:, -rows:].to("cpu", torch.float32, copy=True)
         wave.outputs.logits = logits[:, :0]
-        if not self._can.keeps_all and segments[0].is_prompt:
+        if not self._can.keeps_all and (is_first or segments[0].is_prompt):
             wave.earliest = wave.ids.shape[1]
         self._kept.wave = wave
         self._account_for(wave)
