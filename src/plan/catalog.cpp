@@ -8,8 +8,6 @@
 namespace headrace {
 namespace {
 
-bool is_stack(const WeightLayout& layout) { return layout.shape.size() == 3; }
-
 // The number in "3" or "expert_3".
 std::optional<std::int64_t> number_in(std::string_view part) {
   const std::string_view digits = part.substr(part.find_last_not_of("0123456789") + 1);
@@ -20,14 +18,14 @@ std::optional<std::int64_t> number_in(std::string_view part) {
 
 }  // namespace
 
-std::optional<ExpertName> parse_expert_name(std::string_view name, bool is_stack) {
+std::optional<ExpertName> parse_expert_name(std::string_view name, bool of_stack) {
   constexpr std::string_view kExperts = "experts.";
   const std::size_t at = name.rfind(kExperts);
   if (at == std::string_view::npos) return std::nullopt;
   const std::size_t start = at + kExperts.size();
-  const std::size_t end = is_stack ? name.rfind('.') : name.find('.', start);
+  const std::size_t end = of_stack ? name.rfind('.') : name.find('.', start);
   return ExpertName{name.substr(0, at), name.substr(0, end == std::string_view::npos ? 0 : end + 1),
-                    is_stack ? std::nullopt : number_in(name.substr(start, end - start))};
+                    of_stack ? std::nullopt : number_in(name.substr(start, end - start))};
 }
 
 CatalogEntry::CatalogEntry(WeightLayout description)

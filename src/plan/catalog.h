@@ -35,14 +35,16 @@ struct RowRange {
   friend bool operator==(const RowRange&, const RowRange&) = default;
 };
 
+inline bool is_stack(const WeightLayout& layout) { return layout.shape.size() == 3; }
+
 // An expert's weight has a name such as "layers.0.mlp.experts.3.w1".
 struct ExpertName {
   std::string_view module;  // "layers.0.mlp.", which holds the router too.
-  std::string_view
-      family;  // The start of the names of the expert's weights: up to "3.", or for a stack up to its last dot.
+  // The start of the names of the expert's weights: up to "3.", or for a stack up to its last dot.
+  std::string_view family;
   std::optional<std::int64_t> number;  // Empty for a stack of experts, or if the name has none.
 };
-std::optional<ExpertName> parse_expert_name(std::string_view name, bool is_stack);
+std::optional<ExpertName> parse_expert_name(std::string_view name, bool of_stack);
 
 // An id has several versions while an edited weight and a copy of its original are both alive.
 class Catalog {

@@ -73,9 +73,8 @@ void Routing::find_mixtures() {
   for (WeightId id = 0; id < catalog_.size(); ++id) {
     const CatalogEntry* const weight = catalog_.find(id);
     if (weight == nullptr || weight->layout.use != WeightUse::kRouted) continue;
-    const bool is_stack = weight->layout.shape.size() == 3;
-    const std::optional<ExpertName> name = parse_expert_name(catalog_.name(id), is_stack);
-    if (!name || !(is_stack || name->number)) continue;
+    const std::optional<ExpertName> name = parse_expert_name(catalog_.name(id), is_stack(weight->layout));
+    if (!name || !(is_stack(weight->layout) || name->number)) continue;
     auto& [experts, members] = found[name->module];
     experts = std::max(experts, name->number ? *name->number + 1 : weight->layout.shape[0]);
     members.push_back({id, name->number});
