@@ -16,7 +16,7 @@ namespace headrace {
 // How a weight is expected to be used. A wrong guess costs time, never correctness.
 enum class WeightUse : std::uint8_t {
   kProduct,  // In a fused product, a panel at a time.
-  kWhole,    // By an operation that needs all of it at once, in the compute dtype.
+  kWhole,    // By an operation that needs all of it at once, in the compute dtype. A convolution needs only a part.
   kLookup,   // A few rows at a time, like an embedding table.
   kRouted,   // Only when the data calls for it, like an expert.
 };

@@ -6,6 +6,7 @@
 
 #include "cell.h"
 #include "convert.h"
+#include "convolutions.h"
 #include "fused.h"
 #include "leases.h"
 #include "operands.h"
@@ -46,6 +47,12 @@ void on_leases(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   for (const auto route : {edit_rows, in_parts}) {
     at::Tensor result = route(op, torch::jit::last(*stack, schema.arguments().size()));
     if (result.defined()) return finish(op, stack, std::move(result));
+  }
+  if (const auto results = convolve_in_blocks(op, torch::jit::last(*stack, schema.arguments().size()));
+      !results.empty()) {
+    torch::jit::drop(*stack, schema.arguments().size());
+    stack->insert(stack->end(), results.begin(), results.end());
+    return;
   }
   with_values(schema.name(), handles, [&](const std::vector<at::Tensor>& views) {
     // The caller's stack would keep the leases after an error.

@@ -21,25 +21,6 @@ namespace {
 using internal::Box;
 using Arguments = c10::ArrayRef<c10::IValue>;
 
-// How many values of each handle a tile may span. It is 0 if they are better taken whole.
-std::int64_t tile_values(c10::ArrayRef<at::Tensor> tensors) {
-  std::uint64_t whole_bytes = 0;
-  std::uint64_t value_bytes = 0;
-  for (const at::Tensor& tensor : tensors) {
-    if (cell_of(tensor) == nullptr) continue;
-    if (!cell_of(tensor)->has_values()) return 0;
-    whole_bytes += span_of(tensor) * tensor.itemsize();
-    value_bytes += tensor.itemsize();
-  }
-  if (whole_bytes <= internal::kLeastTileBytes) return 0;
-  std::uint64_t limit = whole_bytes;
-  for (const at::Tensor& tensor : tensors) {
-    const Cell* const cell = cell_of(tensor);
-    if (cell != nullptr) limit = std::min(limit, internal::tile_bytes(cell->store()->stats().budget_bytes));
-  }
-  return limit == whole_bytes ? 0 : static_cast<std::int64_t>(limit / std::max<std::uint64_t>(value_bytes, 1));
-}
-
 std::vector<Box> tiles_of(const Shape& shape, c10::ArrayRef<at::Tensor> tensors, std::int64_t most_values) {
   std::vector<Shape> strides;
   for (const at::Tensor& tensor : tensors) {
@@ -183,7 +164,23 @@ at::Tensor reduced(const c10::OperatorHandle& op, Arguments arguments, Reduce re
 
 }  // namespace
 
-bool is_large(c10::ArrayRef<at::Tensor> tensors) { return tile_values(tensors) > 0; }
+std::int64_t tile_values(c10::ArrayRef<at::Tensor> tensors) {
+  std::uint64_t whole_bytes = 0;
+  std::uint64_t value_bytes = 0;
+  for (const at::Tensor& tensor : tensors) {
+    if (cell_of(tensor) == nullptr) continue;
+    if (!cell_of(tensor)->has_values()) return 0;
+    whole_bytes += span_of(tensor) * tensor.itemsize();
+    value_bytes += tensor.itemsize();
+  }
+  if (whole_bytes <= internal::kLeastTileBytes) return 0;
+  std::uint64_t limit = whole_bytes;
+  for (const at::Tensor& tensor : tensors) {
+    const Cell* const cell = cell_of(tensor);
+    if (cell != nullptr) limit = std::min(limit, internal::tile_bytes(cell->store()->stats().budget_bytes));
+  }
+  return limit == whole_bytes ? 0 : static_cast<std::int64_t>(limit / std::max<std::uint64_t>(value_bytes, 1));
+}
 
 at::Tensor in_parts(const c10::OperatorHandle& op, Arguments arguments) {
   const c10::FunctionSchema& schema = op.schema();

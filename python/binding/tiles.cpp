@@ -22,6 +22,13 @@ void bind_tiles(nb::module_& module) {
         return internal::tiles(sizes, strides, most_values);
       },
       "sizes"_a, "strides"_a, "most_values"_a);
+  nb::class_<internal::ConvolutionBlock>(module, "ConvolutionBlock")
+      .def_ro("weight", &internal::ConvolutionBlock::weight)
+      .def_ro("inputs", &internal::ConvolutionBlock::inputs)
+      .def_ro("outputs", &internal::ConvolutionBlock::outputs)
+      .def_ro("groups", &internal::ConvolutionBlock::groups);
+  module.def("convolution_blocks", &internal::convolution_blocks, "input"_a, "weight"_a, "is_transposed"_a, "groups"_a,
+             "most_values"_a);
   module.def("may_repeat_values", &internal::may_repeat_values, "view"_a);
   module.def("boxes_within", &internal::boxes_within, "view"_a, "first"_a, "end"_a);
   nb::class_<internal::ChosenRows>(module, "ChosenRows")

@@ -90,7 +90,7 @@ DevicePlan::~DevicePlan() {
 // A weight may be leased beside its bias.
 std::uint64_t DevicePlan::working_bytes(const WeightLayout& layout) const {
   const StorageFormat wide{layout.compute_dtype};
-  return std::max(whole_bytes(layout) + 2 * DeviceArena::kAlignment,
+  return std::max(whole_bytes(layout, split_.budget_bytes) + 2 * DeviceArena::kAlignment,
                   layout.format != wide ? std::min(stored_bytes(wide, layout.shape), split_.scratch_bytes) : 0);
 }
 
@@ -237,7 +237,7 @@ void DevicePlan::check_fit(const WeightLayout& layout, std::uint64_t leased_byte
 }
 
 void DevicePlan::load_resident(const Execution& execution) {
-  for (const auto& [host, weight] : weights_) check_fit(weight.layout, whole_bytes(weight.layout));
+  for (const auto& [host, weight] : weights_) check_fit(weight.layout, whole_bytes(weight.layout, split_.budget_bytes));
   replan();
   std::deque<Piece*> missing;
   for (DeviceWeight* weight : weights_in_order()) {

@@ -11,6 +11,7 @@
 #include "headrace/error.h"
 #include "headrace/file_system.h"
 #include "headrace/internal/encoding.h"
+#include "headrace/internal/tiles.h"
 #include "headrace/kernels.h"
 #include "headrace/text.h"
 
@@ -85,8 +86,9 @@ StorageFormat format_in_memory(const WeightLayout& layout) {
   return is_small_vector(layout) && can_widen ? wide : layout.format;
 }
 
-std::uint64_t whole_bytes(const WeightLayout& layout) {
-  return layout.use == WeightUse::kWhole ? stored_bytes({layout.compute_dtype}, layout.shape) : 0;
+std::uint64_t whole_bytes(const WeightLayout& layout, std::uint64_t budget_bytes) {
+  const std::uint64_t bytes = layout.use == WeightUse::kWhole ? stored_bytes({layout.compute_dtype}, layout.shape) : 0;
+  return layout.shape.size() < 3 ? bytes : std::min(bytes, internal::tile_bytes(budget_bytes));
 }
 
 std::uint64_t budget_needed(std::uint64_t leased_bytes, std::uint64_t row_bytes) {

@@ -50,8 +50,9 @@ bool is_small_vector(const WeightLayout& layout);
 // as they are read, so that operations can use them as they lie.
 StorageFormat format_in_memory(const WeightLayout& layout);
 
-// The memory that an operation on this weight needs for it: none unless it is used whole.
-std::uint64_t whole_bytes(const WeightLayout& layout);
+// The memory that an operation on this weight needs for it: none unless it is used whole. One of three dimensions or
+// more is a convolution's, which takes no more than a tile of this budget at once.
+std::uint64_t whole_bytes(const WeightLayout& layout, std::uint64_t budget_bytes = 0);
 
 // The least budget in which `leased_bytes` fit beside one panel of a weight with such rows.
 std::uint64_t budget_needed(std::uint64_t leased_bytes, std::uint64_t row_bytes);

@@ -105,7 +105,7 @@ ResidencyPlan plan_residency(std::span<const WeightLayout> weights, std::uint64_
   std::uint64_t largest_whole_bytes = 0;
   for (std::size_t index = 0; index < weights.size(); ++index) {
     const WeightLayout& weight = weights[index];
-    largest_whole_bytes = std::max(largest_whole_bytes, whole_bytes(weight));
+    largest_whole_bytes = std::max(largest_whole_bytes, whole_bytes(weight, budget_bytes));
     const StorageFormat format = format_in_memory(weight);
     const std::int64_t columns = row_length(weight.format, weight.shape);
     const std::int64_t rows = columns == 0 ? 0 : element_count(weight.shape) / columns;

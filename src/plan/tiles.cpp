@@ -13,6 +13,8 @@ namespace {
 
 // Larger tiles are no faster: the cost of starting an operator is already under a hundredth of its work.
 constexpr std::uint64_t kMostTileBytes = 16 * kMiB;
+// Convolution kernels work on so many channels at once, and pad any that are left over.
+constexpr std::int64_t kChannelStep = 64;
 
 // The distance from an operand's first value to its last, in a box of these sizes.
 std::int64_t reach(const Shape& sizes, const Shape& strides) {
@@ -89,6 +91,32 @@ std::vector<Box> tiles(const Shape& sizes, std::span<const Shape> strides, std::
     boxes = std::move(longer);
   }
   return boxes;
+}
+
+std::vector<ConvolutionBlock> convolution_blocks(const Shape& input, const Shape& weight, bool is_transposed,
+                                                 std::int64_t groups, std::int64_t most_values) {
+  if (weight.size() < 3 || input.size() != weight.size() || element_count(input) == 0 || element_count(weight) == 0 ||
+      groups < 1 || weight[0] % groups != 0 || input[1] != (is_transposed ? weight[0] : weight[1] * groups)) {
+    return {};
+  }
+  // As [groups, rows of each, columns], a tile is whole groups, or whole rows of one group, or a part of one row.
+  const std::int64_t rows = weight[0] / groups;
+  const std::int64_t columns = weight[1];
+  const Shape strides[] = {{rows * columns, columns, 1}};
+  std::int64_t most_kernels = std::max<std::int64_t>(1, most_values / (element_count(weight) / weight[0] / columns));
+  if (most_kernels < rows * columns && most_kernels > kChannelStep * columns) {
+    most_kernels -= most_kernels % (kChannelStep * columns);
+  }
+  std::vector<ConvolutionBlock> blocks;
+  for (const Box& tile : tiles({groups, rows, columns}, strides, most_kernels)) {
+    const auto [first, end] = tile[0];
+    const std::pair of_rows(first * rows + tile[1].first, (end - 1) * rows + tile[1].second);
+    const std::pair of_columns(first * columns + tile[2].first, (end - 1) * columns + tile[2].second);
+    Box box{of_rows, tile[2]};
+    for (std::size_t dim = 2; dim < weight.size(); ++dim) box.emplace_back(0, weight[dim]);
+    blocks.push_back({box, is_transposed ? of_rows : of_columns, is_transposed ? of_columns : of_rows, end - first});
+  }
+  return blocks;
 }
 
 bool may_repeat_values(const View& view) {

@@ -1,4 +1,5 @@
 #include <ATen/DLConvertor.h>
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/optim/sgd.h>
 #include <torch/serialize.h>
 
@@ -238,6 +239,28 @@ TEST(EmptyWeights, AModelLargerThanMemoryIsBuiltWithRealBuffers) {
   EXPECT_THROW(huge->block(499).up->bias.sum(), ArgumentError);
   EXPECT_GT(huge->block(499).gain.sum().item<float>(), 1000);
   EXPECT_GT(nn::Linear(3, 3)->weight.abs().sum().item<float>(), 0);
+}
+
+TEST(Convolutions, TakeAWeightThatExceedsTheBudgetInBothPasses) {
+  const auto check = [](const auto& options, auto layer) {
+    const auto plain = decltype(layer)(options);
+    for (std::size_t i = 0; i < 2; ++i) layer->parameters()[i].detach().copy_(plain->parameters()[i]);
+    hr::stream(*layer, {.budget = "128KB"});
+    const at::Tensor x = torch::randn({2, 192, 5, 5}).requires_grad_();
+    const auto results = [&](auto each) {
+      const at::Tensor y = each(x);
+      auto all = torch::autograd::grad({y.square().sum()}, {x, each->weight, each->bias});
+      all.push_back(y);
+      return all;
+    };
+    const auto actual = results(layer);
+    const auto expected = results(plain);
+    for (std::size_t i = 0; i < actual.size(); ++i) EXPECT_TRUE(agrees(actual[i], expected[i])) << i;
+  };
+  const auto grouped = nn::Conv2dOptions(192, 90, 3).groups(2).padding(1);
+  check(grouped, nn::Conv2d(grouped));
+  const auto transposed = nn::ConvTranspose2dOptions(192, 40, 3).stride(2);
+  check(transposed, nn::ConvTranspose2d(transposed));
 }
 
 TEST(EmptyWeights, StockModulesStream) {

@@ -62,11 +62,12 @@ TEST(Plan, ResidentsAreSpreadEvenly) {
 
 TEST(Plan, OnlyWeightsUsedWholeSetTheSmallestBudget) {
   const std::vector<WeightLayout> weights{{"linear.weight", {8192, 8192}},
-                                          {"conv.weight", {256, 256, 3, 3}, {DType::kBF16}, WeightUse::kWhole}};
+                                          {"conv.weight", {1024, 1024, 3, 3}, {DType::kBF16}, WeightUse::kWhole},
+                                          {"norm.weight", {256 * 256 * 9}, {DType::kBF16}, WeightUse::kWhole}};
   const SmallestBudget smallest = smallest_budget(weights);
-  EXPECT_EQ(smallest.weight, "conv.weight");
+  EXPECT_EQ(smallest.weight, "norm.weight");
   EXPECT_NEAR(static_cast<double>(smallest.bytes), 256 * 256 * 9 * 4, 100'000);
-  EXPECT_TRUE(throws<BudgetError>([&] { check_budget(weights, 1'000'000); }, {"'conv.weight'", "2.46 MB"}));
+  EXPECT_TRUE(throws<BudgetError>([&] { check_budget(weights, 1'000'000); }, {"'norm.weight'", "2.46 MB"}));
 }
 
 Use use(std::size_t weight) { return {weight, 0, 1}; }

@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import headrace
 from headrace.generating.abilities import abilities_of
-from support.architectures import LARGER_BUDGETS, UNTESTED, tiny_model
+from support.architectures import UNTESTED, tiny_model
 from support.generating import assert_generates_as, clocks, plain_decoding, prompt_rows, random_prompts
 from support.models import assert_agrees, tokens
 
@@ -26,14 +26,6 @@ SAMPLE = {
     "qwen3_moe",
     "qwen3_next",
 }
-
-
-def streamed(kind, folder):
-    if kind not in LARGER_BUDGETS:
-        return headrace.load(folder, budget="25%")
-    with pytest.raises(headrace.BudgetError):
-        headrace.load(folder, budget="25%")
-    return headrace.load(folder, budget=LARGER_BUDGETS[kind])
 
 
 def dictating(draft, text):
@@ -80,7 +72,7 @@ def test_it_streams_as_it_runs_plainly(kind, tmp_path):
     assert isinstance(plain, str) == (kind in UNTESTED), plain
     if kind in UNTESTED:
         pytest.skip(f"{kind} does not run small in plain transformers ({plain})")
-    model = streamed(kind, tmp_path)
+    model = headrace.load(tmp_path, budget="25%")
     assert type(model) is type(plain)
     with torch.no_grad():
         assert_agrees(model(ids).logits, plain(ids).logits)

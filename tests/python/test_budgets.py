@@ -152,4 +152,4 @@ def test_a_size_that_cannot_be_shared_is_refused(size, words):
 
 def test_a_model_that_cannot_work_in_the_budget_is_refused_by_name():
     with pytest.raises(headrace.BudgetError, match="'weight'"):
-        headrace.stream(nn.Conv1d(512, 512, 5), budget=headrace.Budget("1MB"))
+        headrace.stream(nn.LayerNorm(500_000), budget=headrace.Budget("1MB"))

@@ -25,8 +25,6 @@ UNTESTED = {
     "qwen4_exp",
     "qwen4_exp_text",
 }
-# These use a weight whole that does not fit in a quarter of their size.
-LARGER_BUDGETS = {"got_ocr2": "30%"}
 
 _BY_SIZE = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",

@@ -27,6 +27,19 @@ std::uint64_t tile_bytes(std::uint64_t budget_bytes);
 // has 0 where that operand is broadcast. In every box, each operand's first and last value lie within `most_values`.
 std::vector<Box> tiles(const Shape& sizes, std::span<const Shape> strides, std::int64_t most_values);
 
+// Some of a convolution's weight, and the channels that it takes and gives.
+struct ConvolutionBlock {
+  Box weight;
+  std::pair<std::int64_t, std::int64_t> inputs;
+  std::pair<std::int64_t, std::int64_t> outputs;
+  std::int64_t groups = 1;
+};
+
+// Cuts a convolution's weight along its two dimensions of channels, into blocks of at most `most_values`, or else of
+// one kernel each. They are in the order in which they rest. There are none if the shapes do not fit each other.
+std::vector<ConvolutionBlock> convolution_blocks(const Shape& input, const Shape& weight, bool is_transposed,
+                                                 std::int64_t groups, std::int64_t most_values);
+
 // False only if it is certain that the view shows no value twice.
 bool may_repeat_values(const View& view);
 
