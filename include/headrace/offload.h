@@ -14,6 +14,7 @@
 namespace headrace {
 
 namespace detail {
+class Chunk;
 class Disk;
 class Job;
 }  // namespace detail
@@ -43,6 +44,7 @@ struct OffloadOptions {
   std::optional<std::filesystem::path> optimizer;
   FileSystem* file_system = nullptr;  // Null for the local one. It must outlive every slice.
   std::optional<Budget> budget{};     // In place of budget_bytes. With neither, it is Budget::by_default().
+  std::optional<std::uint64_t> most_buffer_bytes{};  // Otherwise the buffers may take a quarter of a shared budget.
 };
 
 // What is needed to claim the space for a slice.
@@ -68,6 +70,8 @@ class Offload {
   WeightStore& store() const;
   // The statistics of the store and the buffers together.
   StoreStats stats() const;
+  // What `stats` adds to the store's.
+  StoreStats stats_beside_store() const;
 
   // Waits for the work in the background. After any failed read or write the state is incomplete, and this
   // throws CheckpointError until `clear_failure` is called.
@@ -78,6 +82,7 @@ class Offload {
   void forgive() { clear_failure(); }
 
  private:
+  friend class DiskParameter;
   friend class SliceState;
   friend class Shard;
   std::shared_ptr<detail::Disk> disk_;
@@ -131,8 +136,7 @@ class SliceState {
 
  private:
   friend void adam_steps(std::span<const std::pair<SliceState*, AdamSettings>>, float, int);
-  class Chunk;
-  using Work = std::function<void(Chunk&)>;
+  using Work = std::function<void(detail::Chunk&)>;
 
   // Begins the work on every chunk. If the state is in memory, it does all the work and returns null.
   std::shared_ptr<detail::Job> start(int threads, Work work, std::shared_ptr<const void> owner = {},

@@ -1,4 +1,4 @@
-// offload.h.
+// offload.h and internal/disk_parameter.h.
 #include "headrace/offload.h"
 
 #include <nanobind/stl/optional.h>
@@ -8,6 +8,7 @@
 #include "binding.h"
 #include "convert.h"
 #include "headrace/error.h"
+#include "headrace/internal/disk_parameter.h"
 
 namespace headrace::binding {
 namespace {
@@ -31,6 +32,45 @@ void add_gradient(SliceState& state, const std::vector<Buffer>& buffers, int thr
   state.add_gradient(parts, threads);
 }
 
+void bind_disk_parameter(nb::module_& module) {
+  module.def("has_room_for_training", &has_room_for_training, "store"_a, "trained_bytes"_a,
+             "device_budget_bytes"_a.none());
+  module.def("open_disk_beside", &open_disk_beside, "store"_a, WithoutGil());
+  nb::enum_<DiskParameter::Part>(module, "Part")
+      .value("values", DiskParameter::kValues)
+      .value("gradient", DiskParameter::kGradient)
+      .value("first_moments", DiskParameter::kFirstMoments)
+      .value("second_moments", DiskParameter::kSecondMoments);
+  nb::class_<DiskParameter>(module, "DiskParameter")
+      .def(nb::init<const Offload&, DType, std::int64_t>(), "offload"_a, "dtype"_a, "size"_a)
+      .def("claim", &DiskParameter::claim, "part"_a, WithoutGil())
+      .def("set", &DiskParameter::set, "part"_a, "source"_a, WithoutGil())
+      .def(
+          "read",
+          [](DiskParameter& parameter, DiskParameter::Part part, std::int64_t first, const Buffer& destination) {
+            parameter.read(part, first, {static_cast<std::byte*>(destination.data()), destination.nbytes()});
+          },
+          "part"_a, "first"_a, "destination"_a, WithoutGil())
+      .def("extent", &DiskParameter::extent, "part"_a, WithoutGil())
+      .def("note_use", &DiskParameter::note_use)
+      .def("clear_gradient", &DiskParameter::clear_gradient)
+      .def(
+          "add_gradient",
+          [](DiskParameter& parameter, const Buffer& gradient) {
+            if (gradient.nbytes() != parameter.size_bytes()) {
+              throw ArgumentError("A gradient differs from its parameter in size or dtype. Check its hooks.");
+            }
+            SharedValues values{bytes_of(gradient).data(), std::make_shared<Buffer>(gradient)};
+            const nb::gil_scoped_release released;
+            parameter.add_gradient(std::move(values));
+          },
+          "gradient"_a)
+      .def("scale_gradient", &DiskParameter::scale_gradient, "factor"_a)
+      .def("gradient_norm", &DiskParameter::gradient_norm, WithoutGil())
+      .def("step", &DiskParameter::step, "settings"_a, "step"_a, "gradient_factor"_a, WithoutGil())
+      .def("settle", &DiskParameter::settle, WithoutGil());
+}
+
 }  // namespace
 
 void bind_offload(nb::module_& module) {
@@ -42,7 +82,9 @@ void bind_offload(nb::module_& module) {
   nb::class_<SliceSize>(module, "SliceSize").def(nb::init<DType, std::int64_t, bool, bool>());
 
   nb::class_<Offload>(module, "Offload")
+      .def_prop_ro("store", &Offload::store, nb::rv_policy::copy)
       .def("stats", &Offload::stats)
+      .def("stats_beside_store", &Offload::stats_beside_store)
       .def("settle", &Offload::settle, WithoutGil())
       .def("clear_failure", &Offload::clear_failure, WithoutGil());
 
@@ -72,6 +114,7 @@ void bind_offload(nb::module_& module) {
         adam_steps(slices, factor, threads);
       },
       "slices"_a, "gradient_factor"_a, "threads"_a, WithoutGil());
+  bind_disk_parameter(module);
 }
 
 }  // namespace headrace::binding

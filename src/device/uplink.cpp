@@ -19,7 +19,11 @@ std::shared_ptr<Uplink> Uplink::of(StoreState& store, const std::shared_ptr<Devi
   const Lock lock = budget->monitor.lock();
   store.owner.feeds_device = true;
   auto uplink = budget->uplink.lock();
-  if (!uplink) budget->uplink = uplink = std::make_shared<Uplink>(budget, device);
+  if (uplink) return uplink;
+  budget->uplink = uplink = std::make_shared<Uplink>(budget, device);
+  budget->finish_copies = [weak = budget->uplink] {
+    if (const auto alive = weak.lock()) alive->finish();
+  };
   return uplink;
 }
 

@@ -1,8 +1,8 @@
 // Memory that a budget gives to something other than weights.
-#include <malloc.h>
 
 #include <algorithm>
 
+#include "base/heap.h"
 #include "headrace/error.h"
 #include "headrace/internal/budgets.h"
 #include "stream/store_state.h"
@@ -63,6 +63,11 @@ Lease reserve_memory(WeightStore& store, std::uint64_t bytes, std::string_view p
   Block& block = reservation->block;
   detail::Interrupts none;
   Lock lock = budget.monitor.lock();
+  if (const std::function<void()> finish_copies = budget.finish_copies) {
+    lock.unlock();
+    finish_copies();
+    lock.lock();
+  }
   budget.monitor.wait_for_turn(lock, none);
   if (bytes > budget.memory.arena().size_bytes()) budget.memory.refuse(purpose, budget_needed(bytes, 0));
   budget.set_aside(static_cast<std::int64_t>(reservation->bytes = bytes));
@@ -105,7 +110,7 @@ std::uint64_t Allowance::bytes() const { return pieces_.size() * kPieceBytes; }
 void Allowance::resize(std::uint64_t bytes) {
   const std::size_t wanted = divide_up(bytes, kPieceBytes);
   // The C library would otherwise keep freed tensors' memory while the budget fills up again.
-  if (pieces_.size() > wanted) ::malloc_trim(0);
+  if (pieces_.size() > wanted) trim_heap();
   while (pieces_.size() > wanted) pieces_.pop_back();
   BudgetState& budget = StoreAccess::state(store_)->budget();
   while (pieces_.size() < wanted && budget_room(store_).free_bytes >= kPieceBytes) {

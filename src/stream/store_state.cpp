@@ -42,7 +42,7 @@ void StoreState::add(WeightState& weight, const RowWriter& write_rows) {
   Lock lock = budget_->monitor.lock();
   weight.id = catalog_.declare(weight.layout.name, weight.panels.size());
   weight.is_in_store = true;
-  ResidentSet::add_working_bytes(owner.model, whole_bytes(weight.layout));
+  ResidentSet::add_working_bytes(owner.model, whole_bytes(weight.layout, budget_->memory.bytes()));
   for (std::uint64_t number = catalog_.first_panel(weight.id); const auto& panel : weight.panels) {
     ++number;
     if (panel->weights++ > 0) continue;
@@ -86,7 +86,7 @@ void StoreState::remove(WeightState& weight) {
   Lock lock = budget_->monitor.lock();
   prefetcher.forget(weight);
   catalog_.remove(weight);
-  ResidentSet::remove_working_bytes(owner.model, whole_bytes(weight.layout));
+  ResidentSet::remove_working_bytes(owner.model, whole_bytes(weight.layout, budget_->memory.bytes()));
   for (std::size_t i = 0; i < weight.rows_on_device.size(); ++i) count_on_device(weight, i, -weight.rows_on_device[i]);
   for (const auto& panel : weight.panels) {
     if (--panel->weights > 0 || panel->is_borrowed) continue;

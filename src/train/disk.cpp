@@ -1,10 +1,10 @@
 #include "train/disk.h"
 
 #include <fmt/format.h>
-#include <malloc.h>
 
 #include <algorithm>
 
+#include "base/heap.h"
 #include "headrace/error.h"
 #include "headrace/internal/budgets.h"
 #include "io/huge_pages.h"
@@ -36,7 +36,8 @@ Disk::Sizes::Sizes(const OffloadOptions& options)
     : shared(options.budget || options.budget_bytes ? options.budget : Budget::by_default()),
       budget_bytes(shared ? shared->bytes() : options.budget_bytes.value_or(0)) {
   if (budget_bytes < kLeastBudget + kLeastBuffers) refuse_budget(budget_bytes, {kLeastBudget});
-  const std::uint64_t share = options.parameters || shared ? budget_bytes / 4 : budget_bytes - kLeastBudget;
+  const std::uint64_t usual = options.parameters || shared ? budget_bytes / 4 : budget_bytes - kLeastBudget;
+  const std::uint64_t share = std::min(usual, options.most_buffer_bytes.value_or(usual));
   lanes = static_cast<int>(std::clamp<std::uint64_t>(share / kLeastBuffers, 1, kMostLanes));
   chunk_values = static_cast<std::int64_t>(
       std::clamp(round_down(share / lanes / kBytesPerValue, kChunkStep), kChunkStep, kLargestChunk));
@@ -116,16 +117,16 @@ std::shared_ptr<Job> Disk::start(std::int64_t chunks, Job::Work work, std::share
     finish_oldest();
   }
   check();
-#ifdef __GLIBC__
-  // A backward pass frees its activations as it makes gradients. The allocator would keep those pages.
-  if ((untrimmed_bytes_ += owned_bytes) > kTrimmedEvery) {
-    untrimmed_bytes_ = 0;
-    malloc_trim(0);
-  }
-#endif
+  trim_after(owned_bytes);
   running_.push_back({lanes_.start(chunks, std::move(work)), std::move(owner), owned_bytes});
   owned_bytes_ += owned_bytes;
   return running_.back().job;
+}
+
+void Disk::trim_after(std::uint64_t bytes) {
+  if ((untrimmed_bytes_ += bytes) <= kTrimmedEvery) return;
+  untrimmed_bytes_ = 0;
+  trim_heap();
 }
 
 void Disk::finish(Job& job) {
@@ -146,10 +147,9 @@ void Disk::finish_all() {
   while (!running_.empty()) finish_oldest();
 }
 
-void Disk::check() const {
+void Disk::check(std::string_view remedy) const {
   if (!failure_) return;
-  throw CheckpointError(
-      fmt::format("{} The training state on the disk is incomplete now, so resume with load_checkpoint.", *failure_));
+  throw CheckpointError(fmt::format("{} The training state on the disk is incomplete now, so {}.", *failure_, remedy));
 }
 
 void Disk::clear_failure() {
@@ -172,8 +172,7 @@ void Disk::write(const Slice& slice, std::int64_t first, std::int64_t count, con
   bytes_written_ += count * element_bytes(slice.dtype);
 }
 
-StoreStats Disk::stats() const {
-  StoreStats stats = store_.stats();
+StoreStats Disk::added_to(StoreStats stats) const {
   const std::uint64_t bytes_apart = sizes_.shared ? 0 : sizes_.buffer_bytes;
   stats.budget_bytes += bytes_apart;
   stats.held_bytes += bytes_apart;
@@ -191,7 +190,8 @@ void Offload::reserve(std::span<const SliceSize> slices) { disk_->reserve(slices
 bool Offload::holds_parameters() const { return disk_->holds(detail::Disk::kParameters); }
 bool Offload::holds_optimizer() const { return disk_->holds(detail::Disk::kOptimizer); }
 WeightStore& Offload::store() const { return disk_->store(); }
-StoreStats Offload::stats() const { return disk_->stats(); }
+StoreStats Offload::stats() const { return disk_->added_to(store().stats()); }
+StoreStats Offload::stats_beside_store() const { return disk_->added_to({}); }
 void Offload::clear_failure() { disk_->clear_failure(); }
 
 void Offload::settle() {

@@ -11,11 +11,12 @@
 #include "headrace/offload.h"
 #include "io/huge_pages.h"
 #include "kernels/split.h"
-#include "train/disk.h"
+#include "train/chunk.h"
 
 namespace headrace {
 namespace {
 
+using detail::Chunk;
 using detail::Disk;
 
 constexpr std::int64_t kChunkInMemory = 32768;
@@ -47,6 +48,12 @@ void adopt_edits(const std::byte* values, DType dtype, std::span<float> master) 
   }
 }
 
+void follow(Chunk& chunk, const Slice& master, const std::byte* values, DType dtype) {
+  const std::span<float> wide = chunk.floats(master, true);
+  adopt_edits(values, dtype, wide);
+  chunk.save(master, wide.data());
+}
+
 }  // namespace
 
 Slice Slice::in_memory(DType dtype, std::int64_t size) {
@@ -64,47 +71,6 @@ Slice Slice::in_memory(DType dtype, std::int64_t size) {
 Extent Slice::extent() const {
   return memory ? memory_extent({memory.get(), size_bytes()}, memory) : file_extent(file, offset, size_bytes());
 }
-
-// The same range of each of a state's slices: where it lies in memory, or else in a lane's buffer.
-class SliceState::Chunk {
- public:
-  Chunk(Disk* disk, std::int64_t number, std::int64_t step, std::int64_t size, std::span<std::byte> buffer)
-      : index(number), first(number * step), count(std::min(step, size - first)), disk_(disk), free_(buffer.data()) {}
-
-  // Unless `keep` is set, the contents of the result are unspecified.
-  std::byte* open(const Slice& slice, bool keep) {
-    if (slice.memory) return slice.memory.get() + first * element_bytes(slice.dtype);
-    std::byte* const place = free_;
-    free_ += round_up(count * element_bytes(slice.dtype), kDirectAlignment);
-    if (keep) disk_->read(slice, first, count, place);
-    return place;
-  }
-  std::span<float> floats(const Slice& slice, bool keep) {
-    return {reinterpret_cast<float*>(open(slice, keep)), static_cast<std::size_t>(count)};
-  }
-  void save(const Slice& slice, const void* opened) const {
-    if (!slice.memory) disk_->write(slice, first, count, static_cast<const std::byte*>(opened));
-  }
-  std::byte* fill(const Slice& slice, const Weight& source, std::int64_t source_first) {
-    std::byte* const place = open(slice, false);
-    source.read(source_first + first, count, place, slice.dtype, {});
-    save(slice, place);
-    return place;
-  }
-  void follow(const Slice& master, const std::byte* values, DType dtype) {
-    const std::span<float> wide = floats(master, true);
-    adopt_edits(values, dtype, wide);
-    save(master, wide.data());
-  }
-
-  const std::int64_t index;
-  const std::int64_t first;
-  const std::int64_t count;
-
- private:
-  Disk* disk_;
-  std::byte* free_;
-};
 
 SliceState::SliceState(const SliceSize& size, const std::optional<Offload>& offload, Slice values)
     : disk_(offload ? offload->disk_ : nullptr),
@@ -180,13 +146,13 @@ void SliceState::set_moments(const Weight& first_moments, const Weight& second_m
 void SliceState::edit(const Weight& source, std::int64_t first, int threads) {
   run(threads, [&](Chunk& chunk) {
     const std::byte* const values = chunk.fill(values_, source, first);
-    if (has_own_master_) chunk.follow(master_, values, values_.dtype);
+    if (has_own_master_) follow(chunk, master_, values, values_.dtype);
   });
 }
 
 void SliceState::follow_edits(int threads) {
   if (!has_own_master_ || !values_.memory) return;
-  run(threads, [&](Chunk& chunk) { chunk.follow(master_, chunk.open(values_, true), values_.dtype); });
+  run(threads, [&](Chunk& chunk) { follow(chunk, master_, chunk.open(values_, true), values_.dtype); });
 }
 
 void SliceState::follow_master(int threads) {
@@ -240,7 +206,7 @@ double SliceState::gradient_squares() {
 void SliceState::discard_gradient() { has_gradient_ = false; }
 
 void adam_steps(std::span<const std::pair<SliceState*, AdamSettings>> slices, float gradient_factor, int threads) {
-  const auto step = [gradient_factor](const SliceState& state, const AdamSettings& settings, SliceState::Chunk& chunk) {
+  const auto step = [gradient_factor](const SliceState& state, const AdamSettings& settings, Chunk& chunk) {
     const bool is_first = state.steps == 1;
     const AdamSlice opened{chunk.floats(state.master_, true),
                            chunk.floats(state.gradient_, true),
@@ -270,7 +236,7 @@ void adam_steps(std::span<const std::pair<SliceState*, AdamSettings>> slices, fl
       if (!std::exchange(state.has_gradient_, false)) continue;
       ++state.steps;
       state.background_ =
-          state.start(threads, [&step, &slice](SliceState::Chunk& chunk) { step(*slice.first, slice.second, chunk); });
+          state.start(threads, [&step, &slice](Chunk& chunk) { step(*slice.first, slice.second, chunk); });
     }
   }
   for (const auto& slice : slices) {

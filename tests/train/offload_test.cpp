@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "headrace/error.h"
+#include "headrace/internal/disk_parameter.h"
 #include "headrace/shard.h"
 #include "support/errors.h"
 #include "support/reference.h"
@@ -137,6 +138,48 @@ TEST(Offload, RefusesToGoOnAfterAFailedWriteUntilItIsForgiven) {
   state.add_gradient({{shared(gradient(10))}}, 1);
   take_step(state);
   EXPECT_EQ(values_of(state.master()), expected_after(1, 1));
+}
+
+TEST(DiskParameter, AccumulatesScalesAndStepsAsInMemory) {
+  const WeightStore store({400'000});
+  DiskParameter parameter(open_disk_beside(store), DType::kF32, kSize);
+  const auto part = [&](DiskParameter::Part which) {
+    std::vector<float> values(kSize);
+    parameter.read(which, 0, std::as_writable_bytes(std::span(values)));
+    return values;
+  };
+  parameter.set(DiskParameter::kValues, weight_of(random_floats(kSize, 0)));
+  for (int step = 1; step <= 3; ++step) {
+    // The first part goes in at four times its size, and the step doubles what has been halved.
+    std::vector<float> first = gradient(10 * step);
+    for (float& value : first) value *= 4;
+    parameter.clear_gradient();
+    EXPECT_EQ(parameter.gradient_norm(), 0);
+    parameter.add_gradient(shared(first));
+    parameter.scale_gradient(0.25);
+    parameter.add_gradient(shared(gradient(10 * step + 1)));
+    parameter.scale_gradient(0.5);
+    const double norm = parameter.gradient_norm();
+    parameter.step(kAdam, step, 2);
+    EXPECT_NEAR(norm, std::sqrt(sum_of_squares(part(DiskParameter::kGradient), 1)), 1e-3);
+  }
+  EXPECT_EQ(part(DiskParameter::kValues), expected_after(3, 2));
+  EXPECT_LE(store.budget().stats().peak_bytes, 400'000);
+}
+
+TEST(DiskParameter, RefusesToGoOnAfterAFailedWrite) {
+  WatchedFileSystem files;
+  std::atomic<bool> is_full = false;
+  files.before_change = [&](std::string_view) {
+    if (is_full) throw CheckpointError("The disk is full.");
+  };
+  DiskParameter parameter(open_disk_beside(WeightStore({400'000, IoMode::kAuto, "", &files})), DType::kBF16, kSize);
+  EXPECT_TRUE(throws<ArgumentError>([&] { parameter.step(kAdam, 1, 1); }, {"needs the values"}));
+  parameter.claim(DiskParameter::kGradient);
+  is_full = true;
+  parameter.add_gradient(shared(gradient(1), DType::kBF16));
+  EXPECT_TRUE(
+      throws<CheckpointError>([&] { parameter.gradient_norm(); }, {"The disk is full", "load the model again"}));
 }
 
 TEST(Offload, FindsADiskTooSmallAtOnce) {

@@ -2,12 +2,12 @@
 
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from headrace._native import engine, engine_dtype
 from headrace.checkpoints.state_dicts import weights_in
@@ -52,6 +52,13 @@ def _start_of(tensor: torch.Tensor, file: engine.File) -> int | None:
     return start if start + tensor.nbytes <= file.size_bytes else None
 
 
+def _place_of(tensor: torch.Tensor, file: engine.File) -> Origin:
+    start = _start_of(tensor, file)
+    assert start is not None
+    format = engine.StorageFormat(engine_dtype(tensor.dtype))
+    return Origin.in_place(tensor.shape, format, [engine.file_extent(file, start, tensor.nbytes)])
+
+
 def _in_place(path: Path) -> Stored | None:
     """Loading onto the meta device tells where in the archive each tensor lies."""
     try:
@@ -60,18 +67,22 @@ def _in_place(path: Path) -> Stored | None:
         if isinstance(error.__cause__, NotImplementedError):  # Quantized tensors have no meta form.
             return None
         raise
-    file, starts = engine.File.open(path), {}
+    file = engine.File.open(path)
     for value in state.values():
-        if torch.is_tensor(value) and (start := _start_of(value, file)) is not None:
-            starts[id(value)] = start
-        elif any(map(torch.is_tensor, tree_leaves(value))):
+        is_placed = torch.is_tensor(value) and _start_of(value, file) is not None
+        if not is_placed and any(map(torch.is_tensor, tree_leaves(value))):
             return None
+    return Stored.of_state_dict(state, engine.printable(str(path)), lambda tensor: _place_of(tensor, file))
 
-    def origin_of(tensor: torch.Tensor) -> Origin:
-        extents = [engine.file_extent(file, starts[id(tensor)], tensor.nbytes)]
-        return Origin.in_place(tensor.shape, engine.StorageFormat(engine_dtype(tensor.dtype)), extents)
 
-    return Stored.of_state_dict(state, engine.printable(str(path)), origin_of)
+def load_in_place(path: Path, show: Callable[[Origin], torch.Tensor]) -> Any:
+    """What `torch.load` gives, with what `show` makes of each tensor's place for that tensor. None if one has none."""
+    if not _can_be_read_in_place(path):
+        return None
+    loaded, file = torch.serialization.load(path, map_location="meta", weights_only=True), engine.File.open(path)
+    if any(torch.is_tensor(each) and _start_of(each, file) is None for each in tree_leaves(loaded)):
+        return None
+    return tree_map_only(torch.Tensor, lambda tensor: show(_place_of(tensor, file)), loaded)
 
 
 def _files_of(entry: engine.CheckpointEntry) -> list[tuple[Path, list[str]]]:

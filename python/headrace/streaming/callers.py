@@ -4,21 +4,38 @@ PyTorch's hooks for state dicts do not serve. They belong to a module and not to
 that is put into another module, and a pickled model would need headrace. `test_callers.py` has a test for each use.
 """
 
+import itertools
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
+
+
+def _frame_of(method: Callable[..., Any], depth: int) -> Any:
+    frame: Any = sys._getframe(2)
+    for _ in range(depth):
+        frame = frame.f_back
+        if frame is None or frame.f_code is method.__code__:
+            return frame
+    return None
 
 
 def called_from(method: Callable[..., Any], depth: int) -> bool:
     """Whether `method` is among the `depth` frames above the one that asks."""
+    return _frame_of(method, depth) is not None
+
+
+def calling_object(method: Callable[..., Any], depth: int) -> Any:
+    """The `self` of such a frame, or None."""
+    frame = _frame_of(method, depth)
+    return None if frame is None else frame.f_locals["self"]
+
+
+def calling_functions(depth: int) -> Iterator[tuple[str, str]]:
+    """The module and the name of each of the `depth` functions above the one that asks."""
     frame: Any = sys._getframe(1)
-    for _ in range(depth):
-        frame = frame.f_back
-        if frame is None:
-            return False
-        if frame.f_code is method.__code__:
-            return True
-    return False
+    frames = itertools.islice(traceback.walk_stack(frame.f_back), depth)
+    return ((str(each.f_globals.get("__name__")), each.f_code.co_name) for each, _ in frames)
 
 
 def calling_module(depth: int = 1) -> str:

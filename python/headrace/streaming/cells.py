@@ -44,6 +44,7 @@ class BaseCell(abc.ABC):
     shape: torch.Size
     device: torch.device
     is_traced: bool  # It then has no values, and records what is asked of it.
+    source: Source | None = None
     on_host: engine.Cell | None = None  # The engine's cell, if that can run operations with no help from Python.
     on_device: Pipeline | None = None  # Its pipeline, if the engine's cell has the weight that it computes with.
 
@@ -123,6 +124,11 @@ class Cell(BaseCell):
         version, weight = self.native.versioned_weight()
         assert weight is not None
         return self._describe(version, weight, None)
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether its values are bound to their source, and cannot go on as an ordinary streamed weight's."""
+        return self.source is not None and not self.source.is_left_by_edits
 
     @property
     def layout(self) -> engine.WeightLayout:
@@ -249,7 +255,7 @@ class Cell(BaseCell):
         self._place(None, twin.pipeline)
 
     def join_source(self, source: Source) -> None:
-        """From now on it has the values of a source of the same store and shape, and none of its own."""
+        """From now on it has the values of a source of the same budget and shape, and none of its own."""
         self._place(source, source.pipeline)
         self.native.replace(None)
         self._described = None

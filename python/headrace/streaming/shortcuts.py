@@ -6,6 +6,7 @@ arithmetic with small vectors, and calls whose weights all rest on a device. Tho
 `__torch_function__` turned off.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from torch.nn import functional
 
 from headrace._native import engine
 from headrace.streaming import fused
-from headrace.streaming.callers import calling_module
+from headrace.streaming.callers import calling_module, calling_object
 from headrace.streaming.cells import ACTIVATION_DTYPES
 from headrace.streaming.device_experts import ChosenExperts
 from headrace.streaming.leases import Arguments, Keywords
@@ -63,12 +64,18 @@ def _linear(func: Any, args: Arguments, kwargs: Keywords | None) -> Any:
 
 def _embedding(func: Any, args: Arguments, kwargs: Keywords | None) -> Any:
     indices, table = args
-    if not kwargs or kwargs.get("max_norm") is not None or type(indices) is not Tensor or _is_watched(args):
+    if not kwargs or kwargs.get("max_norm") is not None or type(indices) is not Tensor or _is_watched((indices,)):
         return None
-    if not _has_own_weight(table) or len(table._sizes) != 2 or not fused.is_ordinary(indices, table):
+    if len(table._sizes) != 2 or not fused.is_ordinary(indices, table):
         return None
     padding, count = kwargs.get("padding_idx"), table._sizes[0]
-    return fused.rows(table, indices) if padding is None or -count <= padding < count else None
+    if padding is not None and not -count <= padding < count:
+        return None
+    if not _is_watched(args):
+        return fused.rows(table, indices) if _has_own_weight(table) else None
+    is_usual = isinstance(table, torch.nn.Parameter) and not (kwargs.get("sparse") or kwargs.get("scale_grad_by_freq"))
+    source = table._cell.source if is_usual else None
+    return source and source.look_up(table, indices, -1 if padding is None else padding % count)
 
 
 def _chosen_experts(func: Any, args: Arguments, kwargs: Keywords | None) -> Any:
@@ -106,12 +113,25 @@ def _attribute(func: Any, args: Arguments, kwargs: Keywords | None) -> Any:
     return None if torch._C._is_tracing() else func(args[0])
 
 
+# Each is told of an optimizer, and of a handle that it is being given.
+optimizer_watchers: set[Callable[[torch.optim.Optimizer, CellView], None]] = set()
+_ADD_GROUP = inspect.unwrap(torch.optim.Optimizer.add_param_group)
+
+
+def _is_leaf(func: Any, args: Arguments, kwargs: Keywords | None) -> None:
+    """An optimizer asks this of each parameter that it takes, and there is no other sign of that."""
+    if (optimizer := calling_object(_ADD_GROUP, 4)) is not None:
+        for watcher in optimizer_watchers:
+            watcher(optimizer, args[0])
+
+
 _ATTRIBUTES = (getattr(Tensor, name).__get__ for name in ("dtype", "shape", "device", "ndim", "requires_grad"))
 
 SHORTCUTS: dict[Any, Callable[[Any, Arguments, Keywords | None], Any]] = {
     functional.linear: _linear,
     functional.embedding: _embedding,
     Tensor.__getitem__: _chosen_experts,
+    Tensor.is_leaf.__get__: _is_leaf,  # type: ignore[attr-defined]
     Tensor.to: _cast,
     Tensor.float: _cast,
     **dict.fromkeys(_ATTRIBUTES, _attribute),

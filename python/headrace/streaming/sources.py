@@ -1,7 +1,7 @@
 """Values that change where they rest, as training's do. A cell that has such a source has no weight of its own."""
 
 import abc
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 class Source(abc.ABC):
     """It gives each operation a weight with the values of that moment. It must not refer to the cell that has it."""
+
+    is_left_by_edits = False  # A cell that is edited then takes a copy of the values first, and goes on without it.
 
     def __init__(
         self,
@@ -41,6 +43,14 @@ class Source(abc.ABC):
 
     def written_cell(self) -> engine.Cell | None:
         """The cell that its writes end up in, if there is one."""
+        return None
+
+    def shortcut(self, func: Any, handle: "CellView", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result of an operator whose first argument is `handle`, if the source has its own way to it, or None."""
+        return None
+
+    def look_up(self, table: "CellView", indices: torch.Tensor, padding: int) -> torch.Tensor | None:
+        """An embedding of a parameter that needs a gradient, if the source has its own way to that, or None."""
         return None
 
     def takes_assignment(self, handle: "CellView", values: torch.Tensor) -> bool:

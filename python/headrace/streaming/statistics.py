@@ -45,26 +45,28 @@ def _stats_of(on_host: Sequence[engine.StoreStats], pipelines: Iterable[Pipeline
     return Stats(**figures)
 
 
-def stats(model: torch.nn.Module | Budget) -> Stats:
+def stats(model: Any) -> Stats:
     """The figures of the store behind a model or a part of one. For parts that were streamed apart, their sums.
 
-    For a `Budget`, they cover all the models that have used it.
+    For a `Budget`, they cover all the models that have used it, and for a diffusers pipeline all its components.
     """
     if isinstance(model, Budget):
         return _stats_of([model._on_host.stats()], model._on_devices.values())
     meters: list[engine.WeightStore | engine.Offload | None] = []
     pipelines: list[Pipeline | None] = []
-    if isinstance(model, torch.nn.Module):
-        cells = [p._cell for p in model.parameters() if isinstance(p, CellView)]
+    parts = [model] if isinstance(model, torch.nn.Module) else getattr(model, "components", {}).values()
+    for part in (each for each in parts if isinstance(each, torch.nn.Module)):
+        cells = [p._cell for p in part.parameters() if isinstance(p, CellView)]
         pipelines += [cell.pipeline for cell in cells]
-        pipelines += [pipeline for lender, _ in lenders_in(model) for pipeline in lender._pipelines()]
+        pipelines += [pipeline for lender, _ in lenders_in(part) for pipeline in lender._pipelines()]
         meters += [cell.meter() for cell in cells]
-        meters.append(model.__dict__.get("_offload"))  # A training engine's.
-        meters += [lender._store() for lender, _ in lenders_in(model)]
+        meters.append(part.__dict__.get("_offload"))  # A training engine's.
+        meters += [lender._store() for lender, _ in lenders_in(part)]
     stores = [meter for meter in meters if isinstance(meter, engine.WeightStore)]
     offloads = {meter for meter in meters if isinstance(meter, engine.Offload)}
     if not stores and not offloads:
         raise ArgumentError(
             f"This {type(model).__name__} has no streamed weights. Pass a model from headrace.load or headrace.stream."
         )
-    return _stats_of([engine.total_stats(stores), *(offload.stats() for offload in offloads)], pipelines)
+    of_stores = engine.total_stats([*stores, *(offload.store for offload in offloads)])
+    return _stats_of([of_stores, *(offload.stats_beside_store() for offload in offloads)], pipelines)

@@ -1,5 +1,6 @@
 """What a handle gives in place of its storage, whose null pointer must not reach PyTorch's native code."""
 
+import collections
 import weakref
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ import torch
 from headrace._native import buffer, engine, engine_dtype
 from headrace.errors import ArgumentError
 from headrace.streaming.cells import Cell
+from headrace.streaming.tiles import snapshot, values_of
 from headrace.streaming.views import CellView
 
 
@@ -90,3 +92,28 @@ class Room(EmptyStorage):
         """A real one if it holds the weight's present values, and otherwise itself."""
         is_filled = self._filled_from is not None and self._filled_from is self._cell.current_weight()
         return self._values.untyped_storage() if is_filled else self
+
+
+class _LateStorage(torch.UntypedStorage):
+    """`torch.save` keeps every storage until its end, but has only one at a time on the CPU if they lie elsewhere."""
+
+    handle: CellView
+
+    def cpu(self) -> torch.UntypedStorage:
+        return values_of(self.handle).cpu().contiguous().untyped_storage()
+
+
+def reduce_for_torch_save(handle: CellView) -> Any:
+    """What an ordinary tensor of its values would be pickled as, with those read only when they are written out."""
+    if handle._dtype not in (torch.float32, torch.bfloat16, torch.float16) or not handle.is_contiguous():
+        return None
+    hooks: dict[int, Any] = collections.OrderedDict()
+    if isinstance(handle, torch.nn.Parameter):
+        return torch._utils._rebuild_parameter, (handle.detach(), handle.requires_grad, hooks)
+    late = _LateStorage(handle.nbytes, device="meta")
+    late.handle = snapshot(handle.detach())
+    storage = torch.storage.TypedStorage(wrap_storage=late, dtype=handle._dtype, _internal=True)
+    storage._fake_device = handle._cell.device
+    strides = torch.empty(handle._sizes, device="meta").stride()
+    view = (0, handle._sizes, strides, handle.requires_grad, hooks)
+    return torch._utils._rebuild_tensor_v2, (storage, *view)

@@ -1,0 +1,79 @@
+// A parameter that a program's own optimizer trains, with all that is kept for it on a disk.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "headrace/offload.h"
+
+namespace headrace {
+
+// Whether a store's budget has room for training so many bytes of its weights in memory, with a gradient and two
+// moments for each. On an accelerator it is `device_budget_bytes` that counts.
+bool has_room_for_training(const WeightStore& store, std::uint64_t trained_bytes,
+                           std::optional<std::uint64_t> device_budget_bytes);
+
+// A disk in the store's offload_dir, whose buffers come out of its budget. Throws BudgetError if that cannot spare
+// them.
+Offload open_disk_beside(const WeightStore& store);
+
+// Unlike SliceState it has no float32 master: as in PyTorch's Adam, every part has the parameter's dtype, and only the
+// arithmetic is wider. Work goes on in the background, and a later call waits for it. Not thread-safe. Any call may
+// throw CheckpointError.
+class DiskParameter {
+ public:
+  enum Part : std::uint8_t { kValues, kGradient, kFirstMoments, kSecondMoments };
+
+  // Throws ArgumentError unless the dtype is float32, bfloat16 or float16.
+  DiskParameter(const Offload& offload, DType dtype, std::int64_t size);
+  DiskParameter(const DiskParameter&) = delete;
+  ~DiskParameter();
+
+  // Of each part.
+  std::uint64_t size_bytes() const { return size_ * element_bytes(dtype_); }
+
+  // Claims a part's space, unless it has it. The methods that write a part do so too.
+  void claim(Part part);
+  void set(Part part, const Weight& source);
+  // Writes values from `first` on, in the parameter's dtype.
+  void read(Part part, std::int64_t first, std::span<std::byte> destination);
+  // A weight that is made from it must be dropped before the part changes.
+  Extent extent(Part part);
+  // Call it when an operation uses the values. Now and then it returns the allocator's free pages to the system.
+  void note_use();
+
+  // Makes the gradient zeros, and costs nothing.
+  void clear_gradient();
+  // Adds values of the parameter's dtype, which must not change before `settle` or another call.
+  void add_gradient(SharedValues values);
+  // Costs nothing either: the factor is applied when the gradient is next used.
+  void scale_gradient(double factor) { scale_ *= factor; }
+  double gradient_norm();
+
+  // Takes Adam's update number `step`, from 1, before which the moments count as zeros. The gradient stays as it is.
+  void step(const AdamSettings& settings, std::int64_t step, double gradient_factor);
+  void settle();
+
+ private:
+  using Work = std::function<void(detail::Chunk&)>;
+
+  void start(Work work, std::shared_ptr<const void> owner = {});
+  void update_gradient(SharedValues addend);
+  // The part, once its bytes on the disk are its values.
+  const Slice& settled(Part part);
+
+  std::shared_ptr<detail::Disk> disk_;
+  DType dtype_;
+  std::int64_t size_;
+  std::array<Slice, 4> parts_;
+  bool is_cleared_ = true;       // The gradient is zeros, whatever the disk holds.
+  double scale_ = 1;             // The gradient is what the disk holds, times this.
+  std::vector<double> squares_;  // The sum of squares of each chunk that the disk holds.
+  std::shared_ptr<detail::Job> background_;
+};
+
+}  // namespace headrace

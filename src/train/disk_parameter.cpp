@@ -1,0 +1,203 @@
+#include "headrace/internal/disk_parameter.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <utility>
+
+#include "headrace/error.h"
+#include "headrace/internal/budgets.h"
+#include "headrace/kernels.h"
+#include "headrace/text.h"
+#include "plan/budget.h"
+#include "train/chunk.h"
+
+namespace headrace {
+namespace {
+
+using detail::Chunk;
+using detail::Disk;
+
+// Four blocks of this many floats fit on the stack, and in the second-level cache.
+constexpr std::int64_t kBlock = 8192;
+
+// A block of a chunk as floats: where it lies if it is float32, and otherwise a copy.
+class Floats {
+ public:
+  Floats(const Floats&) = delete;
+  Floats(std::byte* chunk, DType dtype, std::int64_t first, std::int64_t count)
+      : own_(chunk + first * element_bytes(dtype)),
+        dtype_(dtype),
+        values_(dtype == DType::kF32 ? reinterpret_cast<float*>(own_) : copy_, count) {
+    if (dtype != DType::kF32) cast(own_, dtype, copy_, DType::kF32, count, 1);
+  }
+
+  std::span<float> values() const { return values_; }
+  void put_back() const {
+    if (dtype_ != DType::kF32) cast(copy_, DType::kF32, own_, dtype_, values_.size(), 1);
+  }
+
+ private:
+  float copy_[kBlock];
+  std::byte* own_;
+  DType dtype_;
+  std::span<float> values_;
+};
+
+}  // namespace
+
+bool has_room_for_training(const WeightStore& store, std::uint64_t trained_bytes,
+                           std::optional<std::uint64_t> device_budget_bytes) {
+  const BudgetRoom room = budget_room(store);
+  // A trained weight is also a private copy, which may be wider than what its file holds.
+  return 4 * trained_bytes <=
+         (device_budget_bytes ? minus_or_zero(*device_budget_bytes, room.weight_bytes) : room.beside_weights_bytes);
+}
+
+Offload open_disk_beside(const WeightStore& store) {
+  const std::uint64_t room = budget_room(store).most_bytes;
+  if (room <= kLargestBouncedRead) {
+    throw BudgetError(fmt::format("A budget of {} has no room for the buffers through which they would reach the disk.",
+                                  format_size(store.budget().bytes())));
+  }
+  const StoreOptions& options = store.options();
+  return Offload({std::nullopt, options.offload_dir, options.offload_dir, options.file_system, store.budget(), room});
+}
+
+DiskParameter::DiskParameter(const Offload& offload, DType dtype, std::int64_t size)
+    : disk_(offload.disk_), dtype_(dtype), size_(size) {
+  if (size < 0 || (dtype != DType::kF32 && dtype != DType::kBF16 && dtype != DType::kF16)) {
+    throw ArgumentError(fmt::format("Values of {} are not trained on a disk. Keep them in memory.", dtype_name(dtype)));
+  }
+  squares_.resize(divide_up(size, disk_->chunk_values()));
+}
+
+DiskParameter::~DiskParameter() {
+  if (background_) disk_->finish(*background_);
+}
+
+void DiskParameter::claim(Part part) {
+  if (!parts_[part]) parts_[part] = disk_->take(part == kValues ? Disk::kParameters : Disk::kOptimizer, dtype_, size_);
+}
+
+void DiskParameter::settle() {
+  if (background_) disk_->finish(*std::exchange(background_, nullptr));
+  disk_->check("load the model again, and resume from its last checkpoint");
+}
+
+void DiskParameter::start(Work work, std::shared_ptr<const void> owner) {
+  settle();
+  const std::uint64_t owned_bytes = owner ? size_bytes() : 0;
+  auto one = [this, work = std::move(work)](std::int64_t number, std::span<std::byte> buffer) {
+    Chunk chunk(disk_.get(), number, disk_->chunk_values(), size_, buffer);
+    work(chunk);
+  };
+  background_ = disk_->start(static_cast<std::int64_t>(squares_.size()), std::move(one), std::move(owner), owned_bytes);
+}
+
+void DiskParameter::set(Part part, const Weight& source) {
+  claim(part);
+  start([this, part, &source](Chunk& chunk) {
+    std::byte* const values = chunk.fill(parts_[part], source, 0);
+    if (part != kGradient) return;
+    squares_[chunk.index] = 0;
+    for (std::int64_t at = 0; at < chunk.count; at += kBlock) {
+      squares_[chunk.index] +=
+          sum_of_squares(Floats(values, dtype_, at, std::min(kBlock, chunk.count - at)).values(), 1);
+    }
+  });
+  settle();
+  if (part == kGradient) is_cleared_ = false, scale_ = 1;
+}
+
+const Slice& DiskParameter::settled(Part part) {
+  if (part == kGradient && (is_cleared_ || scale_ != 1)) update_gradient({});
+  if (!parts_[part]) throw ArgumentError("This part of a parameter has no values on the disk. Set it first.");
+  settle();
+  return parts_[part];
+}
+
+void DiskParameter::read(Part part, std::int64_t first, std::span<std::byte> destination) {
+  const Slice& slice = settled(part);
+  const std::uint64_t skipped = first * element_bytes(dtype_);
+  if (first < 0 || first > size_ || destination.size() > slice.size_bytes() - skipped) {
+    throw ArgumentError("These values lie outside the parameter. Ask for fewer.");
+  }
+  slice.file->read(slice.offset + skipped, destination);
+}
+
+Extent DiskParameter::extent(Part part) { return settled(part).extent(); }
+
+void DiskParameter::note_use() { disk_->trim_after(size_bytes()); }
+
+void DiskParameter::clear_gradient() { is_cleared_ = true, scale_ = 1; }
+
+void DiskParameter::add_gradient(SharedValues values) { update_gradient(std::move(values)); }
+
+// Writes the gradient as it is now, plus the addend if that has data.
+void DiskParameter::update_gradient(SharedValues addend) {
+  claim(kGradient);
+  const auto update = [this, more = addend.data, has_old = !is_cleared_,
+                       scale = static_cast<float>(scale_)](Chunk& chunk) {
+    const std::size_t width = element_bytes(dtype_);
+    std::byte* const sums = chunk.open(parts_[kGradient], has_old);
+    // The addend is only read, and Floats has one constructor for both uses.
+    std::byte* const added = more ? const_cast<std::byte*>(more) + chunk.first * width : nullptr;
+    if (!has_old) added ? std::memcpy(sums, added, chunk.count * width) : std::memset(sums, 0, chunk.count * width);
+    squares_[chunk.index] = 0;
+    for (std::int64_t at = 0; at < chunk.count; at += kBlock) {
+      const std::int64_t count = std::min(kBlock, chunk.count - at);
+      const Floats sum(sums, dtype_, at, count);
+      if (has_old) {
+        for (float& value : sum.values()) value *= scale;
+        if (added) {
+          const Floats other(added, dtype_, at, count);
+          std::ranges::transform(sum.values(), other.values(), sum.values().begin(), std::plus());
+        }
+        sum.put_back();
+      }
+      squares_[chunk.index] += sum_of_squares(sum.values(), 1);
+    }
+    chunk.save(parts_[kGradient], sums);
+  };
+  start(update, std::move(addend.owner));
+  is_cleared_ = false, scale_ = 1;
+}
+
+double DiskParameter::gradient_norm() {
+  settle();
+  return is_cleared_ ? 0 : std::abs(scale_) * std::sqrt(std::accumulate(squares_.begin(), squares_.end(), 0.0));
+}
+
+void DiskParameter::step(const AdamSettings& settings, std::int64_t step, double gradient_factor) {
+  if (step < 1 || !parts_[kValues] || (step > 1 && !(parts_[kFirstMoments] && parts_[kSecondMoments]))) {
+    throw ArgumentError("An Adam step needs the values, and after step 1 the moments. Set them first.");
+  }
+  if (is_cleared_) update_gradient({});
+  for (const Part part : {kFirstMoments, kSecondMoments}) claim(part);
+  start([this, settings, step, factor = static_cast<float>(gradient_factor * scale_)](Chunk& chunk) {
+    std::array<std::byte*, 4> opened{};
+    for (const Part part : {kValues, kGradient, kFirstMoments, kSecondMoments}) {
+      const bool is_new = step == 1 && part >= kFirstMoments;
+      opened[part] = chunk.open(parts_[part], !is_new);
+      if (is_new) std::memset(opened[part], 0, chunk.count * element_bytes(dtype_));
+    }
+    for (std::int64_t at = 0; at < chunk.count; at += kBlock) {
+      const auto floats = [&](Part part) {
+        return Floats(opened[part], dtype_, at, std::min(kBlock, chunk.count - at));
+      };
+      const Floats values = floats(kValues);
+      const Floats gradient = floats(kGradient);
+      const Floats first = floats(kFirstMoments);
+      const Floats second = floats(kSecondMoments);
+      adam_step({values.values(), gradient.values(), first.values(), second.values()}, settings, step, factor, 1);
+      for (const Floats* changed : {&values, &first, &second}) changed->put_back();
+    }
+    for (const Part part : {kValues, kFirstMoments, kSecondMoments}) chunk.save(parts_[part], opened[part]);
+  });
+}
+
+}  // namespace headrace
