@@ -184,10 +184,10 @@ def test_what_cannot_work_is_refused_by_name():
     with pytest.raises(ValueError, match=f"no device '{DEVICE.type}:99'"):
         headrace.stream(mlp(), device=99)
     with pytest.raises(headrace.BudgetError, match=r"'weight'.*smallest budget"):
-        headrace.stream(nn.Conv1d(200, 200, 1), budget="100KB")
+        headrace.stream(nn.LayerNorm(40_000), budget="100KB")
     model = headrace.stream(mlp(), budget="128KB")
-    with pytest.raises(ValueError, match=r"'0\.0\.weight' computes on .* cannot move to cpu"):
-        model.cpu()
+    with pytest.raises(ValueError, match=r"'0\.0\.weight' computes on .* cannot take values on cpu"):
+        model[0][0].weight.data = torch.eye(128)
     assert_agrees(model.to(DEVICE)(X.to(DEVICE)).cpu(), mlp()(X))
 
 

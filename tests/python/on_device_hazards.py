@@ -194,8 +194,9 @@ def test_a_pipeline_runs_a_host_model_when_it_is_told_the_device(tmp_path):
     generate = transformers.pipeline("text-generation", model, tokenizer=tokenizer, device=model.device)
     expected = plain.generate(torch.tensor([[7]]), **options)[0].tolist()
     assert generate("w7", return_tensors=True, **options)[0]["generated_token_ids"] == expected
-    with pytest.raises(ValueError, match="cannot move to"):
-        transformers.pipeline("text-generation", model, tokenizer=tokenizer)
+    generate = transformers.pipeline("text-generation", model, tokenizer=tokenizer, device=DEVICE)
+    assert (model.device, headrace.stats(model).host_budget_bytes > 0) == (DEVICE, True)
+    assert generate("w7", return_tensors=True, **options)[0]["generated_token_ids"] == expected
 
 
 def test_a_static_cache_compiles_only_when_asked_and_saving_keeps_the_checkpoints_settings(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -98,16 +99,31 @@ def test_only_a_recurrent_layer_is_told_that_its_weights_are_not_on_cuda(monkeyp
     assert model.weight_hh_l0.is_cuda
 
 
+def test_only_an_optimizer_that_asks_whether_a_weight_is_a_leaf_takes_it(layer):
+    assert layer.weight.is_leaf
+    assert not layer.weight._post_accumulate_grad_hooks
+    torch.optim.SGD(layer.parameters())
+    assert layer.weight._post_accumulate_grad_hooks, "Optimizer.add_param_group has changed"
+
+
+def test_only_accelerates_offloading_is_kept_from_making_a_weight_meta(layer):
+    assert layer.weight.to("meta").is_meta
+    accelerate.utils.set_module_tensor_to_device(layer, "weight", "meta")
+    assert not layer.weight.is_meta, "set_module_tensor_to_device has changed"
+
+
 def test_nothing_else_looks_at_the_stack():
     package = Path(headrace.__file__).parent
-    looks = re.compile(r"\b(called_from|calling_module|_getframe|currentframe|inspect\.stack|extract_stack)\(")
+    looks = re.compile(r"\b(called_from|calling_\w+|_getframe|currentframe|inspect\.stack|extract_stack)\(")
     found = {str(path.relative_to(package)): len(looks.findall(path.read_text())) for path in package.rglob("*.py")}
     assert {name: count for name, count in found.items() if count} == {
         "streaming/assignment.py": 1,
-        "streaming/callers.py": 4,
+        "streaming/callers.py": 7,
+        "streaming/derived.py": 1,  # With resized heads in test_load_options.py, and fused layers in test_pipelines.py.
         "streaming/dispatch.py": 1,
-        "streaming/handle.py": 4,
-        "streaming/shortcuts.py": 1,  # Its test needs a device, and is with the experts' in on_device_operations.py.
+        "streaming/handle.py": 9,  # Offloading is in test_pipelines.py, and torch.save in test_own_optimizers.py.
+        "streaming/moves.py": 1,  # With the moves in on_device_programs.py.
+        "streaming/shortcuts.py": 2,  # One test needs a device, and is with the experts' in on_device_operations.py.
         "streaming/views.py": 1,
         "training/signals.py": 2,
-    }, "Each new use needs a test in this file."
+    }, "Each new use needs a test."

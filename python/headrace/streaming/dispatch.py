@@ -13,6 +13,7 @@ from headrace.errors import ArgumentError
 from headrace.origins import is_quantized
 from headrace.streaming import collectives, fused, lists, products, reductions
 from headrace.streaming.callers import called_from
+from headrace.streaming.convolutions import CONVOLUTIONS
 from headrace.streaming.elementwise import all_agree, elementwise, is_elementwise
 from headrace.streaming.leases import (
     Arguments,
@@ -22,7 +23,9 @@ from headrace.streaming.leases import (
     handles_in,
     refuse_reshaping,
     written_handles,
+    written_places,
 )
+from headrace.streaming.moves import with_its_model
 from headrace.streaming.reinterpreted import REINTERPRETING_VIEWS, reinterpret
 from headrace.streaming.row_edits import ROW_EDITS
 from headrace.streaming.tiles import tensors_in, tile_values, values_of
@@ -139,9 +142,12 @@ def _to_copy(handle: CellView, **options: Any) -> torch.Tensor:
     with _unwatched():
         wanted = aten._to_copy(handle._on_meta(), **(options | {"device": "meta", "pin_memory": False}))
     device = options.get("device") or handle.device
+    moves = device.type != handle.device.type or device.index not in (None, handle.device.index or 0)
+    if moves and not handle._cell.is_traced and (elsewhere := with_its_model(handle, device)) is not None:
+        is_as_wanted = (wanted.dtype, wanted.stride()) == (handle._dtype, handle._strides)
+        return elsewhere if is_as_wanted else _to_copy(elsewhere, **(options | {"device": elsewhere.device}))
     if device.type == "meta":
         return wanted  # type: ignore[no-any-return]
-    moves = device.type != handle.device.type or device.index not in (None, handle.device.index or 0)
     if moves or options.get("pin_memory") or wanted.dtype not in _CASTABLE:
         return aten._to_copy(values_of(handle), **options)  # type: ignore[no-any-return]
     if (
@@ -215,6 +221,7 @@ _SPECIAL: dict[Any, Route] = {
     aten.stack.default: lists.stack,
     **products.PRODUCTS,
     **fused.FUSED,
+    **CONVOLUTIONS,
     **ROW_EDITS,
 }
 
@@ -269,9 +276,23 @@ def _in_a_graph(func: Any, args: Arguments, kwargs: Keywords) -> Any:
     return call_with(func, args, kwargs, lambda handle: _fetched(handle, after))
 
 
+def _by_a_source(func: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Also parts the weights that the operator edits from sources that cannot be edited."""
+    first: Any = args[0] if args else None
+    first = first[0] if type(first) is list and len(first) == 1 else first
+    source = first._cell.source if isinstance(first, CellView) else None
+    if source is not None and (result := source.shortcut(func, first, args[1:], kwargs)) is not None:
+        return result
+    for handle in written_handles(func, args, kwargs) if written_places(func) else ():
+        if handle._cell.source is not None and handle._cell.source.is_left_by_edits:
+            handle._cell.leave_source()
+    return None
+
+
 def dispatch(func: Any, args: Arguments, kwargs: Keywords) -> Any:
-    route = route_of(func)
-    result = None if route is None else route(*args, **kwargs)
+    route, result = route_of(func), _by_a_source(func, args, kwargs)
+    if result is None and route is not None:
+        result = route(*args, **kwargs)
     if result is None and getattr(route, "func", None) is not _decomposed:
         if not next(handles_in((args, tuple(kwargs.values()))))._cell.is_traced:
             return LeasedCall(func, args, kwargs).run()

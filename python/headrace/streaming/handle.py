@@ -12,13 +12,14 @@ from headrace._source_digest import source_digest
 from headrace.errors import ArgumentError
 from headrace.streaming import spawning
 from headrace.streaming.assignment import own_copies, watch_assignments
-from headrace.streaming.callers import called_from, calling_module
+from headrace.streaming.callers import called_from, calling_functions, calling_module
 from headrace.streaming.cells import cell_of
 from headrace.streaming.dispatch import dispatch
 from headrace.streaming.exports import guard_exports, refuse_export
 from headrace.streaming.leases import handles_in
+from headrace.streaming.moves import GROUP_OFFLOADING, OF_ACCELERATE, follow_group
 from headrace.streaming.shortcuts import SHORTCUTS, native_shortcut
-from headrace.streaming.storages import EmptyStorage, NoMemoryError, Room, no_memory
+from headrace.streaming.storages import EmptyStorage, NoMemoryError, Room, no_memory, reduce_for_torch_save
 from headrace.streaming.tiles import values_of
 from headrace.streaming.undispatched import ON_COPIES
 from headrace.streaming.views import CellView
@@ -38,6 +39,11 @@ def _unflatten(inner: dict[str, torch.Tensor], context: Any, sizes: Any, strides
     return Handle.make(id_tensor, traced, list(map(int, sizes)), list(map(int, strides)), offset, dtype)
 
 
+def _only_compares_addresses(module: str) -> bool:
+    """These find tied weights by their addresses. They get something that compares alike, and is no pointer."""
+    return module.startswith("peft.") or module in OF_ACCELERATE
+
+
 class _ForTheCompiler:
     """A static method that `Module.to` does not see. That would otherwise swap the parameter for another, which drops
     its hooks and attributes, and fails while a graph refers to it. As it is, it assigns to `.data`."""
@@ -50,6 +56,10 @@ class _ForTheCompiler:
 
 class Handle(CellView):
     """A weight with its true shape and compute dtype, whose values are fetched by each operation that needs them."""
+
+    def __new__(cls, data: torch.Tensor, requires_grad: bool = True) -> Any:
+        """accelerate makes a parameter again by calling its type. Handles themselves come from `make`."""
+        return torch.nn.Parameter(data, requires_grad)
 
     @classmethod
     def __torch_function__(  # type: ignore[override]
@@ -97,18 +107,25 @@ class Handle(CellView):
     @property
     def data(self) -> torch.Tensor:
         with torch._C.DisableTorchFunctionSubclass():
-            return torch.Tensor.data.__get__(self)  # type: ignore[attr-defined, no-any-return]
+            alias: Handle = torch.Tensor.data.__get__(self)  # type: ignore[attr-defined]
+        if is_compiling() or calling_module() != GROUP_OFFLOADING:
+            return alias
+        # Its file must hold the true values, for runs without headrace. Its copies in memory need none.
+        is_saved = any(name == "_offload_to_disk" for _, name in calling_functions(2))
+        return StateEntry.of(alias) if is_saved else alias.new_empty(0)
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
+        if calling_module() == GROUP_OFFLOADING:
+            values = follow_group(self, values)
         if values is self:
             return
         if self._cell.source and self._cell.source.takes_assignment(self, values):
             return
-        if values.device != self._cell.device:
+        if values.device != self._cell.device and not isinstance(values, Handle):
             raise ArgumentError(
-                f"The streamed weight {self._cell.layout.name!r} computes on {self._cell.device}, and cannot move to "
-                f"{values.device}. Load the model with device='{values.device}'."
+                f"The streamed weight {self._cell.layout.name!r} computes on {self._cell.device}, and cannot take "
+                f"values on {values.device}. Move the whole model there first, with .to('{values.device}')."
             )
         if not isinstance(values, Handle):
             values = self._adopting(values)
@@ -128,6 +145,8 @@ class Handle(CellView):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if spawning.is_starting_a_process():
             return spawning.reduce_handle(self, Handle, self._attributes())
+        if called_from(torch.serialization._save, 2) and (late := reduce_for_torch_save(self)) is not None:
+            return late
         return self._as_ordinary().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Handle":
@@ -155,8 +174,7 @@ class Handle(CellView):
         return self._as_ordinary().__dlpack__(**options)
 
     def data_ptr(self) -> int:
-        # peft finds tied weights by their addresses. This compares alike, and cannot pass for a pointer.
-        if calling_module().startswith("peft."):
+        if _only_compares_addresses(calling_module()):
             return (self._cell.number, self._offset)  # type: ignore[return-value]
         raise no_memory(self._cell, "has no address")
 
@@ -209,6 +227,8 @@ class StateEntry(Handle):
         return self._room.storage()
 
     def data_ptr(self) -> int:
+        if calling_module() in OF_ACCELERATE:
+            return (self._cell.number, self._offset)  # type: ignore[return-value]
         room = self._room = Room.of(self)
         if self._cell.device.type == "cpu":  # Savers move any other to the CPU first, and only compare its address.
             room.fill()

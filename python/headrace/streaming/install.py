@@ -21,15 +21,15 @@ from headrace._native import (
     quantizing_bar,
     size_argument,
     storage_argument,
-    warn_of_clamping,
 )
 from headrace.budget import Budget, open_on_host
 from headrace.bulk_reads import read_all
-from headrace.origins import Origin, is_quantized
+from headrace.origins import Origin
 from headrace.streaming.cells import Cell
 from headrace.streaming.empty import registering_as
 from headrace.streaming.handle import Handle
 from headrace.streaming.pipeline import CPU, Pipeline, device_argument, open_pipeline
+from headrace.streaming.placing import ModelStore, for_a_device, new_cell
 
 COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -47,6 +47,7 @@ class Settings:
     host_budget: Size | Budget | None
     allow_missing: bool
     exact: bool
+    takes_files_dtype: bool = False
     progress: Callable[[int, int], None] | None = None
 
     @staticmethod
@@ -64,7 +65,7 @@ class Settings:
         for size in (budget, host_budget):
             if size is not None and not isinstance(size, Budget):
                 size_argument(size, 0)
-        compute = None if dtype is None else dtype_argument(dtype)
+        compute = None if dtype in (None, "auto") else dtype_argument(dtype)
         if compute is not None:
             engine.check_compute_dtype(engine_dtype(compute))
         folder = None if offload_dir is None else path_argument(offload_dir).absolute()
@@ -86,21 +87,24 @@ class Settings:
             host_budget,
             allow_missing,
             bool(exact),
+            takes_files_dtype=dtype == "auto" or (dtype is None and place != CPU),
         )
 
     def follow_checkpoint(self, origins: Iterable[Origin], configured: object = None) -> None:
-        """On an accelerator, the default dtype is the one that the configuration names, as in transformers.
+        """The dtype "auto", an accelerator's default, is the one that the configuration names, as in transformers.
 
-        Without one it is the one that most values have, and for fp8 it is bfloat16.
+        Without one it is the one that most values have. For fp8 and blocks it is bfloat16, and on a CPU float32.
         """
-        if self.dtype is None and self.device != CPU:
-            self.dtype = next((each for each in COMPUTE_DTYPES if str(each) == f"torch.{configured}"), None)
-        if self.dtype is None and self.device != CPU:
+        if self.dtype is None and self.takes_files_dtype:
+            names = (configured, f"torch.{configured}")
+            self.dtype = next((each for each in COMPUTE_DTYPES if each in names or str(each) in names), None)
+        if self.dtype is None and self.takes_files_dtype:
+            for_narrow = torch.float32 if self.device == CPU else torch.bfloat16
             counts: collections.Counter[torch.dtype] = collections.Counter()
             for origin in (each.at_rest for each in origins):
                 if origin.dtype.is_floating_point:
                     is_narrow = not origin.format.is_plain or origin.dtype not in COMPUTE_DTYPES
-                    counts[torch.bfloat16 if is_narrow else origin.dtype] += origin.shape.numel()
+                    counts[for_narrow if is_narrow else origin.dtype] += origin.shape.numel()
             self.dtype = max(counts, key=counts.__getitem__, default=None)
 
 
@@ -139,25 +143,6 @@ def _readable(origin: Origin, dtype: torch.dtype) -> Origin:
     return Origin.computed(origin.shape, dtype, lambda: origin.read().to(dtype))
 
 
-def _for_a_device(layout: engine.WeightLayout) -> engine.WeightLayout:
-    """A device decodes no blocks, so the host does as it sends them."""
-    if not is_quantized(layout.format):
-        return layout
-    wide = engine.StorageFormat(layout.compute_dtype)
-    return engine.WeightLayout(layout.name, layout.shape, wide, layout.use, layout.compute_dtype)
-
-
-def new_cell(store: engine.WeightStore, layout: engine.WeightLayout, origin: Origin, pipeline: Pipeline | None) -> Cell:
-    stays = layout.format == origin.format
-    if pipeline and (wide := _for_a_device(layout)) is not layout:
-        layout, stays = wide, stays and engine.row_length(layout.shape) == layout.shape[-1]
-    if stays and origin.record is not None:
-        return Cell(store, store.add(layout, origin.record), origin.record, pipeline)
-    weight, clamped = store.add_converted(layout, origin.open_for(store), torch.get_num_threads())
-    warn_of_clamping(layout.name, clamped, layout.format.dtype)
-    return Cell(store, weight, None, pipeline)
-
-
 def _new_cells(
     store: engine.WeightStore,
     layouts: list[engine.WeightLayout],
@@ -181,12 +166,14 @@ def hook_carrier(old: torch.Tensor) -> Callable[[torch.Tensor], None]:
 
     def carry_to(new: Any) -> None:
         new._backward_hooks = new._post_accumulate_grad_hooks = None
-        for hook in before:
+        for hook in before if new.requires_grad else ():
             new.register_hook(hook)
-        for hook in after:
+        for hook in after if new.requires_grad else ():
             new.register_post_accumulate_grad_hook(hook)
 
-    return carry_to if old.requires_grad and (before or after) else lambda new: None
+    # After `swap_tensors` even an empty table of hooks must go, since the tensor's new contents would never call it.
+    had_hooks = old._backward_hooks is not None or getattr(old, "_post_accumulate_grad_hooks", None) is not None
+    return carry_to if had_hooks else lambda new: None
 
 
 def put(model: torch.nn.Module, names: list[str], tensor: torch.Tensor) -> None:
@@ -206,7 +193,7 @@ def _open_stores(
 ) -> tuple[engine.WeightStore, Pipeline | None]:
     size, pipeline = settings.budget, None
     if settings.device != CPU:
-        on_device = list(map(_for_a_device, layouts))
+        on_device = list(map(for_a_device, layouts))
         pipeline = open_pipeline(settings.device, size, sum(engine.stored_bytes(x.format, x.shape) for x in on_device))
         engine.check_budget(on_device, pipeline.budget_bytes)
         # Below a device, no weight is needed whole.
@@ -216,7 +203,13 @@ def _open_stores(
         size = pipeline.default_host_budget if settings.host_budget is None else settings.host_budget
     budget = open_on_host(size, stored_bytes)
     engine.check_budget(layouts, budget if isinstance(budget, int) else budget.bytes)
-    return engine.WeightStore(budget, settings.io, settings.offload_dir, settings.exact), pipeline
+    asked = settings.budget
+    if not isinstance(asked, Budget | None):
+        asked = pipeline.budget_bytes if pipeline else size_argument(asked, stored_bytes)
+    store = ModelStore(budget, asked, settings.io, settings.offload_dir, settings.exact)
+    if pipeline:
+        store.pipelines[pipeline.device] = pipeline
+    return store, pipeline
 
 
 def layout_for(model: torch.nn.Module, slot: Slot, origin: Origin, settings: Settings) -> engine.WeightLayout:

@@ -18,6 +18,7 @@ from headrace.errors import CheckpointError
 from headrace.origins import Origin, Record, is_quantized
 from headrace.streaming.cells import Cell, new_id
 from headrace.streaming.pipeline import Pipeline
+from headrace.streaming.placing import ModelStore
 from headrace.streaming.views import CellView
 
 
@@ -65,7 +66,16 @@ def _rebuild_budget(on_host: engine.Budget, on_devices: dict[torch.device, Pipel
 
 def _reduce_store(store: engine.WeightStore) -> Any:
     budget = _sent_once(store.shared_budget) if store.shared_budget else store.stats().budget_bytes
-    return engine.WeightStore, (budget, store.io, store.offload_dir if store.offload_dir.parts else None, store.exact)
+    options = (store.io, store.offload_dir if store.offload_dir.parts else None, store.exact)
+    if isinstance(store, ModelStore):
+        return _rebuild_store, (budget, store.on_devices, options, dict(store.pipelines))
+    return engine.WeightStore, (budget, *options)
+
+
+def _rebuild_store(on_host: Any, on_devices: Any, options: Any, pipelines: dict[torch.device, Pipeline]) -> ModelStore:
+    store = ModelStore(on_host, on_devices, *options)
+    store.pipelines.update(pipelines)
+    return store
 
 
 def _reduce_format(format: engine.StorageFormat) -> Any:
@@ -139,3 +149,4 @@ reduction.ForkingPickler.register(engine.StoredRows, lambda x: (engine.StoredRow
 reduction.ForkingPickler.register(engine.Budget, lambda budget: (engine.Budget, (budget.bytes,)))
 reduction.ForkingPickler.register(Budget, _reduce_budget)
 reduction.ForkingPickler.register(engine.WeightStore, _reduce_store)
+reduction.ForkingPickler.register(ModelStore, _reduce_store)
