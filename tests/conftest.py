@@ -1,5 +1,6 @@
 import functools
 import os
+import sys
 
 import pytest
 
@@ -9,6 +10,17 @@ if os.environ.get("HEADRACE_TEST_DEVICE") != "real":
 
 # On some processors, importing bitsandbytes fetches a kernel from the Hub. This sends it to a folder that has none.
 os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.path.dirname(__file__)}"
+
+# TRL's trainers would report their use to the Hub.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def no_process_group_outlasts_its_test():
+    yield
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 @functools.cache

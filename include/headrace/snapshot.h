@@ -47,6 +47,10 @@ class Snapshot {
   // the parameters differ from `shapes`.
   static std::optional<Snapshot> open(Ranks& ranks, const std::filesystem::path& root, std::optional<std::string> tag,
                                       const std::map<std::string, Shape>& shapes);
+  // The same for any parameters, and the check that `open` adds.
+  static std::optional<Snapshot> open_any(Ranks& ranks, const std::filesystem::path& root,
+                                          std::optional<std::string> tag);
+  void check_shapes(const std::map<std::string, Shape>& shapes) const;
 
   const std::filesystem::path& folder() const { return folder_; }
   const SnapshotManifest& manifest() const { return manifest_; }
@@ -59,8 +63,7 @@ class Snapshot {
   Weight slice(const std::string& key, const Shape& shape, std::int64_t first, std::int64_t end) const;
 
  private:
-  Snapshot(std::filesystem::path folder, std::string_view manifest, int rank,
-           const std::map<std::string, Shape>& shapes);
+  Snapshot(std::filesystem::path folder, std::string_view manifest, int rank);
   const TensorInfo& tensor(const Checkpoint& file, const std::string& key, const Shape& shape) const;
 
   std::filesystem::path folder_;

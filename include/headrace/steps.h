@@ -34,7 +34,7 @@ class Steps {
   Steps(std::shared_ptr<Ranks> ranks, TrainingConfig config, std::optional<Offload> offload);
 
   // Whether the coming `step` updates.
-  bool is_boundary() const { return (micro_steps + 1) % config_.accumulation_steps == 0; }
+  bool is_boundary() const { return chosen_boundary.value_or((micro_steps + 1) % config_.accumulation_steps == 0); }
   // Call it after each micro-batch. On a boundary it is collective, and may throw whatever Ranks does. Returns whether
   // the weights changed. If the optimizer throws, every rank throws, and the step is whole, undone or torn on all
   // alike.
@@ -83,6 +83,8 @@ class Steps {
   std::int64_t skipped_steps = 0;
   // The front end sets it while the gradients hold a part of a backward pass. An update is then refused.
   bool has_partial_gradients = false;
+  // If it is set, it says whether a step updates, however many micro-batches there have been.
+  std::optional<bool> chosen_boundary{};
 
  private:
   std::exception_ptr apply(const Update& update, float factor);

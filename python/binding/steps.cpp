@@ -34,6 +34,7 @@ void bind_counters(nb::module_& module) {
       .def_rw("global_samples", &Steps::global_samples)
       .def_rw("skipped_steps", &Steps::skipped_steps)
       .def_rw("has_partial_gradients", &Steps::has_partial_gradients)
+      .def_rw("chosen_boundary", &Steps::chosen_boundary)
       .def_prop_ro("expects_repeats", &Steps::expects_repeats)
       .def_prop_ro("is_boundary", &Steps::is_boundary)
       .def_prop_ro("loss_scale", &Steps::loss_scale)
@@ -79,6 +80,7 @@ void bind_snapshot_keys(nb::module_& module) {
 void bind_snapshot(nb::module_& module) {
   nb::class_<SnapshotManifest>(module, "SnapshotManifest")
       .def_prop_ro("has_gradients", [](const SnapshotManifest& manifest) { return !manifest.progress.empty(); })
+      .def_ro("shapes", &SnapshotManifest::shapes)
       .def_ro("accumulation_steps", &SnapshotManifest::accumulation_steps);
   module.def("check_readable", &check_readable, "name"_a, "values"_a, "dtype"_a, WithoutGil());
   module.def("replace_file", &replace_file, "path"_a, "write"_a);
@@ -91,7 +93,8 @@ void bind_snapshot(nb::module_& module) {
       },
       "ranks"_a, "root"_a, "tag"_a, "make_latest"_a, "manifest"_a, "write_own"_a);
   nb::class_<Snapshot>(module, "Snapshot")
-      .def_static("open", &Snapshot::open, "ranks"_a, "root"_a, "tag"_a.none(), "shapes"_a)
+      .def_static("open_any", &Snapshot::open_any, "ranks"_a, "root"_a, "tag"_a.none())
+      .def("check_shapes", &Snapshot::check_shapes, "shapes"_a)
       .def_prop_ro("folder", &Snapshot::folder)
       .def_prop_ro("manifest", &Snapshot::manifest)
       .def_prop_ro("own", &Snapshot::own)

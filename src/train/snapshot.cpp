@@ -109,6 +109,12 @@ void save_snapshot(Ranks& ranks, const fs::path& root, const std::string& tag, b
 
 std::optional<Snapshot> Snapshot::open(Ranks& ranks, const fs::path& root, std::optional<std::string> tag,
                                        const std::map<std::string, Shape>& shapes) {
+  std::optional<Snapshot> snapshot = open_any(ranks, root, std::move(tag));
+  if (snapshot) ranks.together([&] { snapshot->check_shapes(shapes); });
+  return snapshot;
+}
+
+std::optional<Snapshot> Snapshot::open_any(Ranks& ranks, const fs::path& root, std::optional<std::string> tag) {
   // Ranks that were given different tags would load a mixture.
   ranks.meet(tag ? "load_checkpoint with the tag " + *tag : "load_checkpoint");
   if (tag) checked_tag(*tag);
@@ -120,7 +126,7 @@ std::optional<Snapshot> Snapshot::open(Ranks& ranks, const fs::path& root, std::
   for (std::string manifest = current_manifest();;) {
     try {
       std::optional<Snapshot> snapshot;
-      ranks.together([&] { snapshot = Snapshot(folder, manifest, ranks.rank(), shapes); });
+      ranks.together([&] { snapshot = Snapshot(folder, manifest, ranks.rank()); });
       return snapshot;
     } catch (const CheckpointError&) {
       // Another job may have saved this tag meanwhile, and removed the slices that the old manifest named.
@@ -130,21 +136,24 @@ std::optional<Snapshot> Snapshot::open(Ranks& ranks, const fs::path& root, std::
   }
 }
 
-Snapshot::Snapshot(fs::path folder, std::string_view manifest, int rank, const std::map<std::string, Shape>& shapes)
-    : folder_(std::move(folder)) {
+Snapshot::Snapshot(fs::path folder, std::string_view manifest, int rank) : folder_(std::move(folder)) {
   const StoredManifest stored = decode_manifest(manifest, folder_);
   manifest_ = stored.contents;
-  if (manifest_.shapes != shapes) {
-    const auto [own, saved] =
-        std::mismatch(shapes.begin(), shapes.end(), manifest_.shapes.begin(), manifest_.shapes.end());
-    const bool is_own = saved == manifest_.shapes.end() || (own != shapes.end() && own->first < saved->first);
-    throw CheckpointError(fmt::format("{} and the model differ in {}. Use the model that it was saved from.",
-                                      printable(folder_.string()), in_quotes(is_own ? own->first : saved->first)));
-  }
   for (int each = 0; each < stored.world_size; ++each) {
     files_.push_back(Checkpoint::open(folder_of_rank(folder_ / stored.slices, each)));
   }
   own_ = rank % files_.size();
+}
+
+void Snapshot::check_shapes(const std::map<std::string, Shape>& shapes) const {
+  if (manifest_.shapes == shapes) return;
+  const auto [own, saved] =
+      std::mismatch(shapes.begin(), shapes.end(), manifest_.shapes.begin(), manifest_.shapes.end());
+  const bool is_own = saved == manifest_.shapes.end() || (own != shapes.end() && own->first < saved->first);
+  throw CheckpointError(fmt::format(
+      "{} and the model differ in {}. Use the model that it was saved from, and load_module_strict=False if its frozen "
+      "parameters were left out.",
+      printable(folder_.string()), in_quotes(is_own ? own->first : saved->first)));
 }
 
 void check_readable(std::string_view name, const Weight& values, DType dtype) {

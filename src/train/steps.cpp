@@ -49,7 +49,8 @@ bool Steps::step(const Update& update) {
   skipped_steps += overflowed;
   global_samples += config_.micro_batch * config_.accumulation_steps * ranks_->size();
   ++global_steps;
-  ++micro_steps;
+  // A program that chooses its boundaries need not step in between, and checkpoints count from the last update.
+  micro_steps += config_.accumulation_steps - micro_steps % config_.accumulation_steps;
   if (late_failure) std::rethrow_exception(late_failure);
   return !overflowed;
 }

@@ -130,7 +130,7 @@ def stages():
     assert engine.global_steps == 3
     assert engine.module.head.weight is engine.module.table.weight
     assert engine.module.table.weight.ds_tensor.numel() <= math.ceil(17 / SIZE) * 13
-    assert not any(shard.native.is_gathered for shard in engine._shards)
+    assert not any(shard.native.is_gathered for shard in engine._sharded.shown)
 
 
 def recomputation():
@@ -388,6 +388,47 @@ def habits_of_scripts():
             total = [engine().float() for _ in range(1 + RANK)][-1]
         deepspeed.comm.all_reduce(total)
         assert (total.item(), model.count, model.frequency.dtype) == (SIZE * (36 * 0.75 + 20), 7, torch.float32)
+
+
+def plain_loop():
+    """PyTorch's own loop and scheduler, on the engine's optimizer. The loop chooses when to update."""
+    engine = start(config=config(gradient_accumulation_steps=5))
+    optimizer = engine.sharded_optimizer
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for step in range(4):
+        (engine(batch(step)[RANK::SIZE]) / 2).backward()
+        if step % 2:
+            optimizer.step(), scheduler.step(), optimizer.zero_grad()
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    assert_same(engine.module, reference(4, rate=lambda update: ADAM["lr"] / 2**update))
+    assert engine.global_steps == 2
+
+
+def tied_rows():
+    """The rows of a tied table's look-ups, with a padding row, with no use of the head, and under a hook."""
+    ids = torch.tensor([3, 0, 3, 9])
+    for uses_head, is_hooked in ((True, False), (False, False), (True, True)):
+        gradients = []
+        for is_sharded in (True, False):
+            model = build()
+            model.table.padding_idx, weight = 0, model.table.weight
+            engine = start(model, config=config(gradient_accumulation_steps=1)) if is_sharded else None
+            if is_hooked:
+                weight.register_hook(torch.square)
+            x = model.table(ids) * model.table(ids.flip(0))
+            loss = (model.head(x) if uses_head else x).square().sum()
+            engine.backward(loss) if engine else loss.backward()
+            gradients.append(deepspeed.utils.safe_get_full_grad(weight) if engine else weight.grad)
+        torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+
+
+def hooks_that_are_gone():
+    """A parameter that once had a hook still sends its gradient off as soon as it is made."""
+    model = build()
+    model.blocks[0].up.weight.register_post_accumulate_grad_hook(print).remove()
+    engine = start(model)
+    engine.backward(engine(batch(0)))
+    assert model.blocks[0].up.weight.grad is None
 
 
 def diverging():

@@ -20,13 +20,6 @@ exhaustive = pytest.mark.exhaustive
 X = torch.linspace(-1, 1, 12).view(3, 4)
 
 
-@pytest.fixture(autouse=True)
-def _end_the_job():
-    yield
-    if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
-
-
 def build():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 2))

@@ -20,13 +20,6 @@ ADAM = {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1}
 CONFIG = {"optimizer": {"type": "AdamW", "params": ADAM}, "gradient_clipping": 0}
 
 
-@pytest.fixture(autouse=True)
-def _end_process_group():
-    yield
-    if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
-
-
 @contextlib.contextmanager
 def files_of_at_most(size):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -79,12 +72,12 @@ def test_an_optimizer_that_has_stepped_goes_on_from_the_disk():
 
 
 def test_too_small_a_budget_names_one_that_works():
-    model = nn.Sequential(nn.Conv1d(200, 200, 1))
+    model = nn.Sequential(nn.LayerNorm(40_000, bias=False))
     with pytest.raises(headrace.BudgetError, match=r"'0\.weight'") as caught:
         headrace.initialize(model=model, config=CONFIG, budget="110KB")
     least = int(str(caught.value).rpartition("(")[2].split()[0])
     engine = headrace.initialize(model=model, config=CONFIG, budget=least)[0]
-    engine.backward(engine(torch.ones(200, 3)).sum())
+    engine.backward(engine(torch.randn(3, 40_000)).sum())
     engine.step()
     assert headrace.stats(engine).peak_bytes <= least
 

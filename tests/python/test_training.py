@@ -27,6 +27,7 @@ EAGER = [
     "data",
 ]
 EVERYTHING = [*EAGER, "compiled", "skipped_frames", "saving", "resuming", "habits_of_scripts"]
+EVERYTHING += ["plain_loop", "tied_rows", "hooks_that_are_gone"]
 exhaustive = pytest.mark.exhaustive
 
 

@@ -26,13 +26,6 @@ ARGS = argparse.Namespace(**ARGUMENTS)
 pytestmark = pytest.mark.filterwarnings("error:The configuration")
 
 
-@pytest.fixture(autouse=True)
-def _end_the_job():
-    yield
-    if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
-
-
 def start(config, args=None, **arguments):
     torch.manual_seed(0)
     return headrace.initialize(args, torch.nn.Linear(3, 2), config=config, **arguments)[0]

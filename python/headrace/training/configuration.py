@@ -66,6 +66,16 @@ def _text_of(config: Config) -> str:
         ) from None
 
 
+def as_dictionary(config: Config) -> dict[str, Any]:
+    """For a configuration that has been read. Hjson also takes the comments that the engine allows in JSON."""
+    if isinstance(config, Mapping):
+        return dict(config)
+    try:
+        return dict(json.loads(text := _text_of(config)))
+    except ValueError:
+        return dict(_as_json(_from_hjson(text)))
+
+
 def _numbers_in(args: Any) -> dict[str, float]:
     """An attribute of the same name that is no number means something else to this script."""
     found = {}

@@ -14,13 +14,15 @@ from headrace.streaming.cells import Cell
 from headrace.streaming.install import described, put
 from headrace.streaming.pipeline import CPU, Pipeline, device_argument, open_pipeline
 from headrace.streaming.views import CellView
-from headrace.training.configuration import Config, find_config, read_config
+from headrace.training.configuration import Config, as_dictionary, find_config, read_config
 from headrace.training.device_shards import DeviceShard
 from headrace.training.loader import ShardedLoader
 from headrace.training.optimizers import check_for_disk, choose_optimizer, move_to_shards
+from headrace.training.own_optimizers import stop_keeping
 from headrace.training.process_group import local_rank
 from headrace.training.ranks import the_ranks
 from headrace.training.schedules import check_scheduler, make_scheduler
+from headrace.training.sharded_parameters import ShardedParameters
 from headrace.training.shards import HostShard, Shard, fill, replace
 from headrace.training.staging import open_staging
 from headrace.training.state_access import register
@@ -169,12 +171,14 @@ def initialize(
             shard: Shard = HostShard(ranks, layout, offload, pipeline, staging)
         else:
             shard = DeviceShard(ranks, layout, offload, device, staging if steps_on_host else None)
+        stop_keeping(old)
         by_old_id[id(old)] = fill(shard, old)
         parameters[shard] = replace(model, names, old, shard.as_parameter(old.requires_grad))
     trained = move_to_shards(optimizer, lambda old: by_old_id[id(old)]) if optimizer else {}
 
     loader = None if training_data is None else ShardedLoader(training_data, collate_fn, settings, ranks)
-    trainer = Engine(model, settings, ranks, parameters, optimizer, trained, offload, device, loader, staging)
+    sharded = ShardedParameters(ranks, parameters, offload, staging)
+    trainer = Engine(model, as_dictionary(given), settings, sharded, optimizer, trained, device, loader)
     trainer.lr_scheduler = make_scheduler(settings, lr_scheduler, optimizer)
     register(trainer)
     return trainer, optimizer, loader, trainer.lr_scheduler

@@ -2,14 +2,19 @@
 
 import os
 import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from headrace._native import engine
-from headrace.checkpoints.writing import as_shown, split_ties, write
+from headrace.checkpoints.writing import as_shown, identity_of, split_ties, write
 from headrace.errors import ArgumentError, CheckpointError, describe
+from headrace.streaming.cells import Cell
+from headrace.streaming.handle import Handle, StateEntry
+from headrace.streaming.views import CellView, origin_of
 from headrace.training import signals
 from headrace.training.archives import write_archive
 from headrace.training.ranks import on_rank_zero
@@ -22,6 +27,10 @@ _STEMS = {
     (engine.DIFFUSERS_STEM, ".bin"): engine.DIFFUSERS_STEM,
     (engine.DIFFUSERS_STEM, ".safetensors"): engine.DIFFUSERS_STEM,
 }
+
+
+# Rank 0 has had the weights of these as a state dict, and saves that without the other ranks.
+consolidated_models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
 def ranks_sharing(model: torch.nn.Module) -> engine.Ranks | None:
@@ -41,6 +50,36 @@ def export(model: torch.nn.Module, ranks: engine.Ranks, action: Callable[[], Non
         signals.meet(ranks, call, signals.is_interruption())
         ranks.together(check_whole)
         on_rank_zero(ranks, action, call)
+
+
+def _copy_on_host(tensor: Any) -> Any:
+    """That of a sharded parameter rests within its shard's budget, and on the disk beyond that."""
+    if not isinstance(tensor, CellView):
+        return tensor.detach().to("cpu", copy=True) if torch.is_tensor(tensor) else tensor
+    cell = tensor._cell
+    weight, _ = cell.store.add_converted(cell.layout, origin_of(tensor).open(), torch.get_num_threads())
+    return StateEntry.of(Handle.of_cell(Cell(cell.store, weight, None, None), tensor.dtype))
+
+
+def copied(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A state dict that later steps do not change. Tied entries stay tied."""
+    keys = {name: identity_of(value) if torch.is_tensor(value) else name for name, value in state.items()}
+    copies = {key: _copy_on_host(state[name]) for key, name in {key: name for name, key in keys.items()}.items()}
+    return {name: copies[key] for name, key in keys.items()}
+
+
+def consolidated(model: torch.nn.Module, ranks: engine.Ranks, without_frozen: bool) -> dict[str, Any] | None:
+    """Collective. None on all ranks but the first."""
+    found: list[dict[str, Any]] = []
+
+    def copy() -> None:
+        parameters = model.named_parameters(remove_duplicate=False)
+        frozen = {name for name, parameter in parameters if without_frozen and not parameter.requires_grad}
+        found.append(copied({name: value for name, value in model.state_dict().items() if name not in frozen}))
+
+    export(model, ranks, copy, "consolidating the weights")
+    consolidated_models.add(model)
+    return found[0] if found else None
 
 
 def _write_safetensors(state: dict[str, torch.Tensor], folder: Path, stem: str, variant: str, shard_size: str) -> None:

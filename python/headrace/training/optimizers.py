@@ -75,7 +75,7 @@ def step_with_torch(
     states: list[dict[str, Any]],
 ) -> None:
     """The update of the engine's Adam, by PyTorch's kernels. The caller then counts the step in each state."""
-    settings = _adam_settings(group)
+    settings = adam_settings(group)
     # PyTorch counts on from these. After very many steps there is no bias left to correct.
     counts = [float(state["step"]) if settings.bias_correction else 1e30 for state in states]
     first_moments, second_moments = ([state[key] for state in states] for key in MOMENTS)
@@ -100,7 +100,7 @@ def step_with_torch(
     )
 
 
-def _adam_settings(group: dict[str, Any]) -> engine.AdamSettings:
+def adam_settings(group: dict[str, Any]) -> engine.AdamSettings:
     decouples = group.get("adam_w_mode", group.get("decoupled_weight_decay", False))
     first, second = map(float, group["betas"])
     return engine.AdamSettings(
@@ -231,7 +231,7 @@ def move_to_shards(
 
 
 def _step_in_engine(optimizer: torch.optim.Optimizer, used: list[tuple[Shard, dict[str, Any]]], factor: float) -> None:
-    slices = [(shard, cast(HostState, shard.state), _adam_settings(group)) for shard, group in used]
+    slices = [(shard, cast(HostState, shard.state), adam_settings(group)) for shard, group in used]
     for shard, own, _ in slices:
         state = optimizer.state[own.master]
         if state and state.get("exp_avg") is not own.first_moments:  # The optimizer has loaded a state dict.

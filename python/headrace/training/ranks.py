@@ -46,6 +46,15 @@ def the_ranks(port: int = 29500) -> engine.Ranks:
     return _ranks_of(dist.group.WORLD)
 
 
+def alone() -> engine.Ranks:
+    """A job of this process alone, which needs no torch.distributed."""
+
+    def refuse(*_: object) -> None:
+        raise HeadraceError("A rank that is alone has tried to reach another. Please report this.")
+
+    return engine.Ranks(0, 1, refuse, refuse)
+
+
 def on_rank_zero(ranks: engine.Ranks, action: Callable[[], None], call: str) -> None:
     """Collective. Rank 0 runs `action`, while the others serve it the weights that it asks for."""
     ranks.meet(call)

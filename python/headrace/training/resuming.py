@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import os
 import warnings
 from collections.abc import Iterator
@@ -176,13 +177,18 @@ def _folder_with(root: PathLike, tag: str | None) -> Path:
 
 
 def load(
-    run: RunState, root: PathLike, tag: str | None, with_optimizer: bool, with_scheduler: bool
+    run: RunState, root: PathLike, tag: str | None, with_optimizer: bool, with_scheduler: bool, is_strict: bool
 ) -> tuple[str | None, Any]:
     """Collective. The ranks must have met. Returns the checkpoint's folder and the client's state."""
     ranks = run.ranks
-    saved = engine.Snapshot.open(ranks, _folder_with(root, tag), tag, run.shapes())
+    saved = engine.Snapshot.open_any(ranks, _folder_with(root, tag), tag)
     if saved is None:
         return None, None
+    if not is_strict:
+        names = saved.manifest.shapes
+        kept = {shard: x for shard, x in run.parameters.items() if shard.layout.is_trained or shard.name in names}
+        run = dataclasses.replace(run, parameters=kept)
+    ranks.together(lambda: saved.check_shapes(run.shapes()))
     loading = _Load(run, saved, with_optimizer, with_scheduler)
     ranks.together(loading.check)
     with signals.deferred():

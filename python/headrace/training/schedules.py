@@ -77,7 +77,8 @@ def make_scheduler(config: engine.ScriptConfig, given: Any, optimizer: torch.opt
 def check_scheduler(config: engine.ScriptConfig, given: Any, optimizer: torch.optim.Optimizer | None) -> None:
     """Tries the scheduler before the model is sharded, on a stand-in optimizer, since it changes the rates."""
     is_configured = config.schedule or config.torch_scheduler
-    if optimizer is None and (is_configured or given):
+    # transformers' Trainer evaluates with a training configuration from which it has removed only the optimizer.
+    if optimizer is None and given:
         raise ArgumentError("There is a scheduler and no optimizer. Add the configuration's 'optimizer', or pass one.")
     if optimizer is not None and is_configured:
         groups = [group | {"params": [torch.empty(0)]} for group in optimizer.param_groups]

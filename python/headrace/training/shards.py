@@ -18,11 +18,16 @@ from headrace.streaming.sources import Source
 from headrace.streaming.views import CellView, origin_of
 from headrace.training import signals
 from headrace.training.former_values import assign_to_handle
+from headrace.training.lookups import Lookups
 from headrace.training.slices import HostState, tensor_of
 from headrace.training.staging import Staging
 
 if TYPE_CHECKING:
     from headrace.training.device_shards import DeviceShard, DeviceState
+
+
+# DeepSpeed's status of a parameter whose values can be used as they are, which here they always can.
+AVAILABLE = 1
 
 
 class Shard(abc.ABC):
@@ -41,6 +46,7 @@ class Shard(abc.ABC):
         self.first, self.end = layout.range(ranks.rank, ranks.size)
         self.store = ranks.store  # Where copies of its values go.
         self.private: torch.Tensor | None = None  # Inside GatheredParameters.
+        self.lookups = Lookups()
         self.steps: engine.Steps | None = None  # Those of the engine that trains it.
 
     @abc.abstractmethod
@@ -79,6 +85,8 @@ class Shard(abc.ABC):
             )
         else:
             self.claim_storage(parameter)
+        if self.layout.stage == 3:
+            parameter.__dict__["ds_status"] = AVAILABLE
         return parameter
 
     def view_of_whole(self) -> torch.Tensor:
@@ -182,6 +190,10 @@ class ShardedSource(Source):
             self.shard.assign(values)
         else:
             self.shard.private.copy_(values.reshape(-1))
+
+    def look_up(self, table: CellView, indices: torch.Tensor, padding: int) -> torch.Tensor | None:
+        is_tied = self.layout.use is not engine.WeightUse.lookup
+        return self.shard.lookups.rows_of(table, indices, padding) if is_tied and self.device == CPU else None
 
     def takes_assignment(self, handle: CellView, values: torch.Tensor) -> bool:
         if (values.shape, values.dtype, values.device) != (self.shape, self.shard.dtype, self.device):

@@ -9,6 +9,7 @@ from headrace.errors import ArgumentError
 from headrace.streaming.views import CellView, origin_of
 from headrace.training.assignments import adopt_assigned
 from headrace.training.optimizers import MOMENTS, restore_state
+from headrace.training.sharded_optimizer import ShardedOptimizer
 from headrace.training.shards import Shard, publish, shard_of
 from headrace.training.trainer import Engine
 
@@ -19,13 +20,13 @@ _shards: weakref.WeakValueDictionary[int, Shard] = weakref.WeakValueDictionary()
 
 def register(trainer: Engine) -> None:
     _engines.add(trainer)
-    _shards.update({id(parameter): shard for shard, parameter in trainer._parameter_of.items()})
+    _shards.update({id(parameter): shard for shard, parameter in trainer._sharded.shown.items()})
 
 
 def settled_shard_of(tensor: torch.Tensor) -> Shard | None:
     """As `shard_of`, once the engine has taken what was assigned to the tensor's `.data` since the last step."""
     shard = _shards.get(id(tensor))
-    if shard is not None and any(each._parameter_of.get(shard) is tensor for each in _engines):
+    if shard is not None and any(each._sharded.shown.get(shard) is tensor for each in _engines):
         adopt_assigned({shard: tensor})
     return shard_of(tensor)
 
@@ -42,9 +43,9 @@ class ParameterState:
 
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
-        self._trainer = next((each for each in _engines if shard in each._parameter_of), None)
+        self._trainer = next((each for each in _engines if shard in each._sharded.shown), None)
         # An optimizer may list a frozen parameter, which must not be given a gradient.
-        is_thawed = self._trainer is not None and self._trainer._parameter_of[shard].requires_grad
+        is_thawed = self._trainer is not None and self._trainer._sharded.shown[shard].requires_grad
         self.is_trained = is_thawed and shard.layout.is_trained
 
     @staticmethod
@@ -60,6 +61,11 @@ class ParameterState:
                 f"No engine trains {self.shard.name!r}, so it has no gradient or optimizer state. Leave it out."
             )
         return self._trainer
+
+    @property
+    def _stepper(self) -> ShardedOptimizer:
+        assert self._engine.sharded_optimizer is not None
+        return self._engine.sharded_optimizer
 
     def meet(self, action: str) -> None:
         """Collective. It fails if the ranks have come for different parameters."""
@@ -99,8 +105,8 @@ class ParameterState:
 
     def collect_gradient(self, with_all_ranks: bool) -> None:
         """After a plain `loss.backward()`, the gradients are still on the parameters of the ranks that made them."""
-        if with_all_ranks or self._engine._parameter_of[self.shard].grad is not None:
-            self._engine._reduce_plain_gradients()
+        if with_all_ranks or self._engine._sharded.shown[self.shard].grad is not None:
+            self._stepper.collect_plain_gradients()
             self.meet("collecting the gradient")
 
     def _gradient_scale(self) -> float:
@@ -121,8 +127,7 @@ class ParameterState:
         return torch.zeros(self.shard.end - self.shard.first, dtype=torch.float32, device="cpu")
 
     def _optimizer_with(self, key: str) -> torch.optim.Optimizer:
-        optimizer = self._engine.optimizer
-        assert optimizer is not None
+        optimizer = self._stepper.inner
         state = optimizer.state.get(self.shard.state.master, {})
         keys = [name for name, value in state.items() if torch.is_tensor(value) and value.dim()]
         if key not in keys and (state or key not in MOMENTS or "betas" not in optimizer.defaults):

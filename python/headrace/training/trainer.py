@@ -1,11 +1,7 @@
-"""The engine that `initialize` returns."""
+"""The engine that `initialize` returns: DeepSpeed's interface to sharded parameters and their optimizer."""
 
-import contextlib
-import functools
-import math
 import os
-import warnings
-from collections.abc import Iterator
+import sys
 from typing import Any, NoReturn
 
 import torch
@@ -14,14 +10,13 @@ from headrace._native import PathLike, engine, keep_from_dynamo, path_argument, 
 from headrace.errors import ArgumentError
 from headrace.regions.compiling import Compiler
 from headrace.training import resuming, signals, snapshots
-from headrace.training.assignments import adopt_assigned
 from headrace.training.bookmarks import Bookmarks
-from headrace.training.exports import export, write_one_file
+from headrace.training.exports import consolidated, export, write_one_file
 from headrace.training.loader import ShardedLoader
-from headrace.training.optimizers import Update
 from headrace.training.run_state import RunState
-from headrace.training.shards import Shard, needs_rounds, publish
-from headrace.training.staging import Staging
+from headrace.training.sharded_optimizer import ShardedOptimizer
+from headrace.training.sharded_parameters import ShardedParameters
+from headrace.training.shards import Shard
 
 
 class _GatherCounts:
@@ -59,6 +54,24 @@ class _EndOfForward:
 keep_from_dynamo(_EndOfForward.__call__)
 
 
+class _NoHooks(torch.nn.Module):
+    """TRL takes DeepSpeed's hooks off a model while it generates, and puts them back. Handles need none."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.forward_hooks, self.backward_hooks = list[Any](), list[Any]()
+
+    @property
+    def module(self) -> "_NoHooks":
+        return self
+
+    def ds_external_parameters(self) -> list[Any]:
+        return []
+
+    def _register_deepspeed_module(self, module: torch.nn.Module) -> None:
+        return None
+
+
 def _counter(name: str) -> Any:
     return property(lambda self: getattr(self._steps, name), lambda self, value: setattr(self._steps, name, value))
 
@@ -72,39 +85,34 @@ class Engine(torch.nn.Module):
     def __init__(
         self,
         module: torch.nn.Module,
+        given: dict[str, Any],
         config: engine.TrainingConfig,
-        ranks: engine.Ranks,
-        parameters: dict[Shard, torch.Tensor],
+        parameters: ShardedParameters,
         optimizer: torch.optim.Optimizer | None,
-        trained: dict[torch.Tensor, Shard],
-        offload: engine.Offload | None,
+        slices: dict[torch.Tensor, Shard],
         device: torch.device,
         loader: ShardedLoader | None,
-        staging: Staging,
     ) -> None:
+        """`given` is the configuration as it was written, and `slices` has the shards of the optimizer's parameters."""
         super().__init__()
+        ranks = self._ranks = parameters.ranks
         self.module, self.optimizer, self.device = module, optimizer, device
+        self.global_rank, self.world_size = ranks.rank, ranks.size
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        self._config, self._sharded, self._offload = config, parameters, parameters.offload
+        self._steps, self._bookmarks = engine.Steps(ranks, config, self._offload), Bookmarks(module, device, loader)
+        parts = (slices, parameters, self._steps, config.accumulation_steps, self._bookmarks)
+        self.sharded_optimizer = None if optimizer is None else ShardedOptimizer(optimizer, *parts)
         self.lr_scheduler: Any = None
-        self.global_rank, self.world_size, self.local_rank = (
-            ranks.rank,
-            ranks.size,
-            int(os.environ.get("LOCAL_RANK", 0)),
-        )
-        self._config, self._ranks, self._steps = config, ranks, engine.Steps(ranks, config, offload)
-        self._shards, self._parameter_of, self._trained = list(parameters), parameters, trained
-        self._offload, self._bookmarks = offload, Bookmarks(module, device, loader)
-        self._staging = staging
-        for shard in parameters:
+        for shard in parameters.shown:
             shard.steps = self._steps
-        self._frozen = [
-            shard
-            for shard, parameter in parameters.items()
-            if not parameter.requires_grad and not shard.layout.is_trained
-        ]
         self._deepcompile_z3_eager_fallback = _GatherCounts(ranks)
-        self._gathers_in_rounds = any(shard.whole is None and needs_rounds(shard) for shard in parameters)
-        if self._gathers_in_rounds:
-            module.register_forward_hook(_EndOfForward(ranks))
+        self._hook = module.register_forward_hook(_EndOfForward(ranks)) if parameters.gathers_in_rounds else None
+        # DeepSpeed's is its configuration. Programs that import headrace by its own name have always got the model's.
+        if getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None) is Engine or not hasattr(module, "config"):
+            self.config = given
+        if optimizer is not None:
+            vars(optimizer).update(overflow=False, parameter_offload=_NoHooks())
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -139,7 +147,7 @@ class Engine(torch.nn.Module):
             trains = torch.is_grad_enabled() and self.module.training
             with self._bookmarks.watching(trains), signals.deferred(except_ctrl_c=self.world_size == 1):
                 output = self.module(*args, **kwargs)
-        if not self._gathers_in_rounds:
+        if not self._sharded.gathers_in_rounds:
             self._ranks.release()
         return output
 
@@ -151,131 +159,45 @@ class Engine(torch.nn.Module):
             raise ArgumentError("headrace has no compiler passes to schedule. Leave `schedule` out.")
         Compiler(self.module, {"backend": backend, **(compile_kwargs or {})}).blocks_or_whole(self.module)
 
-    def _reduce_gradient(self, shard: Shard, parameter: torch.Tensor) -> None:
-        gradient, parameter.grad = parameter.grad, None
-        if gradient is not None:
-            dense = gradient.to_dense() if gradient.is_sparse else gradient
-            shard.reduce(dense.detach().reshape(-1).contiguous())
-
-    @contextlib.contextmanager
-    def _adding_gradients(self) -> Iterator[None]:
-        """If the pass fails, its gradients are taken back where that is possible, and otherwise marked as partial."""
-        steps, reductions = self._steps, self._ranks.reduced_count
-        is_first = self.world_size == 1 and not any(shard.state.has_gradient for shard in self._trained.values())
-        was_partial, steps.has_partial_gradients = steps.has_partial_gradients, True
-        try:
-            try:
-                yield
-            finally:
-                self._staging.settle()
-        except BaseException:
-            self._bookmarks.has_failed = True
-            self.zero_grad() if is_first else self._drop_plain_gradients()
-            if self._ranks.reduced_count == reductions:
-                steps.has_partial_gradients = was_partial
-            raise
-        steps.has_partial_gradients = was_partial
-
-    def _is_repeat(self, loss: float) -> bool:
-        return self._steps.is_repeat(loss, self._bookmarks.is_begun_again)
-
-    def _drop_plain_gradients(self) -> None:
-        for shard in self._trained.values():
-            self._parameter_of[shard].grad = None
-
-    def _reduce_plain_gradients(self) -> None:
-        """Scales the gradients that a plain `loss.backward()` has left, and sends them to their owners."""
-        plain = [(s, p, p.grad) for s in self._trained.values() if (p := self._parameter_of[s]).grad is not None]
-        if not plain:
-            return
-        if self._is_repeat(math.nan):
-            self._drop_plain_gradients()
-        else:
-            with self._adding_gradients():
-                for shard, parameter, gradient in plain:
-                    gradient.mul_(self._steps.loss_scale / self._config.accumulation_steps)
-                    self._reduce_gradient(shard, parameter)
-        self._bookmarks.after_backward(torch.tensor(math.nan, device="cpu"))
-
     def backward(self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> torch.Tensor:
         """Each gradient leaves for its owners as soon as it is made. Returns the loss over the accumulation steps."""
-        if self.optimizer is None:
+        if self.sharded_optimizer is None:
             raise ArgumentError(
                 "This engine has no optimizer. Name one in the configuration, or pass it to initialize."
             )
         loss = loss / self._config.accumulation_steps if scale_wrt_gas else loss
-        with signals.undisturbed():
-            self._reduce_plain_gradients()
-            if not (self._steps.expects_repeats and self._is_repeat(loss.item())):
-                with self._adding_gradients(), contextlib.ExitStack() as hooks:
-                    # The hooks last only for this pass, since a plain `loss.backward()` has not scaled its gradients.
-                    for shard in self._trained.values():
-                        if (parameter := self._parameter_of[shard]).requires_grad:
-                            reduce = functools.partial(self._reduce_gradient, shard)
-                            hooks.enter_context(parameter.register_post_accumulate_grad_hook(reduce))
-                    self._ranks.note_backward()
-                    (loss.float() * self._steps.loss_scale).backward(retain_graph=retain_graph)
-            self._bookmarks.after_backward(loss)
-            self._ranks.wait(engine.Waiting.backward)
+        self.sharded_optimizer.backward(loss, retain_graph)
         return loss
 
     def is_gradient_accumulation_boundary(self) -> bool:
         return self._steps.is_boundary
 
+    def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
+        """From now on the program says which steps update, and the engine no longer counts micro-batches for that."""
+        self._steps.chosen_boundary = bool(is_boundary)
+
     def step(self) -> None:
         """Call it after every micro-batch. On a boundary it clips, updates, zeroes and schedules."""
-        steps = self._steps
-        with signals.undisturbed():
-            self._reduce_plain_gradients()
-            self._bookmarks.before_step()
-            is_boundary, micro_steps, iteration = steps.is_boundary, steps.micro_steps, steps.iteration
-            try:
-                if self.optimizer is None:
-                    self.micro_steps += 1
-                    return
-                if is_boundary and self.world_size > 1:
-                    signals.meet(self._ranks, "step")
-                if is_boundary:
-                    self._take_parameters()
-                self._step(Update(self.optimizer, self._trained))
-            finally:  # A hook of the optimizer may raise after the step has been taken.
-                try:
-                    if steps.iteration != iteration and self.lr_scheduler is not None:
-                        self.lr_scheduler.step()
-                finally:
-                    if steps.micro_steps != micro_steps:
-                        self._bookmarks.after_step(is_boundary)
-
-    def _step(self, update: Update) -> None:
-        used: list[Shard] = []
-
-        def own_squares() -> float:
-            used.extend(shard for shard in self._trained.values() if shard.state.has_gradient)
-            return float(sum(shard.state.gradient_squares() for shard in used))
-
-        self._steps.step(
-            own_squares, update.apply, lambda: publish(self._ranks, used), self.zero_grad, lambda: update.applied
-        )
-
-    def _take_parameters(self) -> None:
-        """Takes what has been assigned to the parameters' `.data`, and refuses other changes to them."""
-        adopt_assigned(self._parameter_of)
-        if thawed := [shard.name for shard in self._frozen if self._parameter_of[shard].grad is not None]:
-            warnings.warn(
-                f"{engine.list_names(thawed)}: frozen at initialize, and so never trained. Freeze only after it.",
-                stacklevel=3,
-            )
+        if self.sharded_optimizer is None:
+            self.micro_steps += 1
+            return
+        skipped = self.skipped_steps
+        self.sharded_optimizer.end_micro_batch(self.lr_scheduler)
+        vars(self.optimizer)["overflow"] = self.skipped_steps != skipped
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards what has been accumulated. `step` does this by itself."""
-        with signals.undisturbed():
-            for shard in self._trained.values():
-                shard.discard_gradient()
-            self._drop_plain_gradients()
-            self._steps.forget_gradients()
-            self._bookmarks.forget_passes()
+        if self.sharded_optimizer is not None:
+            self.sharded_optimizer.zero_grad()
 
-    def _run_state(self) -> RunState:
+    def destroy(self) -> None:
+        """Takes the engine's hook off the model, which stays sharded and may be given to `initialize` again."""
+        self.zero_grad()
+        if self._hook is not None:
+            self._hook.remove()
+
+    def _run_state(self, without_frozen: bool = False) -> RunState:
+        shown = self._sharded.shown
         return RunState(
             module=self.module,
             optimizer=self.optimizer,
@@ -283,15 +205,20 @@ class Engine(torch.nn.Module):
             ranks=self._ranks,
             steps=self._steps,
             accumulation_steps=self._config.accumulation_steps,
-            parameters=self._parameter_of,
-            trained=self._trained,
+            parameters={shard: shown[shard] for shard in self._sharded.trained} if without_frozen else shown,
+            trained=self.sharded_optimizer.slices if self.sharded_optimizer else {},
             offload=self._offload,
             bookmarks=self._bookmarks,
             discard_gradients=self.zero_grad,
         )
 
     def save_checkpoint(
-        self, save_dir: PathLike, tag: Any = None, client_state: Any = None, save_latest: bool = True
+        self,
+        save_dir: PathLike,
+        tag: Any = None,
+        client_state: Any = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Collective. The checkpoint appears only when every rank has finished, and resumes on any number of ranks."""
         is_urgent = signals.is_interruption()
@@ -299,14 +226,13 @@ class Engine(torch.nn.Module):
         with signals.undisturbed(except_ctrl_c=self.world_size == 1):
             tag = snapshots.tag_argument(f"global_step{self.global_steps}" if tag is None else tag)
             # After an interruption the gradients may be those of half a pass, which the resumed run will make again.
-            if not is_interrupted and not self._steps.has_partial_gradients:
+            if self.sharded_optimizer and not is_interrupted and not self._steps.has_partial_gradients:
                 with signals.deferred():
-                    self._reduce_plain_gradients()
+                    self.sharded_optimizer.collect_plain_gradients()
             signals.meet(self._ranks, f"save_checkpoint with the tag {tag}", is_urgent)
-            self._ranks.together(self._take_parameters)
-            snapshots.save(
-                self._run_state(), path_argument(save_dir), tag, client_state or {}, save_latest, is_interrupted
-            )
+            self._ranks.together(self._sharded.take_assignments)
+            run = self._run_state(exclude_frozen_parameters)
+            snapshots.save(run, path_argument(save_dir), tag, client_state or {}, save_latest, is_interrupted)
         return True
 
     def load_checkpoint(
@@ -317,16 +243,18 @@ class Engine(torch.nn.Module):
         load_optimizer_states: bool = True,
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
+        load_module_strict: bool = True,
     ) -> tuple[str | None, Any]:
         """Collective. Returns the checkpoint's folder and `client_state`, or two Nones if there is no latest.
 
-        If it refuses the checkpoint on any rank, nothing has changed.
+        If it refuses the checkpoint on any rank, nothing has changed. Without `load_module_strict`, the checkpoint may
+        lack parameters that are not trained.
         """
         more, tag = not load_module_only, None if tag is None else snapshots.tag_argument(tag)
         with_optimizer, with_scheduler = more and load_optimizer_states, more and load_lr_scheduler_states
         with signals.undisturbed(except_ctrl_c=self.world_size == 1):
             signals.meet(self._ranks, "load_checkpoint")
-            return resuming.load(self._run_state(), load_dir, tag, with_optimizer, with_scheduler)
+            return resuming.load(self._run_state(), load_dir, tag, with_optimizer, with_scheduler, load_module_strict)
 
     def save_16bit_model(self, save_dir: PathLike, save_filename: str = "pytorch_model.bin") -> bool:
         """Collective. One file of the whole weights, in the compute dtype: safetensors if it is named so."""
@@ -336,6 +264,14 @@ class Engine(torch.nn.Module):
 
         export(self.module, self._ranks, write_file, "save_16bit_model")
         return True
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        """Whatever the configuration says, since here the whole weights need not fit in memory."""
+        return True
+
+    def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
+        """Collective. Rank 0 gets a copy of the whole weights, and the others None. transformers saves with it."""
+        return consolidated(self.module, self._ranks, exclude_frozen_parameters)
 
     def get_lr(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []

@@ -15,8 +15,8 @@ from headrace.errors import ArgumentError
 from headrace.origins import Origin
 from headrace.streaming.cells import Cell, new_id
 from headrace.streaming.handle import Handle
-from headrace.streaming.install import new_cell
 from headrace.streaming.pipeline import Pipeline, device_argument
+from headrace.streaming.placing import new_cell
 from headrace.streaming.views import CellView
 
 WeightsMap = Mapping[str, torch.Tensor]

@@ -2,7 +2,8 @@
 
 import argparse
 
-from headrace.compat.deepspeed import accelerator, comm, ops, utils, zero
+from headrace._version import DEEPSPEED_VERSION
+from headrace.compat.deepspeed import accelerator, checkpoint, comm, ops, runtime, utils, zero
 from headrace.compat.deepspeed.accelerator import get_accelerator
 from headrace.compat.deepspeed.comm import init_distributed
 from headrace.compat.deepspeed.utils import OnDevice, log_dist, logger
@@ -14,6 +15,7 @@ __all__ = [
     "OnDevice",
     "accelerator",
     "add_config_arguments",
+    "checkpoint",
     "comm",
     "get_accelerator",
     "init_distributed",
@@ -21,9 +23,12 @@ __all__ = [
     "log_dist",
     "logger",
     "ops",
+    "runtime",
     "utils",
     "zero",
 ]
+
+__version__ = DEEPSPEED_VERSION
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

@@ -1,6 +1,7 @@
 """Building a model sharded, and having its parameters whole for a moment."""
 
 import contextlib
+import enum
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,8 +16,16 @@ from headrace.training.assignments import adopt_assigned
 from headrace.training.configuration import Config, read_config, read_config_for_building
 from headrace.training.process_group import world_size
 from headrace.training.ranks import the_ranks
-from headrace.training.shards import HostShard, Shard, become, fill, replace, shard_of
+from headrace.training.shards import AVAILABLE, HostShard, Shard, become, fill, replace, shard_of
 from headrace.training.state_access import settled_shard_of
+
+
+class ZeroParamStatus(enum.IntEnum):
+    """A parameter's `ds_status`. Here it is always the first, since any operation gathers what it needs."""
+
+    AVAILABLE = AVAILABLE
+    NOT_AVAILABLE = 2
+    INFLIGHT = 3
 
 
 def _check_sharded_among_all(groups: list[Any], mpu: Any) -> None:

@@ -1,13 +1,9 @@
 """`accelerate launch` for programs that build its arguments themselves. The native launcher does the work."""
 
 import argparse
-import os
-import shutil
-import sys
-from pathlib import Path
 from typing import Any, NoReturn
 
-from headrace.errors import HeadraceError
+from headrace.compat._launcher import become_launcher
 
 _NUMBERS = ("num_processes", "num_machines", "machine_rank", "main_process_port", "zero_stage")
 _TEXTS = ("main_process_ip", "gpu_ids", "mixed_precision", "config_file", "dynamo_backend", "deepspeed_config_file")
@@ -33,13 +29,9 @@ def launch_command_parser(subparsers: Any = None) -> argparse.ArgumentParser:
 
 def launch_command(args: argparse.Namespace) -> NoReturn:
     """Replaces this process with the launcher."""
-    program = shutil.which("headrace", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
-    if program is None:
-        raise HeadraceError("The headrace program is neither beside Python nor on PATH. Install headrace with pip.")
     words = [f"--{name}" for name in _FLAGS if getattr(args, name)]
     words += [f"--{name}={getattr(args, name)}" for name in (*_NUMBERS, *_TEXTS) if getattr(args, name) is not None]
-    sys.stdout.flush()
-    os.execv(program, [program, "launch", *words, args.training_script, *args.training_script_args])
+    become_launcher([*words, args.training_script, *args.training_script_args])
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
-"""DeepSpeed's operators, of which headrace has the Adam optimizers."""
+"""DeepSpeed's operators, of which headrace has the Adam and Adagrad optimizers."""
 
-from headrace.compat.deepspeed.ops import adam
+from headrace.compat.deepspeed.ops import adagrad, adam
 
-__all__ = ["adam"]
+__all__ = ["adagrad", "adam"]
