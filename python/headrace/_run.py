@@ -45,8 +45,9 @@ def _read_prompt(argument: str) -> str:
 def _load(options: dict[str, str]) -> Any:
     from headrace.loading.adapters import locate
     from headrace.loading.building import GENERATES_TEXT
-    from headrace.loading.entry import load_located
     from headrace.loading.hub import Source
+    from headrace.loading.opening import load_located
+    from headrace.loading.options import Request
     from headrace.regions.compiling import compile_regions
     from headrace.streaming.install import Settings
 
@@ -66,7 +67,7 @@ def _load(options: dict[str, str]) -> Any:
     )
     source, path, adapter = locate(source, get("adapter"), get("gguf-file"))
     with _progress_bar() as settings.progress:
-        model = load_located(path, source, settings, GENERATES_TEXT, adapter)
+        model, _ = load_located(path, source, settings, Request(GENERATES_TEXT), adapter)
     return compile_regions(model) if "compile" in options else model
 
 

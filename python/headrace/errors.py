@@ -17,6 +17,14 @@ class ArgumentError(HeadraceError, ValueError):
     """An argument makes no sense."""
 
 
+class UnknownArgumentError(ArgumentError, TypeError):
+    """Nothing takes an argument of this name."""
+
+
+class PipelineFoundError(CheckpointError):
+    """A whole diffusers pipeline is where one model was looked for."""
+
+
 class RangeError(HeadraceError, IndexError):
     """A row number, such as a token id, lies outside its table."""
 

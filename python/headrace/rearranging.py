@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from headrace._native import engine, engine_dtype
 from headrace.origins import Origin
@@ -26,6 +27,8 @@ class StandInSource:
     origin: Origin
     dtype: torch.dtype  # The dtype in which its values are read.
     handle: torch.Tensor | None = None  # Set if it is a streamed weight.
+    # Its stand-ins may show any floating-point dtype, and an operator that needs their values gets them.
+    may_be_read: bool = False
 
 
 class StandIn(torch.Tensor):
@@ -65,14 +68,31 @@ class StandIn(torch.Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if (move := _MOVES.get(func)) is not None:
-            return move(*args, **kwargs)
-        if (func.is_view or func in _UNDECLARED_VIEWS) and isinstance(args[0], StandIn):
-            blanks = func(args[0].blank, *args[1:], **kwargs)
-            if isinstance(blanks, torch.Tensor):
-                return _view(args[0], blanks)
-            return [_view(args[0], blank) for blank in blanks]
-        raise NeedsValuesError(str(func))
+        try:
+            return _moved(func, args, kwargs)
+        except NeedsValuesError:
+            stand_ins = [x for x in tree_leaves((args, kwargs)) if isinstance(x, StandIn)]
+            # An edit of the values that were read would not reach the stand-in.
+            is_edited = func._schema.is_mutable and (isinstance(args[0], StandIn) or "out" in kwargs)
+            if is_edited or not all(x.may_be_read for x in stand_ins):
+                raise
+        args, kwargs = tree_map_only(StandIn, lambda x: x.origin().read().to(x.dtype), (args, kwargs))
+        return func(*args, **kwargs)
+
+    @property
+    def may_be_read(self) -> bool:
+        return any(source.may_be_read for source in self.sources.values())
+
+
+def _moved(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (move := _MOVES.get(func)) is not None:
+        return move(*args, **kwargs)
+    if (func.is_view or func in _UNDECLARED_VIEWS) and isinstance(args[0], StandIn):
+        blanks = func(args[0].blank, *args[1:], **kwargs)
+        if isinstance(blanks, torch.Tensor):
+            return _view(args[0], blanks)
+        return [_view(args[0], blank) for blank in blanks]
+    raise NeedsValuesError(str(func))
 
 
 def _opened(origins: dict[int, Origin]) -> dict[int, engine.ArrangedSource]:
@@ -104,9 +124,11 @@ def _view(base: StandIn, blank: torch.Tensor) -> StandIn:
 
 
 def _copy(tensor: StandIn, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> StandIn:
-    if dtype not in (None, tensor.dtype) or device not in (None, tensor.device):
+    dtype = dtype or tensor.dtype
+    can_show = dtype == tensor.dtype or (tensor.may_be_read and dtype.is_floating_point and tensor.is_floating_point())
+    if not can_show or device not in (None, tensor.device):
         raise NeedsValuesError("a cast")
-    return _contiguous(tensor.arrangement.contiguous(), tensor.sources, tensor.dtype)
+    return _contiguous(tensor.arrangement.contiguous(), tensor.sources, dtype)
 
 
 def _join(join: Callable[..., engine.Arrangement], new_dims: int, tensors: Sequence[Any], dim: int = 0) -> StandIn:

@@ -50,6 +50,17 @@ def test_a_plain_module_with_a_buffer_and_a_tie(tmp_path):
     torch.testing.assert_close(headrace.load_state_dict(tmp_path / "out"), dict(plain.state_dict()), rtol=0, atol=0)
 
 
+def test_options_that_only_the_library_knows_go_to_its_own_method(tmp_path, monkeypatch):
+    plain, _ = transformers_model("llama")
+    headrace.save(plain, tmp_path)
+    model, calls = headrace.load(tmp_path, budget="70KB"), []
+    monkeypatch.setattr(type(plain), "save_pretrained", lambda *_, **options: calls.append(options))
+    model.save_pretrained(tmp_path / "ours")
+    model.save_pretrained(tmp_path / "theirs", save_original_format=False)
+    assert [options["save_original_format"] for options in calls] == [False]
+    assert (tmp_path / "ours/model.safetensors").exists()
+
+
 def test_saving_over_the_folder_that_a_model_streams_from(tmp_path):
     plain, inputs = transformers_model("llama")
     headrace.save(plain, tmp_path, max_shard_size="100KB")
@@ -57,8 +68,6 @@ def test_saving_over_the_folder_that_a_model_streams_from(tmp_path):
     for each in (plain, model):
         each.model.norm.weight.data.mul_(2)
         each.config.eos_token_id = 7
-    with pytest.raises(ValueError, match="push_to_hub"):
-        model.save_pretrained(tmp_path, push_to_hub=True)
     model.save_pretrained(tmp_path, max_shard_size="100KB")
     again = type(plain).from_pretrained(tmp_path)
     assert again.config.eos_token_id == 7

@@ -67,7 +67,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server, urllib.parse.urlsplit(self.path).path
-        found = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/([^/]+))?()", path)
+        found = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(?:revision|tree)/([^/]+))?()", path)
         if not (found := found or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)):
             return self._send(404)
         name, revision, file = (urllib.parse.unquote(part or "") for part in found.groups())
@@ -79,6 +79,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         commit = hub.branches.get((name, revision or "main"), revision)
         if (files := hub.commits.get((name, commit))) is None:
             return self._send(404, headers={"X-Error-Code": "RevisionNotFound"})
+        if "/tree/" in path:
+            tree = [{"type": "file", "path": x, "size": len(files[x]), "oid": commit} for x in files]
+            return self._send(200, json.dumps(tree).encode())
         if not file:
             listing = {"id": name, "sha": commit, "siblings": [{"rfilename": each} for each in files]}
             return self._send(200, json.dumps(listing).encode())

@@ -16,8 +16,9 @@ from headrace.generating.abilities import abilities_of, paged_layers
 from headrace.generating.runner import vocabulary_of
 from headrace.loading.adapters import locate
 from headrace.loading.building import GENERATES_TEXT
-from headrace.loading.entry import load_located
 from headrace.loading.hub import Source
+from headrace.loading.opening import load_located
+from headrace.loading.options import Request
 from headrace.loading.tokenizers import home_of, tokenizer_of
 from headrace.origins import is_quantized
 from headrace.regions.compiling import compile_regions, compile_report
@@ -50,7 +51,7 @@ def find_draft(name: Any, model: Any, store: engine.WeightStore) -> Callable[[],
     settings = _settings_beside(model, store, "int8" if model.device.type == "cpu" else None)
 
     def load() -> Any:
-        draft = load_located(path, source, settings, GENERATES_TEXT, adapter)
+        draft, _ = load_located(path, source, settings, Request(GENERATES_TEXT), adapter)
         return compile_regions(draft) if compile_report(model) else draft
 
     return load

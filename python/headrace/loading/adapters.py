@@ -100,10 +100,12 @@ def _names_a_file_of_its_base(source: Source, gguf_file: PathLike | None) -> boo
 
 
 def locate(source: Source, adapter: AdapterArgument, gguf_file: PathLike | None) -> tuple[Source, Path, Path | None]:
-    """The base model's source, its folder or its GGUF file, and the folder of the adapter that goes on it, if any."""
+    """The base model's source, its folder or its one file, and the folder of the adapter that goes on it, if any."""
     given = _given_adapter(source, adapter)
     if not _names_a_file_of_its_base(source, gguf_file) and (path := gguf_path(source, gguf_file)):
         return source, path, given
+    if path_argument(source.name).is_file():
+        return source, path_argument(source.name), given
     folder = source.folder()
     own = adapter_in(folder)
     if own and not _holds_a_model(folder):
@@ -161,7 +163,7 @@ class Adapter:
                 "not. Load the model with adapter=False, then use its library's own method, such as load_lora_adapter."
             )
 
-    def apply_to(self, model: Any) -> None:
+    def apply_to(self, model: Any, name: str = "default") -> None:
         names, conversions = list(model.state_dict(keep_vars=True)), model._weight_conversions
         remedy = (
             "Use the base model that it was trained on, and as model_class the class of its task. If it changed the "
@@ -170,12 +172,12 @@ class Adapter:
         )
         # peft saves DoRA's magnitudes without the last part of their names, which transformers does not put back.
         state = {
-            f"{name}.weight" if name.endswith("lora_magnitude_vector") else name: origin.read()
-            for name, origin in self._tensors.items()
+            f"{key}.weight" if key.endswith("lora_magnitude_vector") else key: origin.read()
+            for key, origin in self._tensors.items()
         }
         try:
             with clean_view(self._folder) as clean:
-                report = model.load_adapter(str(clean), adapter_state_dict=state)
+                report = model.load_adapter(str(clean), name, adapter_state_dict=state)
         except HeadraceError:
             raise
         except Exception as error:

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ class Conventions:
 
     stem: str = engine.TRANSFORMERS_STEM
     unties_unequal_weights = False
+    report_type: type = list  # What the library's `output_loading_info` gives names in.
+    key_mapping: dict[str, str] | None = None  # The caller's own patterns for renaming stored tensors.
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
@@ -40,8 +42,11 @@ class Conventions:
     def forget_quantization(self) -> None:
         """Takes the declaration out of the configuration of a model whose layers hold decoded weights."""
 
-    def finish_loading(self, folder: Path, trust_remote_code: bool) -> None:
-        """What the library's `from_pretrained` does once the weights are in place."""
+    def initialise_all_but(self, stored: Collection[str]) -> None:
+        """Gives a new model's other tensors the values that the library's `from_pretrained` would, if it has any."""
+
+    def finish_loading(self, folder: Path, trust_remote_code: bool, runs_override: bool) -> None:
+        """What the library's `from_pretrained` does once the weights are in place, and a class's override of it."""
 
     def may_be_missing(self, name: str) -> bool:
         return engine.may_be_missing(name)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -12,73 +11,25 @@ from headrace.budget import Budget
 from headrace.checkpoints.reading import open_checkpoint
 from headrace.checkpoints.state_dicts import origin_in_state_dict, weights_in
 from headrace.checkpoints.stored import Stored
-from headrace.errors import ArgumentError, CheckpointError
-from headrace.loading.adapters import Adapter, AdapterArgument, adapter_beside, locate
-from headrace.loading.building import build
-from headrace.loading.conventions import Conventions
-from headrace.loading.files import read_json_object
+from headrace.errors import ArgumentError, PipelineFoundError
+from headrace.loading import single_files
+from headrace.loading.adapters import AdapterArgument, adapter_beside, locate
 from headrace.loading.filling import fill, offer_to
-from headrace.loading.from_gguf import build_from_gguf, stored_for
+from headrace.loading.from_file import stored_for
 from headrace.loading.hooks import restored_after_an_error
 from headrace.loading.hub import Source
-from headrace.loading.hub_files import refuse_only_gguf
 from headrace.loading.libraries import conventions_of
 from headrace.loading.matching import check_has_shapes
 from headrace.loading.offloaded import check_not_offloaded
+from headrace.loading.opening import add_extra_files, load_located
+from headrace.loading.options import Request, merged, place
+from headrace.loading.pipelines import is_model_class, is_pipeline_file, load_pipeline
 from headrace.loading.saving import replace_save_pretrained
-from headrace.loading.tokenizers import note_home
 from headrace.regions.compiling import compile_regions
 from headrace.streaming.install import Settings
 from headrace.streaming.views import origin_of
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-
-
-def _add_extra_files(stored: Stored, folder: Path, conventions: Conventions) -> None:
-    for name in conventions.extra_files():
-        if os.path.lexists(folder / name):
-            stored.tensors |= open_checkpoint(folder / name).tensors
-
-
-def _build_from_folder(folder: Path, source: Source, settings: Settings, model_class: Any) -> tuple[Any, Stored]:
-    """The model without its weights, and those."""
-    if (folder / "model_index.json").exists() and not (folder / "config.json").exists():
-        raise CheckpointError(
-            f"{engine.printable(str(folder))} is a diffusers pipeline, not one model. Choose a subfolder, such as "
-            "'unet' or 'transformer'."
-        )
-    if not (folder / "config.json").exists() and os.access(folder, os.R_OK):
-        refuse_only_gguf(folder, os.listdir(folder))
-    config = read_json_object(folder / "config.json")
-    engine.check_quantization(folder)
-    diffusers_own = "_class_name" in config and any(folder.glob(f"{engine.DIFFUSERS_STEM}*"))
-    stored = open_checkpoint(folder, source.variant, engine.DIFFUSERS_STEM if diffusers_own else "")
-    if "config.json" in stored.pending_files:
-        config = read_json_object(stored.pending_files["config.json"])
-    settings.follow_checkpoint(stored.tensors.values(), config.get("dtype") or config.get("torch_dtype"))
-    label = engine.printable(str(folder / "config.json"))
-    model = build(folder, config, stored, source, model_class, settings.dtype or torch.float32, label)
-    _add_extra_files(stored, folder, conventions_of(model))
-    return model, stored
-
-
-def load_located(path: Path, source: Source, settings: Settings, model_class: Any, adapter_folder: Path | None) -> Any:
-    adapter = Adapter(adapter_folder) if adapter_folder else None
-    model, stored = (_build_from_folder if path.is_dir() else build_from_gguf)(path, source, settings, model_class)
-    if adapter:
-        adapter.check_can_go_on(model)
-    conventions = conventions_of(model)
-    check_has_shapes(model)
-    # Neither library's from_pretrained runs the hooks of load_state_dict.
-    offer = offer_to(conventions, stored, str(path), runs_hooks=False)
-    fill(conventions, offer, settings, runs_hooks=False, spare=adapter.replacements() if adapter else None)
-    if path.is_dir():
-        conventions.finish_loading(path, source.trust_remote_code)
-    if adapter:
-        adapter.apply_to(model)
-    replace_save_pretrained(model)
-    note_home(model, source, path, adapter_folder)
-    return model.eval()
 
 
 def load(
@@ -104,6 +55,7 @@ def load(
     adapter: AdapterArgument = None,
     gguf_file: PathLike | None = None,
     exact: bool = False,
+    **from_pretrained_options: Any,
 ) -> Any:
     """Opens a transformers or diffusers model, by Hub name or folder, with at most `budget` of its weights in memory.
 
@@ -122,14 +74,34 @@ def load(
 
     `source` may also be a GGUF file, or a repository or folder in which `gguf_file` names one. Where no gradient is
     needed, products with its quantized weights round their activations to 8 bits, unless `exact` is true.
+
+    A diffusers pipeline comes back as diffusers' own, with all its models on one budget. A single diffusers file gives
+    the model or the pipeline that it holds.
+
+    Any other argument means what it does to the library's `from_pretrained`, or is refused by name. `device_map` and
+    `max_memory` choose the device and the budgets.
     """
-    settings = Settings.of(budget, host_budget, dtype, storage_dtype, device, io, offload_dir, allow_missing, exact)
+    options = from_pretrained_options
+    own: dict[str, Any] = {"budget": budget, "host_budget": host_budget, "dtype": dtype, "storage_dtype": storage_dtype}
+    own |= {"device": device, "io": io, "offload_dir": offload_dir, "allow_missing": allow_missing, "exact": exact}
+    own = merged(own, place(options))
+    main: dict[str, Any] = {"dtype": own["dtype"].get("")} if isinstance(own["dtype"], Mapping) else {}
+    settings, request = Settings.of(**own | main), Request.of(options, model_class)
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(f"load takes a name or a folder, not a {type(source).__name__}. For a model, use stream.")
     where = Source(source, variant, subfolder, revision, token, cache_dir, local_files_only, trust_remote_code)
-    where, path, adapter_folder = locate(where, adapter, gguf_file)
-    model = load_located(path, where, settings, model_class, adapter_folder)
-    return compile_regions(model) if compile else model
+    try:
+        if not is_pipeline_file(path_argument(source), model_class):
+            where, path, adapter_folder = locate(where, adapter, gguf_file)
+            model, report = load_located(path, where, settings, request, adapter_folder)
+            model = compile_regions(model) if compile else model
+            return (model, report) if request.output_loading_info else model
+    except PipelineFoundError:
+        if is_model_class(model_class):
+            raise
+    if adapter:
+        raise ArgumentError("A pipeline takes no adapter=. Load it without, and call its load_lora_weights.")
+    return load_pipeline(where, model_class, own | {"compile": compile}, options)
 
 
 def stream(
@@ -167,7 +139,9 @@ def stream(
         stored, label = stored_for(model, engine.Checkpoint.open(path_argument(checkpoint))), os.fspath(checkpoint)
     else:
         stored, label = open_checkpoint(checkpoint), os.fspath(checkpoint)
-        _add_extra_files(stored, path_argument(checkpoint), conventions)
+        if path_argument(checkpoint).is_file():
+            stored = single_files.for_model(model, stored, label)
+        add_extra_files(stored, path_argument(checkpoint), conventions)
         adapter = adapter_beside(checkpoint, model)
     settings.follow_checkpoint(map(origin_of, model.parameters()) if stored is None else stored.tensors.values())
     with restored_after_an_error(model):

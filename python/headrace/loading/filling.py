@@ -15,10 +15,12 @@ from headrace.loading import hooks
 from headrace.loading.conventions import Conventions
 from headrace.loading.decoding import decode_for
 from headrace.loading.generating import disable_automatic_compilation
-from headrace.loading.matching import Offer, match
+from headrace.loading.matching import Offer, Pairing, match
 from headrace.loading.originals import remember_original
 from headrace.origins import Origin
+from headrace.streaming.derived import watch_new_layers
 from headrace.streaming.install import Settings, install
+from headrace.training.own_optimizers import watch_optimizers
 
 
 def _destination(tensor: torch.Tensor | None, is_used_by_hook: bool) -> engine.Destination:
@@ -124,7 +126,7 @@ def fill(
     settings: Settings,
     runs_hooks: bool,
     spare: Mapping[str, Origin] | None = None,
-) -> None:
+) -> Pairing:
     """Streams the offered values, or with no offer the model's own."""
     model = conventions.model
     pairing = match(conventions, offer, settings.dtype, settings.allow_missing, spare)
@@ -133,12 +135,15 @@ def fill(
     if not has_post_hooks:
         pairing.check(settings.allow_missing)
     install(model, pairing.slots, settings)
+    watch_new_layers()
+    watch_optimizers()
     if offer is not None:
         set_extra_state(model, offer)
-    remember_original(model, offer, pairing.slots, not pairing.missing, settings.storage_dtype)
+    remember_original(model, offer, pairing.slots, not (pairing.missing or pairing.mismatched), settings.storage_dtype)
     if has_post_hooks:
         hooks.run_post_hooks(model, pairing.missing, pairing.extra)
         pairing.check(settings.allow_missing)
     if settings.device.type != "cpu":
         disable_automatic_compilation(model)
     pairing.warn()
+    return pairing

@@ -1,15 +1,39 @@
 """Building diffusers' models, and any others with the same `from_config`."""
 
+import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from headrace._native import engine
-from headrace.errors import CheckpointError
+from headrace._native import engine, path_argument
+from headrace.errors import CheckpointError, describe
+from headrace.loading.hub import Source
+from headrace.loading.hub_files import CONFIG
+from headrace.loading.options import Request, unknown_arguments
 from headrace.streaming.empty import init_empty_weights
 
 
-def build(config: dict[str, Any], model_class: Any, name: str) -> torch.nn.Module:
+def _read(given: Any, source: Source) -> dict[str, Any]:
+    if isinstance(given, Mapping):
+        return dict(given)
+    import diffusers
+
+    reader: Any = diffusers.UNet2DModel  # Every model's class reads any config.json.
+    inside = "" if path_argument(given).is_file() or (path_argument(given) / CONFIG).exists() else source.subfolder
+    return dict(reader.load_config(os.fspath(given), subfolder=inside or None, **source.hub_options()))
+
+
+def given_config(request: Request, source: Source) -> dict[str, Any] | None:
+    """The configuration that the caller names: itself, its file, or a folder or a repository that holds it."""
+    try:
+        return None if request.config is None else _read(request.config, source)
+    except (OSError, TypeError, ValueError) as error:
+        raise CheckpointError(f"config= cannot be read ({describe(error)}). Check the name, and subfolder=.") from error
+
+
+def build(config: dict[str, Any], source: Source, request: Request) -> torch.nn.Module:
+    config, model_class = given_config(request, source) or config, request.model_class
     if model_class is None:
         class_name = engine.printable(str(config["_class_name"]))
         try:
@@ -25,6 +49,9 @@ def build(config: dict[str, Any], model_class: Any, name: str) -> torch.nn.Modul
                 "as model_class."
             )
     with init_empty_weights():
-        model = model_class.from_config(config)
-    model.register_to_config(_name_or_path=name)
+        model = model_class.from_config(config, **request.overrides)
+    # diffusers itself passes over names that it does not know.
+    if (unknown := request.overrides.keys() - model.config.keys()) and not request.is_from_pretrained:
+        raise unknown_arguments(unknown, type(model))
+    model.register_to_config(_name_or_path=os.fspath(source.name))
     return model  # type: ignore[no-any-return]

@@ -5,12 +5,12 @@ import os
 import warnings
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from headrace._native import PathLike, engine, path_argument
-from headrace.errors import CheckpointError, HeadraceError
+from headrace.errors import CheckpointError, HeadraceError, PipelineFoundError
 from headrace.loading.files import read_json_object
-from headrace.loading.hub_files import ADAPTER_CONFIG, CONFIG, gather
+from headrace.loading.hub_files import ADAPTER_CONFIG, CONFIG, MODEL_INDEX, gather
 
 if TYPE_CHECKING:
     from headrace.loading.hub_requests import Repository
@@ -32,6 +32,10 @@ class Source:
     local_files_only: bool = False
     trust_remote_code: bool = False
     with_tokenizer: bool = False
+
+    def hub_options(self) -> dict[str, Any]:
+        """As the libraries' own loaders take them."""
+        return {"token": self.token, "cache_dir": self.cache_dir, "local_files_only": self.local_files_only}
 
     def folder(self) -> Path:
         if self.is_hub_name():
@@ -76,6 +80,8 @@ class Source:
             cached = self._complete_in_cache(repository)
         except errors.HFValidationError:
             raise CheckpointError(f"{label} is neither a folder nor a model on the Hub. Check the name.") from None
+        except PipelineFoundError:
+            raise
         except (OSError, ValueError) as error:
             state = f"cannot be loaded from the cache ({str(error).rstrip('.')})"
         if self.local_files_only or constants.HF_HUB_OFFLINE:
@@ -121,7 +127,7 @@ class Source:
 
     def _complete_in_cache(self, repository: "Repository") -> Path | None:
         """None if the cache knows nothing of the revision. Raises if a download would not have stopped there."""
-        found = (repository.cached_file(str(self._inside / name)) for name in (CONFIG, ADAPTER_CONFIG))
+        found = (repository.cached_file(str(self._inside / name)) for name in (CONFIG, ADAPTER_CONFIG, MODEL_INDEX))
         if (folder := next((path.parent for path in found if path), None)) is None:
             return None
 

@@ -7,10 +7,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from headrace._native import engine
-from headrace.errors import CheckpointError
+from headrace.errors import CheckpointError, PipelineFoundError
 from headrace.loading.files import clean_view, read_json_object
 
 CONFIG = "config.json"
+MODEL_INDEX = "model_index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _WEIGHTS = re.compile(r"(?!adapter_)[^/]*(\.safetensors|\.index[^/]*\.json|pytorch_model[^/]*\.bin)")
@@ -40,11 +41,11 @@ def _extra_files(folder: Path, names: Collection[str], trust_remote_code: bool) 
     usual = (engine.TRANSFORMERS_STEM, engine.DIFFUSERS_STEM, "adapter_model")
     if not any(name.endswith(".safetensors") and not name.startswith(usual) for name in names):
         return known
-    from headrace.loading.for_transformers import read_config
+    from transformers import AutoConfig
 
     # Building the model says what is wrong with a configuration that transformers cannot read.
     with contextlib.suppress(Exception), clean_view(folder) as clean:
-        asked = getattr(type(read_config(clean, trust_remote_code)), "extra_files", ())
+        asked = getattr(type(AutoConfig.from_pretrained(clean, trust_remote_code=trust_remote_code)), "extra_files", ())
         return [*known, *(name for name in asked if name in names)]
     return known
 
@@ -64,10 +65,17 @@ def _entry_of(label: Path, config: dict[str, Any], names: list[str], variant: st
     return entry.path.name, entry.is_index
 
 
+def refuse_pipeline(label: Path, names: list[str]) -> None:
+    if MODEL_INDEX in names:
+        raise PipelineFoundError(
+            f"{engine.printable(str(label))} is a diffusers pipeline, not one model. Choose a subfolder, such as "
+            "'unet' or 'transformer'."
+        )
+
+
 def _refuse_without_config(label: Path, names: list[str], variant: str) -> None:
-    # The engine has better words for a pipeline, and for a repository with no weights that it can read.
-    beside = ["model_index.json"] if "model_index.json" in names else [name for name in names if "/" not in name]
-    engine.choose_checkpoint(label, beside, variant)
+    # The engine has better words for a repository with no weights that it can read.
+    engine.choose_checkpoint(label, [name for name in names if "/" not in name], variant)
     raise CheckpointError(
         f"{engine.printable(str(label))} has no {CONFIG} to build a model from. Choose a subfolder that has one, or "
         "download the weights and give them to stream."
@@ -95,6 +103,7 @@ def gather(
     refuse_only_gguf(label, names)
     has_adapter = ADAPTER_CONFIG in names
     if CONFIG not in names and not has_adapter:
+        refuse_pipeline(label, names)
         _refuse_without_config(label, names, variant)
     folder = fetch(ADAPTER_CONFIG if has_adapter else CONFIG).parent
     for name in names:

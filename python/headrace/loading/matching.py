@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from headrace._native import engine
-from headrace.checkpoints.contents import is_persistent, tied_groups
+from headrace.checkpoints.contents import every_tensor, is_persistent, tied_groups
 from headrace.checkpoints.quantized import Decoding
 from headrace.checkpoints.stored import Stored
 from headrace.errors import ArgumentError, CheckpointError
@@ -53,6 +53,15 @@ class Offer:
     extra: list[str]  # Unused names that `tensors` leaves out.
     raw: Stored | None = None  # The checkpoint as it is stored.
     decoding: Decoding | None = None  # Set if it has quantized weights.
+    # The tensors that were left out for their shape: each one's name, its stored shape and the model's.
+    mismatched: list[tuple[str, torch.Size, torch.Size]] = dataclasses.field(default_factory=list)
+
+
+def drop_mismatched(model: torch.nn.Module, offer: Offer) -> None:
+    for name, tensor in every_tensor(model).items():
+        origin = offer.tensors.get(name)
+        if origin is not None and origin.shape != tensor.shape and (origin.shape, tensor.shape) != ((1,), ()):
+            offer.mismatched.append((name, offer.tensors.pop(name).shape, tensor.shape))
 
 
 @dataclasses.dataclass
@@ -65,6 +74,7 @@ class Pairing:
     missing: list[str] = dataclasses.field(default_factory=list)
     extra: list[str] = dataclasses.field(default_factory=list)
     valueless: list[str] = dataclasses.field(default_factory=list)
+    mismatched: list[str] = dataclasses.field(default_factory=list)
     expected_count: int = 0
 
     def check(self, allow_missing: bool | None) -> None:
@@ -87,6 +97,9 @@ class Pairing:
         if self.missing:
             message = f"{self.source} lacks {listed(self.missing)}, which have initial values. Train them."
             warnings.warn(message, stacklevel=4)
+        if self.mismatched:
+            message = f"{self.source} has other shapes for {listed(self.mismatched)}, which have initial values."
+            warnings.warn(f"{message} Train them.", stacklevel=4)
         if self.extra:
             message = f"{type(self.model).__name__} does not use these tensors of {self.source}: {listed(self.extra)}."
             warnings.warn(message, stacklevel=4)
@@ -110,7 +123,7 @@ def match(
     """With no offer, the model keeps its own values. `spare` values are for tensors that the offer lacks."""
     model, spare = conventions.model, spare or {}
     pairing, found = Pairing(model, offer.label if offer else None), offer.tensors if offer else {}
-    own = list(_all_groups(model))
+    own, pairing.mismatched = list(_all_groups(model)), [name for name, *_ in offer.mismatched] if offer else []
     saved = [offer is not None and any(is_persistent(model, name) for name in names) for names, _, _ in own]
     presences, unused = engine.match_tensors(
         [
@@ -125,7 +138,8 @@ def match(
         is_excused = all(map(conventions.may_be_missing, names)) or bool(offer and offer.excused.issuperset(names))
         is_lacking = expected and not present and not is_excused
         is_spared = is_lacking and names[0] in spare and spare[names[0]].shape == tensor.shape
-        if is_lacking and not is_spared:
+        is_mismatched = any(name in pairing.mismatched for name in names)
+        if is_lacking and not is_spared and not is_mismatched:
             pairing.missing.append(names[0])
         pairing.expected_count += bool(present) or is_lacking
         if present:
@@ -134,7 +148,7 @@ def match(
             groups = [(names, spare[names[0]])]
         elif not tensor.is_meta:
             groups = [(names, origin_of(tensor))] if is_parameter or dtype != tensor.dtype else []
-        elif (allow_missing or not is_lacking) and (
+        elif (allow_missing or is_mismatched or not is_lacking) and (
             value := conventions.initial_value(names[0], tensor, is_lacking)
         ) is not None:
             groups = [(names, Origin.of_tensor(value))]

@@ -19,7 +19,7 @@ from headrace.loading.libraries import conventions_of
 from headrace.loading.originals import added_names, original_checkpoint, original_dtype
 from headrace.streaming.install import described
 from headrace.streaming.loans import state_with_values
-from headrace.training.exports import export, ranks_sharing
+from headrace.training.exports import consolidated_models, export, ranks_sharing
 from headrace.training.trainer import Engine
 
 
@@ -109,11 +109,22 @@ def save(
     storage = storage_argument(storage_dtype)
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"save takes a module, not a {type(model).__name__}. For tensors, use save_state_dict.")
-    model = _unwrapped(model)
+    _save(_unwrapped(model), None, folder, max_shard_size, variant, storage)
+
+
+def _save(
+    model: torch.nn.Module,
+    given: dict[str, torch.Tensor] | None,
+    folder: PathLike,
+    max_shard_size: Size,
+    variant: str | None,
+    storage: engine.DType | None = None,
+) -> None:
+    """`given` is a state dict to save in place of the model's own. The call is then not collective."""
     conventions = conventions_of(model)
     with_adapter = adapters.has_applied_adapter(model)
     _check_nothing_overrides(path_argument(folder), conventions)
-    state = state_with_values(model)
+    state = state_with_values(model) if given is None else given
     base_names = adapters.base_names(model, state) if with_adapter else {name: name for name in state}
     original, path = original_checkpoint(model), path_argument(folder)
     was_quantized = original_dtype(model) is not None
@@ -132,7 +143,7 @@ def save(
         if was_quantized and not variant:
             engine.remove_declaring_files(path, companions)
 
-    if ranks := ranks_sharing(model):
+    if given is None and (ranks := ranks_sharing(model)):
         export(model, ranks, write_all, "headrace.save")
     else:
         write_all()
@@ -143,7 +154,7 @@ def save(
 class SavePretrained:
     """Stands in for a library's own method, which would hold a whole shard in memory, in the compute dtype.
 
-    The library's method still saves adapters, and a `state_dict` that is passed.
+    The library's method still saves adapters, a `state_dict` with other entries, and whatever takes further options.
     """
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -171,15 +182,20 @@ class SavePretrained:
     ) -> None:
         model = self._owner()
         usual = {"safe_serialization": True, "save_original_format": True, "push_to_hub": False}
-        if unusual := [name for name, value in others.items() if name != "state_dict" and value is not usual.get(name)]:
-            raise ArgumentError(f"A streamed model's save_pretrained does not take {unusual[0]}=. Leave it out.")
-        if others.get("state_dict") is not None or getattr(model, "_hf_peft_config_loaded", False):
+        given = others.get("state_dict")
+        # transformers passes over accelerate's function for writing, and diffusers uses it only for pickles.
+        is_usual = all(
+            x is usual.get(name) for name, x in others.items() if name not in ("state_dict", "save_function")
+        )
+        is_whole = given is None or given.keys() == model.state_dict(keep_vars=True).keys()
+        is_left_to_rank_zero = "state_dict" in others and model in consolidated_models
+        if not (is_usual and is_whole) or getattr(model, "_hf_peft_config_loaded", False):
             own: Any = type(model)
             own.save_pretrained(
                 model, save_directory, is_main_process, max_shard_size=max_shard_size, variant=variant, **others
             )
-        elif is_main_process or ranks_sharing(model):
-            save(model, save_directory, max_shard_size=max_shard_size, variant=variant)
+        elif is_main_process or (given is None and ranks_sharing(model) and not is_left_to_rank_zero):
+            _save(model, given, save_directory, max_shard_size, variant)
 
 
 def replace_save_pretrained(model: torch.nn.Module) -> None:

@@ -9,7 +9,7 @@ from headrace._native import engine
 from headrace.errors import CheckpointError, HeadraceError, describe
 from headrace.loading.adapters import has_tokenizer
 from headrace.loading.files import clean_view
-from headrace.loading.from_gguf import tokenizer_in
+from headrace.loading.from_file import tokenizer_in
 from headrace.loading.hub import Source
 
 

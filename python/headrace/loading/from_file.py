@@ -1,4 +1,4 @@
-"""What `load`, `stream` and `run` need of a GGUF file: its model, its tensors and its tokenizer."""
+"""What `load`, `stream` and `run` need of a model in one file: the model, its tensors and a GGUF file's tokenizer."""
 
 import json
 import os
@@ -10,12 +10,15 @@ import torch
 
 from headrace._native import PathLike, engine
 from headrace.checkpoints.gguf_files import stored_in_gguf
+from headrace.checkpoints.reading import open_checkpoint
 from headrace.checkpoints.stored import Stored
 from headrace.errors import ArgumentError
 from headrace.loading import single_files
 from headrace.loading.building import GENERATES_TEXT, build
+from headrace.loading.for_diffusers import given_config
 from headrace.loading.hub import Source
 from headrace.loading.hub_gguf import gguf_path
+from headrace.loading.options import Request
 from headrace.streaming.install import Settings
 
 
@@ -26,23 +29,30 @@ def stored_for(model: torch.nn.Module, checkpoint: engine.Checkpoint) -> Stored:
     return stored
 
 
-def build_from_gguf(path: Path, source: Source, settings: Settings, model_class: Any) -> tuple[Any, Stored]:
-    """The model without its weights, and those."""
-    checkpoint = engine.Checkpoint.open(path)
-    if engine.is_gguf_language_model(checkpoint) or model_class is GENERATES_TEXT:
+def _contents(path: Path, source: Source, request: Request) -> tuple[Stored, dict[str, str]]:
+    """The file's tensors, and the text of the files that would configure its model in a folder."""
+    checkpoint = engine.Checkpoint.open(path) if engine.is_gguf_file(path) else None
+    if checkpoint and (engine.is_gguf_language_model(checkpoint) or request.model_class is GENERATES_TEXT):
         # The tensors come first, since they explain a file that is not what it claims better than its sizes do.
-        tensors = stored_in_gguf(checkpoint, engine.GgufNames.model).tensors
-        files = engine.gguf_configuration(checkpoint)
-    else:
-        tensors = stored_in_gguf(checkpoint, engine.GgufNames.stored).tensors
-        files = {"config.json": json.dumps(single_files.configuration_of(path, tensors, model_class, source))}
-    settings.follow_checkpoint(tensors.values())
+        return stored_in_gguf(checkpoint, engine.GgufNames.model), engine.gguf_configuration(checkpoint)
+    stored = stored_in_gguf(checkpoint, engine.GgufNames.stored) if checkpoint else open_checkpoint(path)
+    config = given_config(request, source)
+    config = config or single_files.configuration_of(path, stored.tensors, request.model_class, source)
+    return stored, {"config.json": json.dumps(config)}
+
+
+def build_from_file(path: Path, source: Source, settings: Settings, request: Request) -> tuple[Any, Stored]:
+    """The model without its weights, and those."""
+    stored, files = _contents(path, source, request)
+    settings.follow_checkpoint(stored.tensors.values(), getattr(request.config, "dtype", None))
     with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
         for name, text in files.items():
             Path(folder, name).write_text(text)
         config, dtype = json.loads(files["config.json"]), settings.dtype or torch.float32
-        model = build(Path(folder), config, Stored(tensors), source, model_class, dtype, engine.printable(str(path)))
-    return model, Stored(single_files.under_own_names(model, tensors, str(path)), is_gguf=True)
+        model = build(Path(folder), config, stored, source, request, dtype, engine.printable(str(path)))
+    if stored.is_gguf:
+        return model, Stored(single_files.under_own_names(model, stored.tensors, str(path)), is_gguf=True)
+    return model, single_files.for_model(model, stored, str(path))
 
 
 def tokenizer_in(path: Path) -> Any:
