@@ -13,6 +13,7 @@ build: setup
 		-DHEADRACE_PYTHON=ON -DHEADRACE_TESTS=ON -DHEADRACE_BENCHMARKS=ON
 	$(BIN)/cmake --build build/dev -j $(JOBS) --target headrace_program _engine_stub $(TARGETS)
 	@install -C build/dev/cli/headrace $(BIN)/headrace
+	@cp -ru build/dev/share $(BIN)/..
 
 # Installs the C++ package into build/prefix, and builds the examples and the adapter's tests against it.
 PREFIX := $(CURDIR)/build/prefix
@@ -77,6 +78,7 @@ build-offline:
 		-DCMAKE_PREFIX_PATH="$(CURDIR)/offline/usr;$(CURDIR)/offline/usr/lib/x86_64-linux-gnu/cmake"; }
 	cmake --build build/offline -j $(JOBS) --target headrace_program _engine
 	@install -C build/offline/cli/headrace $(GPU_BIN)/headrace
+	@cp -ru build/offline/share $(GPU_BIN)/..
 
 # DEVICE=toy rehearses both on the stand-in device. Each file has a process of its own, since one fault can end all use
 # of a GPU, and all run whichever fails.

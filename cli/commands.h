@@ -10,6 +10,7 @@ void add_run(CLI::App& app);
 void add_inspect(CLI::App& app);
 void add_plan(CLI::App& app);
 void add_launch(CLI::App& app);
+void add_exec(CLI::App& app);
 void add_convert(CLI::App& app);
 void add_doctor(CLI::App& app);
 

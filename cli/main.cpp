@@ -25,6 +25,7 @@ int dispatch(int argc, char** argv) {
   app.set_version_flag("--version", "headrace " + std::string(headrace::version()));
   app.require_subcommand(0, 1);
   headrace::cli::add_run(app);
+  headrace::cli::add_exec(app);
   headrace::cli::add_inspect(app);
   headrace::cli::add_plan(app);
   headrace::cli::add_convert(app);

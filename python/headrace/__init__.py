@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from headrace.budget import Budget
     from headrace.checkpoints.reading import load_state_dict
     from headrace.checkpoints.writing import save_state_dict
+    from headrace.enabling.entry import enable
     from headrace.generating.entry import generate
     from headrace.loading.entry import load, stream
-    from headrace.loading.from_gguf import load_tokenizer
+    from headrace.loading.from_file import load_tokenizer
     from headrace.loading.saving import save
     from headrace.regions.compiling import compile_regions, compile_report
     from headrace.regions.exporting import export_region
@@ -29,13 +30,14 @@ _HOMES = {
     "Budget": "headrace.budget",
     "compile_regions": "headrace.regions.compiling",
     "compile_report": "headrace.regions.compiling",
+    "enable": "headrace.enabling.entry",
     "export_region": "headrace.regions.exporting",
     "generate": "headrace.generating.entry",
     "init_empty_weights": "headrace.streaming.empty",
     "initialize": "headrace.training.entry",
     "load": "headrace.loading.entry",
     "load_state_dict": "headrace.checkpoints.reading",
-    "load_tokenizer": "headrace.loading.from_gguf",
+    "load_tokenizer": "headrace.loading.from_file",
     "save": "headrace.loading.saving",
     "save_state_dict": "headrace.checkpoints.writing",
     "stats": "headrace.streaming.statistics",
@@ -51,6 +53,7 @@ __all__ = [
     "__version__",
     "compile_regions",
     "compile_report",
+    "enable",
     "export_region",
     "generate",
     "init_empty_weights",

@@ -43,7 +43,7 @@ print(len(found) > 20, "torch._dynamo" in sys.modules, "sympy" in sys.modules)
 
 def test_help_needs_no_python():
     broken = {"PYTHONHOME": "/nowhere"}
-    for command in ("run", "inspect", "plan", "convert", "launch"):
+    for command in ("run", "exec", "inspect", "plan", "convert", "launch"):
         assert "Usage" in run_program(command, "--help", env=broken, check=True).stdout
 
 

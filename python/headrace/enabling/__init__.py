@@ -1,0 +1,1 @@
+"""Streaming for programs that know nothing of headrace."""
