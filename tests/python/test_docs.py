@@ -12,8 +12,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import headrace
 from support import gguf_families
-from support.architectures import LARGER_BUDGETS, UNTESTED
+from support.architectures import UNTESTED
 from support.models import PROGRAM, run_program
+from support.pipelines import stable_diffusion
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -44,7 +45,7 @@ def program_of(blocks):
     ],
 )
 def test_the_snippets_run(page, tmp_path):
-    """A page's Python is one program, then come its commands, then its C++ as one `main`."""
+    """A page's Python is one program, but for scripts that have names. Then come its commands, then its C++."""
 
     def run(*command):
         environment = os.environ | {"PATH": f"{PROGRAM.parent}:{os.environ['PATH']}"}
@@ -53,7 +54,13 @@ def test_the_snippets_run(page, tmp_path):
 
     if page == "gguf.md":
         gguf_families.make("llama", tmp_path)[0].rename(tmp_path / "model.gguf")
-    (tmp_path / "train.py").write_text("".join(snippets(page, "python")))
+    if page == "programs.md":
+        stable_diffusion().save_pretrained(tmp_path / "stable-diffusion")
+        (tmp_path / "zero3.json").write_text(snippets(page, "json")[0])
+    (tmp_path / "train.py").touch()
+    for block in snippets(page, "python"):
+        with (tmp_path / (name[1] if (name := re.match(r"# (\w+\.py)\n", block)) else "train.py")).open("a") as script:
+            script.write(block)
     run(sys.executable, "train.py")
     for command in commands(page):
         run("bash", "-c", command)
@@ -79,7 +86,7 @@ def test_links_and_named_tests_exist(page):
 
 def test_the_list_of_models_names_every_exception():
     named = set(re.findall(r"`(\w+)`", PAGES["testing.md"].read_text().partition("causal language models in")[2]))
-    assert named & MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() == UNTESTED | LARGER_BUDGETS.keys()
+    assert named & MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() == UNTESTED
 
 
 def test_the_reference_gives_each_arguments_type_and_default():
@@ -101,7 +108,7 @@ def test_the_reference_has_every_argument_and_option():
         else:
             listed = re.search(rf"^\| `{name}\((.*?)\)`", text, re.MULTILINE)[1]
             assert re.findall(r"\w+", listed) == list(inspect.signature(public).parameters)
-    for command in ("run", "inspect", "plan", "convert", "launch", "doctor"):
+    for command in ("run", "exec", "inspect", "plan", "convert", "launch", "doctor"):
         shown = set(re.findall(r"^  (?:-\w,)?(--[\w-]+)", run_program(command, "--help").stdout, re.MULTILINE))
         assert set(re.findall(r"--[\w-]+", re.search(rf"^\| \[`{command}\b.*", text, re.MULTILINE)[0])) == shown - {
             "--help"
