@@ -67,7 +67,7 @@ void bind_disk_parameter(nb::module_& module) {
           "gradient"_a)
       .def("scale_gradient", &DiskParameter::scale_gradient, "factor"_a)
       .def("gradient_norm", &DiskParameter::gradient_norm, WithoutGil())
-      .def("step", &DiskParameter::step, "settings"_a, "step"_a, "gradient_factor"_a, WithoutGil())
+      .def("step", &DiskParameter::step, "settings"_a, "step"_a, "gradient_factor"_a, "has_moments"_a, WithoutGil())
       .def("settle", &DiskParameter::settle, WithoutGil());
 }
 

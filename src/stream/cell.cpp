@@ -7,6 +7,7 @@
 #include <atomic>
 #include <mutex>
 
+#include "base/heap.h"
 #include "headrace/error.h"
 #include "headrace/internal/encoding.h"
 #include "headrace/text.h"
@@ -129,6 +130,7 @@ void Cell::edit(std::int64_t first, std::int64_t end, DType dtype, const WeightS
   check_range(layout_, first, end);
   update(std::nullopt, execution,
          [&] { return store_.add_edited(edited_layout(dtype), weight(), first, end, change, execution); });
+  trim_heap_after((end - first) * element_bytes(dtype));
 }
 
 void Cell::write(std::int64_t first, std::span<const std::byte> values, DType dtype, std::optional<Version> made_from,

@@ -172,7 +172,10 @@ ScriptConfig parse_script_config(std::string_view json, int world_size, const Of
       "gradient_predivide_factor graph_harvesting log_level memory_breakdown pipeline prescale_gradients "
       "seq_parallel_communication_data_type sparse_gradients steps_per_print tensorboard timers "
       "use_data_before_expert_parallelism vocabulary_size wall_clock_breakdown wandb zero_allow_untested_optimizer "
-      "zero_force_ds_cpu_optimizer");
+      "zero_force_ds_cpu_optimizer "
+      // TRL adds these three under their whole paths, where DeepSpeed does not look either.
+      "zero_optimization.reduce_bucket_size zero_optimization.stage3_param_persistence_threshold "
+      "zero_optimization.stage3_prefetch_bucket_size");
   root.finish_leniently();
   return config;
 }

@@ -24,7 +24,6 @@ constexpr std::uint64_t kChunkStep = 2048;
 constexpr std::uint64_t kLargestChunk = 512 * kKiB;
 constexpr std::uint64_t kMostLanes = 8;
 constexpr std::uint64_t kLeastBuffers = kChunkStep * kBytesPerValue;
-constexpr std::uint64_t kTrimmedEvery = 256 * kMiB;
 
 std::uint64_t padded_bytes(DType dtype, std::int64_t size) {
   return round_up(static_cast<std::uint64_t>(size) * element_bytes(dtype), kDirectAlignment);
@@ -117,16 +116,11 @@ std::shared_ptr<Job> Disk::start(std::int64_t chunks, Job::Work work, std::share
     finish_oldest();
   }
   check();
-  trim_after(owned_bytes);
+  trim_heap_after(owned_bytes);
+  jobs_.add();
   running_.push_back({lanes_.start(chunks, std::move(work)), std::move(owner), owned_bytes});
   owned_bytes_ += owned_bytes;
   return running_.back().job;
-}
-
-void Disk::trim_after(std::uint64_t bytes) {
-  if ((untrimmed_bytes_ += bytes) <= kTrimmedEvery) return;
-  untrimmed_bytes_ = 0;
-  trim_heap();
 }
 
 void Disk::finish(Job& job) {

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "headrace/offload.h"
+#include "train/job_count.h"
 #include "train/lanes.h"
 
 namespace headrace::detail {
@@ -34,14 +35,14 @@ class Disk {
   // `owner` is kept until the job is done. It waits first while too much is kept that way.
   std::shared_ptr<Job> start(std::int64_t chunks, Job::Work work, std::shared_ptr<const void> owner,
                              std::uint64_t owned_bytes);
-  // Both passes free tensors as they go, whose pages the allocator would keep. This gives them back to the system each
-  // time that enough bytes of weights or gradients have been counted. It is thread-safe.
-  void trim_after(std::uint64_t bytes);
   // A failure is kept for `check`.
   void finish(Job& job);
   void finish_all();
   void check(std::string_view remedy = "resume with load_checkpoint") const;
   void clear_failure();
+  // Throws in a forked child once its parent has started another job, which writes over what the child would read. It
+  // is thread-safe.
+  void check_not_left_behind() const { jobs_.check(); }
 
   // These two are thread-safe, and take `count` values from `first` on, which is where a chunk begins.
   void read(const Slice& slice, std::int64_t first, std::int64_t count, std::byte* buffer);
@@ -83,10 +84,10 @@ class Disk {
   WeightStore store_;
   std::deque<Running> running_;
   std::uint64_t owned_bytes_ = 0;
-  std::atomic<std::uint64_t> untrimmed_bytes_ = 0;
   std::optional<std::string> failure_;
   std::atomic<std::uint64_t> bytes_read_ = 0;
   std::atomic<std::uint64_t> bytes_written_ = 0;
+  JobCount jobs_;
   Lanes lanes_;
 };
 

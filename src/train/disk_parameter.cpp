@@ -8,6 +8,7 @@
 #include <numeric>
 #include <utility>
 
+#include "base/heap.h"
 #include "headrace/error.h"
 #include "headrace/internal/budgets.h"
 #include "headrace/kernels.h"
@@ -84,6 +85,7 @@ void DiskParameter::claim(Part part) {
 }
 
 void DiskParameter::settle() {
+  disk_->check_not_left_behind();
   if (background_) disk_->finish(*std::exchange(background_, nullptr));
   disk_->check("load the model again, and resume from its last checkpoint");
 }
@@ -131,7 +133,10 @@ void DiskParameter::read(Part part, std::int64_t first, std::span<std::byte> des
 
 Extent DiskParameter::extent(Part part) { return settled(part).extent(); }
 
-void DiskParameter::note_use() { disk_->trim_after(size_bytes()); }
+void DiskParameter::note_use() {
+  disk_->check_not_left_behind();
+  trim_heap_after(size_bytes());
+}
 
 void DiskParameter::clear_gradient() { is_cleared_ = true, scale_ = 1; }
 
@@ -172,16 +177,16 @@ double DiskParameter::gradient_norm() {
   return is_cleared_ ? 0 : std::abs(scale_) * std::sqrt(std::accumulate(squares_.begin(), squares_.end(), 0.0));
 }
 
-void DiskParameter::step(const AdamSettings& settings, std::int64_t step, double gradient_factor) {
-  if (step < 1 || !parts_[kValues] || (step > 1 && !(parts_[kFirstMoments] && parts_[kSecondMoments]))) {
-    throw ArgumentError("An Adam step needs the values, and after step 1 the moments. Set them first.");
+void DiskParameter::step(const AdamSettings& settings, std::int64_t step, double gradient_factor, bool has_moments) {
+  if (step < 1 || !parts_[kValues] || (has_moments && !(parts_[kFirstMoments] && parts_[kSecondMoments]))) {
+    throw ArgumentError("An Adam step needs the values, and the moments unless they are new. Set them first.");
   }
   if (is_cleared_) update_gradient({});
   for (const Part part : {kFirstMoments, kSecondMoments}) claim(part);
-  start([this, settings, step, factor = static_cast<float>(gradient_factor * scale_)](Chunk& chunk) {
+  start([this, settings, step, has_moments, factor = static_cast<float>(gradient_factor * scale_)](Chunk& chunk) {
     std::array<std::byte*, 4> opened{};
     for (const Part part : {kValues, kGradient, kFirstMoments, kSecondMoments}) {
-      const bool is_new = step == 1 && part >= kFirstMoments;
+      const bool is_new = !has_moments && part >= kFirstMoments;
       opened[part] = chunk.open(parts_[part], !is_new);
       if (is_new) std::memset(opened[part], 0, chunk.count * element_bytes(dtype_));
     }

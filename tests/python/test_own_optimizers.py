@@ -1,11 +1,15 @@
 """A program's own optimizer on a streamed model that exceeds its budget, against the same program on a plain one."""
 
+import concurrent.futures
 import copy
 import gc
 import io
+import os
 import pickle
+import threading
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -48,6 +52,9 @@ OPTIMIZERS = {
     "fused": lambda x: torch.optim.AdamW(x, lr=0.01, fused=True),
     "Adam": lambda x: torch.optim.Adam(x, lr=torch.tensor(0.01), betas=(0.8, 0.9), weight_decay=0.1, maximize=True),
     "amsgrad": lambda x: torch.optim.Adam(x, lr=0.01, amsgrad=True),
+    "fused amsgrad": lambda x: torch.optim.Adam(x, lr=0.01, amsgrad=True, fused=True),
+    "fused SGD": lambda x: torch.optim.SGD(x, lr=0.01, fused=True),
+    "fused Adagrad": lambda x: torch.optim.Adagrad(x, lr=0.01, eps=1e-4, fused=True),
     "SGD": lambda x: torch.optim.SGD(x, lr=0.01, momentum=0.9, foreach=True),
     "RMSprop": lambda x: torch.optim.RMSprop(x, lr=0.001),
 }
@@ -156,10 +163,104 @@ def test_closures_schedulers_hooks_and_a_second_optimizer():
     assert_same_weights(ours, plain)
 
 
-def test_a_loss_scaler_skips_and_unscales():
+def test_a_tensor_that_was_added_to_a_gradient_may_change_at_once():
     ours, plain = twins()
     for model in (ours, plain):
-        optimizer, scaler = torch.optim.AdamW(model.parameters(), eps=1e-2, fused=True), torch.amp.GradScaler("cpu")
+        weight, given = model[0][0].weight, torch.empty(256, 256)
+        torch.optim.AdamW(model.parameters())
+        for _ in range(50):
+            weight.backward(given.fill_(1))
+            given.fill_(1000)
+    assert isinstance(ours[0][0].weight.grad, Handle)
+    assert_agrees(ours[0][0].weight.grad, plain[0][0].weight.grad, 0)
+
+
+class Momentum(torch.optim.AdamW):
+    @torch.no_grad()
+    def step(self):
+        self._init_group(self.param_groups[0], *(lists := [[] for _ in range(6)]))
+        for weight, gradient, mean in zip(*lists[:3], strict=True):
+            weight.sub_(0.01 * mean.lerp_(gradient, 0.1))
+
+
+class Counting(torch.optim.AdamW):
+    def step(self):
+        self.count = getattr(self, "count", 0) + 1
+        super().step()
+
+
+@pytest.mark.parametrize("kind", [Momentum, Counting])
+def test_the_engine_steps_only_where_adams_own_rule_would_run(kind):
+    ours, plain = twins()
+    optimizer, _ = (train(model, kind(model.parameters(), lr=0.01)) for model in (ours, plain))
+    assert isinstance(optimizer.state[ours[0][0].weight]["exp_avg"], Handle) == (kind is Counting)
+    assert_same_weights(ours, plain)
+
+
+def test_a_step_count_that_is_reset_keeps_the_moments():
+    ours, plain = twins()
+    for model in (ours, plain):
+        optimizer = train(model, torch.optim.AdamW(model.parameters(), lr=0.01))
+        for state in optimizer.state.values():
+            state["step"].zero_()
+        train(model, optimizer, 1)
+    assert_same_weights(ours, plain)
+
+
+def test_a_thread_that_only_reads_changes_nothing():
+    (watched, alone), stop, outputs = (twins()[0], twins()[0]), threading.Event(), []
+
+    @torch.no_grad()
+    def read():
+        while not stop.is_set():
+            outputs.append(watched(X))
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        reading = pool.submit(read)
+        try:
+            train(watched, torch.optim.AdamW(watched.parameters()), 20)
+        finally:
+            stop.set()
+        reading.result()
+    train(alone, torch.optim.AdamW(alone.parameters()), 20)
+    assert len(outputs) > 3
+    assert_same_weights(watched, alone, 0)
+
+
+def test_a_forked_child_never_takes_a_later_step_for_its_own_weights():
+    code = """
+import copy, os, torch, headrace
+model = headrace.stream(torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(3))), budget=400_000)
+optimizer, x = torch.optim.AdamW(model.parameters()), torch.ones(256)
+def step(): model(x).sum().backward(), optimizer.step()
+step()
+twin, before, (from_parent, to_child), (from_child, to_parent) = copy.deepcopy(model), model(x), os.pipe(), os.pipe()
+if os.fork() == 0:
+    print(torch.allclose(model(x), before, atol=1e-5)), os.write(to_parent, b"."), os.read(from_parent, 1)
+    try: model(x)
+    except headrace.HeadraceError as error: print("deepcopy" in str(error), torch.allclose(twin(x), before, atol=1e-5))
+    print(end="", flush=True), os._exit(0)
+os.close(to_parent), os.read(from_child, 1), step(), os.write(to_child, b"."), os.wait()
+"""
+    assert run_python(code) == "True\nTrue True\n"
+
+
+def test_gradients_and_moments_go_into_safetensors():
+    files = []
+    for model in twins():
+        weight, optimizer = model[0][0].weight, train(model, torch.optim.AdamW(model.parameters()))
+        backward(model)
+        files.append(safetensors.torch.save({"gradient": weight.grad} | optimizer.state[weight]))
+    for name, expected in safetensors.torch.load(files[1]).items():
+        assert_agrees(safetensors.torch.load(files[0])[name], expected, 1e-3)
+
+
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_a_loss_scaler_skips_and_unscales(amsgrad):
+    ours, plain = twins()
+    for model in (ours, plain):
+        optimizer = torch.optim.AdamW(model.parameters(), eps=1e-2, fused=True, amsgrad=amsgrad)
+        scaler = torch.amp.GradScaler("cpu")
         for factor in (1, torch.inf, 1):
             scaler.scale(factor * model(X).square().sum()).backward()
             scaler.step(optimizer)
@@ -243,8 +344,8 @@ def test_the_budget_gets_everything_back_without_a_collection():
 
 def test_training_and_saving_add_little_to_the_process(tmp_path):
     code = """
-import resource, sys, torch, headrace
-def peak(): return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+import re, sys, torch, headrace
+def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
 def run(model):
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(2):
@@ -261,4 +362,5 @@ before = peak()
 run(streamed(40))
 print(peak() - before)
 """
-    assert int(run_python(code, tmp_path)) < 80e6  # The gradients alone are 168 MB.
+    returns_freed_blocks = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"}
+    assert int(run_python(code, tmp_path, env=returns_freed_blocks)) < 30e6  # The gradients alone are 168 MB.

@@ -160,7 +160,7 @@ TEST(DiskParameter, AccumulatesScalesAndStepsAsInMemory) {
     parameter.add_gradient(shared(gradient(10 * step + 1)));
     parameter.scale_gradient(0.5);
     const double norm = parameter.gradient_norm();
-    parameter.step(kAdam, step, 2);
+    parameter.step(kAdam, step, 2, step > 1);
     EXPECT_NEAR(norm, std::sqrt(sum_of_squares(part(DiskParameter::kGradient), 1)), 1e-3);
   }
   EXPECT_EQ(part(DiskParameter::kValues), expected_after(3, 2));
@@ -174,7 +174,7 @@ TEST(DiskParameter, RefusesToGoOnAfterAFailedWrite) {
     if (is_full) throw CheckpointError("The disk is full.");
   };
   DiskParameter parameter(open_disk_beside(WeightStore({400'000, IoMode::kAuto, "", &files})), DType::kBF16, kSize);
-  EXPECT_TRUE(throws<ArgumentError>([&] { parameter.step(kAdam, 1, 1); }, {"needs the values"}));
+  EXPECT_TRUE(throws<ArgumentError>([&] { parameter.step(kAdam, 1, 1, false); }, {"needs the values"}));
   parameter.claim(DiskParameter::kGradient);
   is_full = true;
   parameter.add_gradient(shared(gradient(1), DType::kBF16));

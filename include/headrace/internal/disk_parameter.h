@@ -23,7 +23,7 @@ Offload open_disk_beside(const WeightStore& store);
 
 // Unlike SliceState it has no float32 master: as in PyTorch's Adam, every part has the parameter's dtype, and only the
 // arithmetic is wider. Work goes on in the background, and a later call waits for it. Not thread-safe. Any call may
-// throw CheckpointError.
+// throw CheckpointError. A forked child may read the parts until its parent changes one, and then gets a HeadraceError.
 class DiskParameter {
  public:
   enum Part : std::uint8_t { kValues, kGradient, kFirstMoments, kSecondMoments };
@@ -33,7 +33,7 @@ class DiskParameter {
   DiskParameter(const DiskParameter&) = delete;
   ~DiskParameter();
 
-  // Of each part.
+  // The size of one part. All have the same.
   std::uint64_t size_bytes() const { return size_ * element_bytes(dtype_); }
 
   // Claims a part's space, unless it has it. The methods that write a part do so too.
@@ -54,8 +54,8 @@ class DiskParameter {
   void scale_gradient(double factor) { scale_ *= factor; }
   double gradient_norm();
 
-  // Takes Adam's update number `step`, from 1, before which the moments count as zeros. The gradient stays as it is.
-  void step(const AdamSettings& settings, std::int64_t step, double gradient_factor);
+  // Takes Adam's update number `step`, from 1. Without `has_moments` they count as zeros. The gradient stays as it is.
+  void step(const AdamSettings& settings, std::int64_t step, double gradient_factor, bool has_moments);
   void settle();
 
  private:

@@ -126,7 +126,7 @@ class Cell(BaseCell):
         return self._describe(version, weight, None)
 
     @property
-    def is_sharded(self) -> bool:
+    def is_bound_to_source(self) -> bool:
         """Whether its values are bound to their source, and cannot go on as an ordinary streamed weight's."""
         return self.source is not None and not self.source.is_left_by_edits
 

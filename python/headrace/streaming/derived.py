@@ -29,7 +29,7 @@ def _join_budget(parent: torch.nn.Module, name: str, child: torch.nn.Module | No
     if child is None or not _is_deriving():
         return
     cells = [(path, x._cell) for path, x in parent.named_parameters() if isinstance(x, CellView)]
-    if not (streamed := [(path, cell) for path, cell in cells if not cell.is_sharded]):
+    if not (streamed := [(path, cell) for path, cell in cells if not cell.is_bound_to_source]):
         return
     path, beside = streamed[0]
     for leaf, old in list(child.named_parameters()):

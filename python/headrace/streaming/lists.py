@@ -8,7 +8,9 @@ import torch
 
 from headrace.streaming import reductions
 from headrace.streaming.elementwise import elementwise, is_elementwise
-from headrace.streaming.tiles import is_strided, snapshot, tile_values
+from headrace.streaming.leases import replace_handles
+from headrace.streaming.tiles import is_strided, snapshot, tile_values, values_of
+from headrace.streaming.views import CellView
 
 aten = torch.ops.aten
 
@@ -26,7 +28,24 @@ def _route_for_one(func: Any) -> Callable[..., Any]:
     if func is aten._foreach_norm.Scalar:
         norm = aten.linalg_vector_norm.default
         return lambda tensors, ord=2, dtype=None: _listed(reductions.reduce(norm, tensors[0], ord, dtype=dtype))
+    if func.name().startswith("aten::_fused_") and is_elementwise(func):
+        return functools.partial(_fused_step, func)
     return functools.partial(elementwise, func) if is_elementwise(func) else lambda *_, **__: None
+
+
+def _fused_step(func: Any, weights: Any, gradients: Any, *state: Any, **options: Any) -> Any:
+    """Only one handle can be edited in parts, so a gradient and a state that rest on a disk are stepped as copies."""
+    copies: list[tuple[CellView, torch.Tensor]] = []
+
+    def copied(handle: CellView) -> torch.Tensor:
+        copies.append((handle, values_of(handle)))
+        return copies[-1][1]
+
+    result = elementwise(func, weights, *replace_handles((gradients, *state), copied), **options)
+    for handle, values in () if result is None else copies:
+        if handle is not gradients[0] or options.get("grad_scale") is not None:  # A gradient is only ever unscaled.
+            handle.copy_(values)
+    return result
 
 
 def _listed(result: torch.Tensor | None) -> list[torch.Tensor] | None:

@@ -56,7 +56,7 @@ def new_cell(store: engine.WeightStore, layout: engine.WeightLayout, origin: Ori
 def moved(handle: CellView, device: torch.device) -> CellView | None:
     """A handle to the same values that computes on `device`. They rest where they did. None for a sharded one."""
     old = handle._cell
-    if old.is_traced or not isinstance(old.store, ModelStore) or old.is_sharded:
+    if old.is_traced or not isinstance(old.store, ModelStore) or old.is_bound_to_source:
         return None
     pipeline, twin = old.store.pipeline_on(device_argument(device)), old.fork()
     if pipeline and is_quantized(twin.layout.format):

@@ -1,8 +1,12 @@
 """A streamed parameter's values, gradient and moments on the disk, as tensors that any code can use."""
 
+import functools
 import numbers
+import os
+import threading
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -15,10 +19,28 @@ from headrace.streaming.tiles import is_strided
 from headrace.streaming.views import CellView, origin_of
 
 aten, Part = torch.ops.aten, engine.Part
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+# An addend that others may change is copied up to this size, so that its write need not be waited for.
+_MOST_COPIED_BYTES = 32 << 20
+
+# The engine's disk takes one thread at a time, and a reader must not make a weight of values that are about to change.
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def _locked(method: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    @functools.wraps(method)
+    def locked(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        with _lock:
+            return method(*args, **kwargs)
+
+    return locked
 
 
 class _Disk:
-    """The one that a store's parameters share. It gives its buffers back to the budget with the last of them."""
+    """The disk that a store's parameters share. It gives its buffers back to the budget with the last of them."""
 
     _of_stores: "weakref.WeakValueDictionary[int, _Disk]" = weakref.WeakValueDictionary()
 
@@ -42,6 +64,7 @@ class _Resting(Source):
         super().__init__(cell.store, layout, cell.pipeline, cell.device)
         self.native, self.part, self._disk = native, part, disk
 
+    @_locked
     def _record(self) -> list[engine.StoredRows]:
         return engine.record_of(self.shape, self.layout.format, [self.native.extent(self.part)])
 
@@ -50,11 +73,12 @@ class _Resting(Source):
 
 
 class _Values(_Resting):
-    """They stream as any weight does."""
+    """A parameter's values, which stream as any weight does."""
 
     is_left_by_edits = True
     _weight: engine.Weight | None = None
 
+    @_locked
     def weight(self) -> engine.Weight:
         if self._weight is None:
             self._weight = self._disk.weights.add(self.layout, self._record())
@@ -66,6 +90,7 @@ class _Values(_Resting):
         """Drops what has been read of them, before they change."""
         self._weight = None
 
+    @_locked
     def write(self, values: torch.Tensor) -> None:
         self.forget()
         self.native.set(self.part, origin_of(values).open())
@@ -77,12 +102,14 @@ class _Copied(_Resting, TensorSource):
     def weight(self) -> engine.Weight:
         return engine.standalone_record(self.shape, self.layout.format, self._record())
 
+    @_locked
     def values(self, first: int, end: int, dtype: torch.dtype, copy: bool) -> torch.Tensor:
         flat = torch.empty(end - first, dtype=torch_dtype(self.layout.format.dtype), device="cpu")
         if end > first:
             self.native.read(self.part, first, buffer(flat))
         return flat.to(self.device, dtype)
 
+    @_locked
     def write(self, values: torch.Tensor) -> None:
         self.native.set(self.part, origin_of(values).open())
 
@@ -96,13 +123,17 @@ def _number(value: Any) -> float | None:
 
 
 class _Gradient(_Copied):
-    """Accumulating, clipping and zeroing it take no copy."""
+    """A gradient, which is accumulated, clipped and zeroed where it rests."""
 
-    def add(self, addend: torch.Tensor) -> None:
-        self.native.add_gradient(memory_of(addend))
-        if torch._C._current_graph_task_id() == -1:  # Only autograd is known to leave its tensor alone afterwards.
+    @_locked
+    def add(self, addend: torch.Tensor, is_given_up: bool = False) -> None:
+        """It is read in the background if nothing else can change it."""
+        is_copied = not is_given_up and addend.nbytes <= _MOST_COPIED_BYTES
+        self.native.add_gradient(memory_of(addend.to("cpu", copy=True) if is_copied else addend))
+        if not (is_given_up or is_copied):
             self.native.settle()
 
+    @_locked
     def shortcut(self, func: Any, handle: CellView, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         operator, other = func.overloadpacket, args[0] if args else None
         if not handle._is_whole() or len(args) > 1 or any(x is not None for x in kwargs.values()):
@@ -137,6 +168,7 @@ def can_rest_on_disk(parameter: torch.Tensor) -> bool:
 class DiskTensors:
     """Each part has one place on the disk. A tensor that shows a part gets a copy before another takes that place."""
 
+    @_locked
     def __init__(self, parameter: CellView) -> None:
         """Throws if the budget or the disk has no room."""
         disk = _Disk.beside(parameter._cell.store)
@@ -157,6 +189,11 @@ class DiskTensors:
         """False once the parameter has been cast, resized or moved."""
         return self._kind == self._kind_of(parameter)
 
+    @_locked
+    def claim(self, part: engine.Part) -> None:
+        """Throws if the disk has no room."""
+        self.native.claim(part)
+
     def _shows(self, part: engine.Part, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, CellView) and tensor._cell.source is self._sources[part] and tensor._is_whole()
 
@@ -172,20 +209,24 @@ class DiskTensors:
         cell = self._shown[part] = Cell.of_source(source)
         return Handle.of_cell(cell, torch_dtype(source.layout.format.dtype))
 
-    def resting(self, part: engine.Part, tensor: torch.Tensor) -> torch.Tensor:
+    @_locked
+    def resting(self, part: engine.Part, tensor: torch.Tensor, is_given_up: bool = False) -> torch.Tensor:
         """The tensor itself if it shows this gradient or these moments, and otherwise its values in their place."""
         if self._shows(part, tensor):
             return tensor
         shown = self.blank(part)
         if part is Part.gradient and type(tensor) is torch.Tensor:
             self.native.clear_gradient()
-            self._gradient.add(tensor)
+            self._gradient.add(tensor, is_given_up)
         else:
             self._sources[part].write(tensor)
         return shown
 
-    def begin_step(self, parameter: CellView, settings: engine.AdamSettings, step: int, factor: float) -> None:
-        """The gradient must be resting, and so must the moments after step 1."""
+    @_locked
+    def begin_step(
+        self, parameter: CellView, settings: engine.AdamSettings, step: int, factor: float, has_moments: bool
+    ) -> None:
+        """The gradient must be resting, and so must the moments if there are any."""
         if not self._shows(Part.values, parameter):
             self._vacate(Part.values)
             origin: Origin = origin_of(parameter)
@@ -194,7 +235,7 @@ class DiskTensors:
             parameter._cell.join_source(self._values)
             self._shown[Part.values] = parameter._cell
         self._values.forget()
-        self.native.step(settings, step, factor)
+        self.native.step(settings, step, factor, has_moments)
 
     def end_step(self) -> None:
         """The store can read ahead only the weights that it has been given."""

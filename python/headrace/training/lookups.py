@@ -17,7 +17,7 @@ _dense_gradient = torch.ops.aten.embedding_dense_backward.default
 
 
 class Lookups:
-    """Those of one parameter."""
+    """The look-ups in one parameter."""
 
     def __init__(self) -> None:
         # While a pass collects them: the numbers of some rows, each once, and their gradient.

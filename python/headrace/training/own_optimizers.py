@@ -13,6 +13,7 @@ import torch
 
 from headrace._native import engine, keep_from_dynamo
 from headrace.errors import BudgetError, CheckpointError
+from headrace.streaming.callers import calling_module
 from headrace.streaming.shortcuts import optimizer_watchers
 from headrace.streaming.tiles import is_strided
 from headrace.streaming.views import CellView
@@ -61,7 +62,7 @@ class _Keeper:
             if self._tensors is None or not self._tensors.suits(parameter):
                 self._tensors = DiskTensors(parameter)
             for part in parts:
-                self._tensors.native.claim(part)
+                self._tensors.claim(part)
         except (BudgetError, CheckpointError) as error:
             demand.give_up(error)
             return None
@@ -70,7 +71,7 @@ class _Keeper:
     def __call__(self, parameter: torch.Tensor) -> None:
         gradient = parameter.grad
         if _is_plain(gradient) and (tensors := self.tensors(parameter)) is not None:
-            parameter.grad = tensors.resting(engine.Part.gradient, gradient)  # type: ignore[arg-type]
+            parameter.grad = tensors.resting(engine.Part.gradient, gradient, is_given_up=True)  # type: ignore[arg-type]
 
 
 def _is_plain(gradient: torch.Tensor | None) -> bool:
@@ -88,6 +89,9 @@ def _for_adam(parameter: torch.Tensor, group: dict[str, Any]) -> DiskTensors | N
 
 def _step_group(optimizer: Any, group: dict[str, Any], *lists: Any) -> Any:
     """Adam calls this for each group, after its closure, to list what it should step. It gets what is left."""
+    own = type(optimizer)._init_group
+    if {calling_module(), own.__module__} != {torch.optim.Adam.__module__}:
+        return own(optimizer, group, *lists)  # A subclass has a rule of its own.
     found = {x: _for_adam(x, group) for x in group["params"] if isinstance(x, CellView) and _is_plain(x.grad)}
     ours = {parameter: tensors for parameter, tensors in found.items() if tensors is not None}
     # A GradScaler leaves these two for a fused optimizer.
@@ -99,16 +103,14 @@ def _step_group(optimizer: Any, group: dict[str, Any], *lists: Any) -> Any:
                 _begin_step(parameter, tensors, optimizer.state[parameter], group, factor)
             for tensors in ours.values():
                 tensors.end_step()
-    return type(optimizer)._init_group(
-        optimizer, group | {"params": [x for x in group["params"] if x not in ours]}, *lists
-    )
+    return own(optimizer, group | {"params": [x for x in group["params"] if x not in ours]}, *lists)
 
 
 def _begin_step(parameter: Any, tensors: DiskTensors, state: dict[str, Any], group: Any, factor: float) -> None:
     parameter.grad = tensors.resting(engine.Part.gradient, parameter.grad)
     done = int(state["step"]) if state else 0
-    moments = {key: tensors.resting(part, state[key]) if done else tensors.blank(part) for key, part in _PARTS.items()}
-    tensors.begin_step(parameter, adam_settings(group), done + 1, factor)
+    moments = {key: tensors.resting(part, state[key]) if state else tensors.blank(part) for key, part in _PARTS.items()}
+    tensors.begin_step(parameter, adam_settings(group), done + 1, factor, has_moments=bool(state))
     place = parameter.device if group.get("fused") else "cpu"
     state.update({"step": torch.tensor(done + 1, dtype=torch.float32, device=place), **moments})
     torch.autograd.graph.increment_version(parameter)
