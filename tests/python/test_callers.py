@@ -9,6 +9,7 @@ from pathlib import Path
 import accelerate
 import peft
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -112,6 +113,15 @@ def test_only_accelerates_offloading_is_kept_from_making_a_weight_meta(layer):
     assert not layer.weight.is_meta, "set_module_tensor_to_device has changed"
 
 
+def test_only_safetensors_gets_a_copy_for_an_address():
+    layer = headrace.stream(nn.Linear(512, 512), budget="500KB")
+    tensors = {"whole": layer.weight, "data": layer.bias.data, "row": layer.weight[5:6].detach().cpu()}
+    for name, values in safetensors.torch.load(safetensors.torch.save(tensors)).items():
+        assert torch.equal(values, tensors[name].clone())
+    with pytest.raises(headrace.HeadraceError, match="has no storage"):
+        layer.weight.untyped_storage().data_ptr()
+
+
 def test_nothing_else_looks_at_the_stack():
     package = Path(headrace.__file__).parent
     looks = re.compile(r"\b(called_from|calling_\w+|_getframe|currentframe|inspect\.stack|extract_stack)\(")
@@ -124,6 +134,8 @@ def test_nothing_else_looks_at_the_stack():
         "streaming/handle.py": 9,  # Offloading is in test_pipelines.py, and torch.save in test_own_optimizers.py.
         "streaming/moves.py": 1,  # With the moves in on_device_programs.py.
         "streaming/shortcuts.py": 2,  # One test needs a device, and is with the experts' in on_device_operations.py.
+        "streaming/storages.py": 1,
         "streaming/views.py": 1,
+        "training/own_optimizers.py": 1,  # With the subclasses in test_own_optimizers.py.
         "training/signals.py": 2,
     }, "Each new use needs a test."

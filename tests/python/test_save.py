@@ -61,6 +61,16 @@ def test_options_that_only_the_library_knows_go_to_its_own_method(tmp_path, monk
     assert (tmp_path / "ours/model.safetensors").exists()
 
 
+def test_torch_save_over_the_pickle_that_a_model_streams_from(tmp_path):
+    torch.save((plain := mlp()).state_dict(), tmp_path / "blob")
+    (path := tmp_path / "pytorch_model.bin").symlink_to("blob")
+    model = headrace.stream(mlp(), path, budget="70KB")
+    torch.save(model.state_dict() | {"more": torch.ones(3)}, path)
+    assert path.is_symlink()
+    torch.testing.assert_close(dict(torch.load(path)), dict(plain.state_dict()) | {"more": torch.ones(3)})
+    assert torch.equal(model[0][0].weight.clone(), plain[0][0].weight)
+
+
 def test_saving_over_the_folder_that_a_model_streams_from(tmp_path):
     plain, inputs = transformers_model("llama")
     headrace.save(plain, tmp_path, max_shard_size="100KB")

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from headrace._native import engine, engine_dtype
+from headrace.checkpoints.overwriting import keep_from_torch_save
 from headrace.checkpoints.state_dicts import weights_in
 from headrace.checkpoints.stored import Stored
 from headrace.errors import CheckpointError, describe
@@ -72,14 +73,18 @@ def _in_place(path: Path) -> Stored | None:
         is_placed = torch.is_tensor(value) and _start_of(value, file) is not None
         if not is_placed and any(map(torch.is_tensor, tree_leaves(value))):
             return None
+    keep_from_torch_save(path)
     return Stored.of_state_dict(state, engine.printable(str(path)), lambda tensor: _place_of(tensor, file))
 
 
 def load_in_place(path: Path, show: Callable[[Origin], torch.Tensor]) -> Any:
-    """What `torch.load` gives, with what `show` makes of each tensor's place for that tensor. None if one has none."""
+    """What `torch.load` gives, with what `show` makes of each tensor's place for that tensor. None if it cannot be."""
     if not _can_be_read_in_place(path):
         return None
-    loaded, file = torch.serialization.load(path, map_location="meta", weights_only=True), engine.File.open(path)
+    try:
+        loaded, file = torch.serialization.load(path, map_location="meta", weights_only=True), engine.File.open(path)
+    except pickle.UnpicklingError:  # Whether other objects may be loaded is for the caller to say.
+        return None
     if any(torch.is_tensor(each) and _start_of(each, file) is None for each in tree_leaves(loaded)):
         return None
     return tree_map_only(torch.Tensor, lambda tensor: show(_place_of(tensor, file)), loaded)

@@ -74,7 +74,7 @@ def load_located(
         conventions.finish_loading(path, source.trust_remote_code, not request.is_from_pretrained)
     if adapter:
         adapter.apply_to(model, request.adapter_name)
-    replace_save_pretrained(model)
+    replace_save_pretrained(model, settings.saves_as_the_library)
     note_home(model, source, path, adapter_folder)
     found = {"missing_keys": pairing.missing, "unexpected_keys": pairing.extra, "mismatched_keys": offer.mismatched}
     return model.eval(), {key: conventions.report_type(names) for key, names in found.items()} | {"error_msgs": []}

@@ -17,6 +17,7 @@ _NO_KERNELS = "headrace has its own kernels for weights. Leave it out."
 # Each is refused unless it is None or false.
 _REFUSED = {
     "quantization_config": "Quantized checkpoints need none. To quantize while loading, pass storage_dtype='int4'.",
+    **dict.fromkeys(("load_in_4bit", "load_in_8bit"), "Pass storage_dtype='int4' or 'int8'."),
     "state_dict": "Its weights are in memory already. Build the model, and give both to headrace.stream.",
     "force_download": "Files that are in use are never replaced. Delete the model from the Hub's cache first.",
     "proxies": "Set HTTPS_PROXY in the environment.",

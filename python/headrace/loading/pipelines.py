@@ -89,10 +89,10 @@ def load_pipeline(source: Source, model_class: Any, own: dict[str, Any], options
     except HeadraceError:
         raise
     except Exception as error:
-        raise CheckpointError(
-            f"diffusers cannot open the pipeline {label} ({describe(error)}). Check its {MODEL_INDEX}, that all its "
-            "components are there, and that diffusers is recent enough."
-        ) from error
+        remedy = f"Check its {MODEL_INDEX}, that all its components are there, and that diffusers is recent enough."
+        if path.is_file():
+            remedy = "Pass config=, the name or folder of a pipeline that has the same configuration."
+        raise CheckpointError(f"diffusers cannot open the pipeline {label} ({describe(error)}). {remedy}") from error
     unknown = {name for name in asked - _OF_THE_LOADER if options.get(name) is not None and name not in pipeline.config}
     if unknown and not path.is_file():  # diffusers only logs these. For a file, they also go to the components.
         raise unknown_arguments(unknown, type(pipeline))

@@ -1,6 +1,7 @@
 """What runs in place of the libraries' own `from_pretrained` and `from_single_file`."""
 
 import contextlib
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -84,7 +85,7 @@ class Loaders:
                 if (name, whole) not in self._shares:
                     self._shares[name, whole] = Budget(size_argument(chosen[name], measure()))
                 chosen[name] = self._shares[name, whole]
-        return Settings.of(**chosen)
+        return dataclasses.replace(Settings.of(**chosen), saves_as_the_library=self._as_the_library)
 
     def _or_plainly(self, ours: Callable[[], Any], plain: Callable[[], Any], name: Any) -> Any:
         """If the library fails too, its error is the one that the program expects."""
@@ -117,7 +118,9 @@ class Loaders:
         check_honoured(options)
         if not isinstance(name, str | os.PathLike):
             raise ArgumentError("It has no name or folder, so there are no files to stream from.")
-        options |= {key: value for key, value in self._defaults.items() if options.get(key) in (None, False)}
+        # The libraries pass False on for flags that were not given, but None for trust_remote_code.
+        unset = {key: (None,) if key == "trust_remote_code" else (None, False) for key in self._defaults}
+        options |= {key: value for key, value in self._defaults.items() if options.get(key) in unset[key]}
         usual_dtype = ("float32" if is_diffusers else "auto") if self._as_the_library else None
         chosen, gguf_file = self._chosen(options, usual_dtype), options.pop("gguf_file", None)
         where = {key: options.pop(key) for key in _OF_THE_SOURCE if key in options}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from headrace._native import DTypeLike, PathLike, Size, engine, path_argument, storage_argument, torch_dtype
-from headrace.checkpoints.writing import Outgoing, as_stored, split_ties, write
+from headrace.checkpoints.writing import Outgoing, as_shown, as_stored, split_ties, write
 from headrace.errors import ArgumentError, CheckpointError
 from headrace.loading import adapters
 from headrace.loading.conventions import Conventions
@@ -65,7 +65,11 @@ def _own_adapter_config(folder: Path, model: torch.nn.Module) -> dict[str, str]:
 
 
 def _outgoing(
-    conventions: Conventions, state: dict[str, torch.Tensor], base_names: dict[str, str], storage: engine.DType | None
+    conventions: Conventions,
+    state: dict[str, torch.Tensor],
+    base_names: dict[str, str],
+    storage: engine.DType | None,
+    is_as_shown: bool,
 ) -> tuple[dict[str, Outgoing], dict[str, str]]:
     """The entries of `state` that have `base_names`, and their ties, as the checkpoint should have them."""
     model = conventions.model
@@ -85,6 +89,8 @@ def _outgoing(
         {base_names[name]: tensor for name, tensor in unique.items()},
         {base_names[alias]: base_names[home] for alias, home in ties.items()},
     )
+    if is_as_shown:
+        return as_shown(tensors), ties
     usual = engine.Sensitivity.none
     return as_stored(tensors, storage, lambda x: sensitivities.get(id(x), usual), original_dtype(model)), ties
 
@@ -119,8 +125,12 @@ def _save(
     max_shard_size: Size,
     variant: str | None,
     storage: engine.DType | None = None,
+    is_as_shown: bool = False,
 ) -> None:
-    """`given` is a state dict to save in place of the model's own. The call is then not collective."""
+    """`given` is a state dict to save in place of the model's own. The call is then not collective.
+
+    With `is_as_shown` each tensor is written in the dtype that it shows, as the libraries do, however it rests.
+    """
     conventions = conventions_of(model)
     with_adapter = adapters.has_applied_adapter(model)
     _check_nothing_overrides(path_argument(folder), conventions)
@@ -128,11 +138,12 @@ def _save(
     base_names = adapters.base_names(model, state) if with_adapter else {name: name for name in state}
     original, path = original_checkpoint(model), path_argument(folder)
     was_quantized = original_dtype(model) is not None
-    if storage is None and original and original.describes({base: state[name] for name, base in base_names.items()}):
+    may_be_original = storage is None and given is None
+    if may_be_original and original and original.describes({base: state[name] for name, base in base_names.items()}):
         outgoing, ties, metadata = original.tensors(), original.ties, original.metadata
         companions = original.declared_in(conventions.companions(original_dtype(model)))
     else:
-        (outgoing, ties), metadata = _outgoing(conventions, state, base_names, storage), {}
+        (outgoing, ties), metadata = _outgoing(conventions, state, base_names, storage, is_as_shown), {}
         companions = conventions.companions(_main_dtype(outgoing, original_dtype(model)))
         if was_quantized:
             companions = engine.undeclared(path, companions, variant or "")
@@ -156,6 +167,8 @@ class SavePretrained:
 
     The library's method still saves adapters, a `state_dict` with other entries, and whatever takes further options.
     """
+
+    _is_as_shown = False
 
     def __init__(self, model: torch.nn.Module) -> None:
         # A cycle would keep a dropped model's budget until the next collection. The twin serves `load(...).save_...`.
@@ -195,10 +208,16 @@ class SavePretrained:
                 model, save_directory, is_main_process, max_shard_size=max_shard_size, variant=variant, **others
             )
         elif is_main_process or (given is None and ranks_sharing(model) and not is_left_to_rank_zero):
-            _save(model, given, save_directory, max_shard_size, variant)
+            _save(model, given, save_directory, max_shard_size, variant, None, self._is_as_shown or given is not None)
 
 
-def replace_save_pretrained(model: torch.nn.Module) -> None:
+class SavePretrainedAsTheLibrary(SavePretrained):
+    """Writes the compute dtype too, for a program that would load the result with the dtype that it names."""
+
+    _is_as_shown = True
+
+
+def replace_save_pretrained(model: torch.nn.Module, as_the_library: bool = False) -> None:
     home = getattr(getattr(type(model), "save_pretrained", None), "__module__", "")
     if home.startswith(("transformers.", "diffusers.")):
-        model.__dict__["save_pretrained"] = SavePretrained(model)
+        model.__dict__["save_pretrained"] = (SavePretrainedAsTheLibrary if as_the_library else SavePretrained)(model)

@@ -53,7 +53,7 @@ def _stream(model: torch.nn.Module, label: str, stored: Stored, settings: Settin
         put(model, names, torch.nn.Parameter(blank, tensor.requires_grad) if is_parameter else blank)
     raw = Stored({}, is_gguf=stored.is_gguf)
     fill(conventions_of(model), Offer(label, tensors, {}, set(), [], raw), settings, runs_hooks=False)
-    replace_save_pretrained(model)
+    replace_save_pretrained(model, settings.saves_as_the_library)
 
 
 def load(from_single_file: Callable[[OpenFile], Any], path: Path, stored: Stored, settings: Settings) -> Any:

@@ -19,7 +19,15 @@ from headrace.streaming.exports import guard_exports, refuse_export
 from headrace.streaming.leases import handles_in
 from headrace.streaming.moves import GROUP_OFFLOADING, OF_ACCELERATE, follow_group
 from headrace.streaming.shortcuts import SHORTCUTS, native_shortcut
-from headrace.streaming.storages import EmptyStorage, NoMemoryError, Room, no_memory, reduce_for_torch_save
+from headrace.streaming.storages import (
+    SAFETENSORS,
+    EmptyStorage,
+    NoMemoryError,
+    Room,
+    no_memory,
+    owning_pointer,
+    reduce_for_torch_save,
+)
 from headrace.streaming.tiles import values_of
 from headrace.streaming.undispatched import ON_COPIES
 from headrace.streaming.views import CellView
@@ -41,7 +49,7 @@ def _unflatten(inner: dict[str, torch.Tensor], context: Any, sizes: Any, strides
 
 def _only_compares_addresses(module: str) -> bool:
     """These find tied weights by their addresses. They get something that compares alike, and is no pointer."""
-    return module.startswith("peft.") or module in OF_ACCELERATE
+    return module.startswith("peft.") or module in (*OF_ACCELERATE, "transformers.trainer")
 
 
 class _ForTheCompiler:
@@ -57,8 +65,8 @@ class _ForTheCompiler:
 class Handle(CellView):
     """A weight with its true shape and compute dtype, whose values are fetched by each operation that needs them."""
 
-    def __new__(cls, data: torch.Tensor, requires_grad: bool = True) -> Any:
-        """accelerate makes a parameter again by calling its type. Handles themselves come from `make`."""
+    def __new__(cls, data: torch.Tensor, requires_grad: bool = True, **_: Any) -> Any:
+        """accelerate makes a parameter again by calling its type, with its attributes. Handles come from `make`."""
         return torch.nn.Parameter(data, requires_grad)
 
     @classmethod
@@ -174,7 +182,9 @@ class Handle(CellView):
         return self._as_ordinary().__dlpack__(**options)
 
     def data_ptr(self) -> int:
-        if _only_compares_addresses(calling_module()):
+        if (caller := calling_module()) == SAFETENSORS:
+            return owning_pointer(self)  # type: ignore[no-any-return]
+        if _only_compares_addresses(caller):
             return (self._cell.number, self._offset)  # type: ignore[return-value]
         raise no_memory(self._cell, "has no address")
 

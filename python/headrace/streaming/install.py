@@ -48,6 +48,7 @@ class Settings:
     allow_missing: bool
     exact: bool
     takes_files_dtype: bool = False
+    saves_as_the_library: bool = False  # The program knows nothing of headrace, and expects its library's own files.
     progress: Callable[[int, int], None] | None = None
 
     @staticmethod

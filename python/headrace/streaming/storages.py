@@ -1,6 +1,7 @@
 """What a handle gives in place of its storage, whose null pointer must not reach PyTorch's native code."""
 
 import collections
+import ctypes
 import weakref
 from typing import Any, Self
 
@@ -8,9 +9,12 @@ import torch
 
 from headrace._native import buffer, engine, engine_dtype
 from headrace.errors import ArgumentError
+from headrace.streaming.callers import calling_module
 from headrace.streaming.cells import Cell
 from headrace.streaming.tiles import snapshot, values_of
 from headrace.streaming.views import CellView
+
+SAFETENSORS = "safetensors.torch"
 
 
 class NoMemoryError(ArgumentError, RuntimeError):
@@ -22,6 +26,14 @@ def no_memory(cell: Cell, problem: str) -> NoMemoryError:
         f"The streamed weight {cell.layout.name!r} {problem}. Use .clone() for a copy in ordinary memory, or "
         "headrace.save to write the model."
     )
+
+
+def owning_pointer(handle: CellView) -> Any:
+    """A copy of its values for a caller that passes an address to `ctypes.cast`, whose result keeps the copy alive."""
+    values = values_of(handle).detach().contiguous()
+    pointer: Any = (ctypes.c_ubyte * values.nbytes).from_address(values.data_ptr())
+    pointer.values = values
+    return pointer
 
 
 _storages: weakref.WeakValueDictionary[tuple[type, Cell, torch.dtype], Any] = weakref.WeakValueDictionary()
@@ -42,6 +54,10 @@ class EmptyStorage:
     def of(cls, handle: CellView) -> Self:
         found: Self = _storages.setdefault((cls, handle._cell, handle._dtype), cls(handle))
         return found
+
+    def data_ptr(self) -> int:
+        """safetensors takes 0 for a tensor that shares no memory with others."""
+        return 0 if calling_module() == SAFETENSORS else self._refuse()
 
     def nbytes(self) -> int:
         return self._nbytes
