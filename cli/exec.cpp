@@ -83,7 +83,7 @@ void export_options(const CLI::App& command) {
 
 void add_exec(CLI::App& app) {
   CLI::App& command = *app.add_subcommand("exec", "Run any command, and stream the models that its Python code loads");
-  command.prefix_command()->footer("After the options comes COMMAND [ARGS...].");
+  leave_rest_of_words(command, "COMMAND");
   const auto text = [&](const std::string& name, const std::string& type, const std::string& help) {
     command.add_option(name)->description(help)->type_name(type);
   };

@@ -86,7 +86,7 @@ std::string both_spellings(const std::string& names) {
 
 void add_launch(CLI::App& app) {
   CLI::App& command = *app.add_subcommand("launch", "Run a training script once for each rank");
-  command.prefix_command()->footer("After the options comes SCRIPT [ARGS...]. Underscores may stand for dashes.");
+  leave_rest_of_words(command, "SCRIPT")->footer("Underscores may stand for dashes.");
   const auto arguments = std::make_shared<Arguments>();
   Job& job = arguments->job;
   // The other launchers' names for an option are taken too, and not shown.
