@@ -31,16 +31,16 @@ Redirection = Callable[[str], Callable[..., Any] | None]
 _lock = threading.RLock()
 _in_process: list[Redirection] = []
 _in_context: contextvars.ContextVar[Redirection | None] = contextvars.ContextVar("redirection", default=None)
-_originals: dict[tuple[type, str], Any] = {}
+_patched: dict[tuple[type, str], tuple[Any, Any]] = {}  # Each method, and its replacement.
 _users = 0
 
 
 def _patch(module: ModuleType) -> None:
     class_name, name = _TARGETS[module.__name__]
     owner = getattr(module, class_name, None)
-    if owner is None or name not in vars(owner) or (owner, name) in _originals:
+    if owner is None or name not in vars(owner) or (owner, name) in _patched:
         return
-    method = _originals[owner, name] = vars(owner)[name]
+    method = vars(owner)[name]
     original = method.__func__ if isinstance(method, classmethod) else method
 
     @functools.wraps(original)
@@ -50,6 +50,7 @@ def _patch(module: ModuleType) -> None:
         return original(*args, **kwargs) if ours is None else ours(original, *args, **kwargs)
 
     setattr(owner, name, classmethod(replacement) if isinstance(method, classmethod) else replacement)
+    _patched[owner, name] = method, vars(owner)[name]
 
 
 class _PatchingLoader:
@@ -92,9 +93,12 @@ def _count_user(change: int) -> None:
                 _patch(sys.modules[name])
         elif not _users:
             sys.meta_path.remove(_Finder)
-            while _originals:
-                (owner, name), method = _originals.popitem()
-                setattr(owner, name, method)
+            while _patched:
+                (owner, name), (method, replacement) = _patched.popitem()
+                if (
+                    vars(owner).get(name) is replacement
+                ):  # Otherwise someone has patched it since, and calls through it.
+                    setattr(owner, name, method)
 
 
 def redirect_process(redirection: Redirection, is_last_resort: bool) -> Callable[[], None]:

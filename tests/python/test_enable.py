@@ -8,6 +8,8 @@ import subprocess
 import sys
 import warnings
 
+import accelerate
+import numpy
 import peft
 import pytest
 import torch
@@ -67,8 +69,55 @@ def test_models_share_one_budget_in_every_thread_and_the_innermost_counts(llama)
 
 
 def test_missing_tensors_are_initialised_as_from_pretrained_does(llama):
-    with headrace.enable(), pytest.warns(UserWarning, match=r"lacks 'score\.weight'|does not use"):
-        assert is_streamed(tf.AutoModelForSequenceClassification.from_pretrained(llama, num_labels=3))
+    def classifier():
+        torch.manual_seed(0)
+        return tf.AutoModelForSequenceClassification.from_pretrained(llama, num_labels=3)
+
+    with headrace.enable(), pytest.warns(UserWarning, match=r"lacks 'score\.weight'"):
+        model = classifier()
+    assert is_streamed(model)
+    assert torch.equal(model.score.weight.clone(), classifier().score.weight)
+
+
+@pytest.mark.parametrize("storage", [None, "int8"])
+def test_save_pretrained_writes_the_dtype_that_the_library_would(storage, llama, tmp_path):
+    with headrace.enable(storage_dtype=storage):
+        unedited = load(llama, dtype=torch.float32)
+    own = headrace.load(llama, storage_dtype=storage)
+    for model, options in ((unedited, {}), (own, {"state_dict": own.state_dict()})):
+        model.lm_head.weight.data.add_(1e-5)
+        model.save_pretrained(tmp_path, **options)
+        for name, values in load(tmp_path).state_dict().items():
+            assert values.dtype == torch.float32
+            assert torch.equal(values, model.state_dict()[name].clone()), name
+
+
+def test_an_optimizers_file_with_other_objects_loads_as_the_program_says(llama, tmp_path):
+    with headrace.enable("300KB"):
+        accelerator, model = accelerate.Accelerator(), load(llama, dtype=torch.float32)
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=numpy.float64(0.25)))
+        accelerator.save_state(tmp_path)
+        optimizer.param_groups[0]["lr"] = 0
+        accelerator.load_state(tmp_path, load_kwargs={"weights_only": False})
+    assert optimizer.param_groups[0]["lr"] == 0.25
+
+
+def test_inside_accelerates_init_empty_weights(llama):
+    with accelerate.init_empty_weights():
+        plain = load(llama, device_map="cpu")
+        with headrace.enable():
+            model = load(llama, device_map="cpu")
+    assert [(x.shape, x.device) for x in model.parameters()] == [(x.shape, x.device) for x in plain.parameters()]
+
+
+def test_a_patch_that_another_library_makes_meanwhile_stays():
+    code = """
+import headrace, accelerate
+with headrace.enable():
+    accelerate.Accelerator.load_state = print
+print(accelerate.Accelerator.load_state is print)
+"""
+    assert run_python(code) == "True\n"
 
 
 def test_adapters_and_gguf_files(llama, tmp_path):
@@ -198,6 +247,13 @@ def test_exec_passes_its_options_on_and_stands_in_for_deepspeed(tmp_path):
         "0.20.4+headrace",
         f"headrace.compat.deepspeed {['direct', f'{tmp_path}/a b;$c/', '25%']}",
     ], done.stderr
+
+
+@pytest.mark.parametrize("command", [["exec", "--budget", "1GB"], ["launch", "--no-python"]])
+@pytest.mark.parametrize("mark", [[], ["--"]])
+def test_the_commands_words_stay_its_own(command, mark):
+    words = ["-h", "--", "[1,2]", "--budget", "run", ""]
+    assert run_program(*command, *mark, "printf", "%s|", *words).stdout == "|".join([*words, ""])
 
 
 def test_exec_is_the_command_itself():

@@ -96,4 +96,6 @@ def enable(budget: Any = None, **load_options: Any) -> Enabled:
 def enable_as_inherited() -> Enabled:
     """With the options that `headrace exec`, or a parent's `enable`, has left in the environment."""
     found = {name: os.environ[key] for name in (*_TEXTS, *_FLAGS) if (key := _PREFIX + name.upper()) in os.environ}
+    if wrong := [name for name in _FLAGS if found.get(name, "0") not in ("0", "1")]:
+        raise ArgumentError(f"{_PREFIX}{wrong[0].upper()} is {found[wrong[0]]!r}. Set it to 1 or 0.")
     return Enabled({name: text == "1" if name in _FLAGS else text for name, text in found.items()}, is_inherited=True)
