@@ -3,7 +3,7 @@
 import argparse
 import json
 import os
-import resource
+import re
 import statistics
 import time
 from pathlib import Path
@@ -44,5 +44,5 @@ for _ in range(3):
     image = pipeline("a mill", output_type="pt", callback_on_step_end=evict, **settings).images
     seconds.append(time.perf_counter() - start)
 torch.save(image, options.image)
-peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 print("\nresult", json.dumps({"seconds": statistics.median(seconds), "bytes": peak}))

@@ -4,10 +4,11 @@ import argparse
 import itertools
 import json
 import os
-import resource
+import re
 import statistics
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 import transformers
@@ -46,7 +47,7 @@ with tempfile.TemporaryDirectory(dir=options.scratch) as out:
     result = {
         "seconds": time.perf_counter() - start,
         "step_seconds": statistics.median(end - before for before, end in itertools.pairwise(ends[1:])),
-        "bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+        "bytes": 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]),
         "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
     }
 print("\nresult", json.dumps(result), flush=True)
