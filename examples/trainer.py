@@ -33,6 +33,7 @@ ids = tokenizer(options.text.read_text("utf-8-sig"), return_tensors="pt").input_
 rows = [{"input_ids": row, "labels": row} for row in ids.split(128)]
 
 model = AutoModelForCausalLM.from_pretrained(options.model)
-trainer = Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
+trainer = Trainer(model, arguments, train_dataset=rows)
 trainer.train(resume_from_checkpoint=any(options.out.glob("checkpoint-*")))
 trainer.save_model()
+tokenizer.save_pretrained(options.out)

@@ -97,8 +97,9 @@ def test_a_wrong_scheduler_is_refused_before_the_optimizer_changes(scheduler, me
 
 
 def test_a_key_that_deepspeed_ignores_draws_a_warning_unless_it_is_a_misspelling():
-    with pytest.warns(UserWarning, match="'zero_optimization.reduce_bucket_size' is not a key") as caught:
-        start({"zero_optimization.reduce_bucket_size": 4096})
+    with pytest.warns(UserWarning, match="'zero_optimization.overlap_comm' is not a key") as caught:
+        start({"zero_optimization.overlap_comm": True})
+    start({"zero_optimization.reduce_bucket_size": 4096})  # TRL adds this one, and its user cannot remove it.
     assert caught[0].filename == __file__
     for wrong, right in (("BF16", "bf16"), ("zero_optimisation", "zero_optimization"), ("optimiser", "optimizer")):
         with pytest.raises(headrace.HeadraceError, match=f"Write '{right}'"):
