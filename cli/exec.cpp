@@ -29,7 +29,7 @@ std::string site_folder() {
   std::error_code unreadable;
   const std::filesystem::path prefix =
       std::filesystem::read_symlink("/proc/self/exe", unreadable).parent_path().parent_path();
-  const std::string folder = prefix / "share/headrace/site";
+  std::string folder = prefix / "share/headrace/site";
   if (::access((folder + "/sitecustomize.py").c_str(), R_OK) != 0) {
     throw HeadraceError(fmt::format("{} lacks sitecustomize.py, which comes with this program. Install headrace again.",
                                     in_quotes(folder)));
