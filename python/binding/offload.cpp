@@ -68,7 +68,8 @@ void bind_disk_parameter(nb::module_& module) {
       .def("scale_gradient", &DiskParameter::scale_gradient, "factor"_a)
       .def("gradient_norm", &DiskParameter::gradient_norm, WithoutGil())
       .def("step", &DiskParameter::step, "settings"_a, "step"_a, "gradient_factor"_a, "has_moments"_a, WithoutGil())
-      .def("settle", &DiskParameter::settle, WithoutGil());
+      .def("settle", &DiskParameter::settle, WithoutGil())
+      .def("flush", &DiskParameter::flush, WithoutGil());
 }
 
 }  // namespace
@@ -83,7 +84,6 @@ void bind_offload(nb::module_& module) {
 
   nb::class_<Offload>(module, "Offload")
       .def_prop_ro("store", &Offload::store, nb::rv_policy::copy)
-      .def("stats", &Offload::stats)
       .def("stats_beside_store", &Offload::stats_beside_store)
       .def("settle", &Offload::settle, WithoutGil())
       .def("clear_failure", &Offload::clear_failure, WithoutGil());

@@ -34,7 +34,7 @@ void ForkWatch::before_fork() {
     budget->monitor.mutex().lock();
     budget->pinned_pages.before_fork();
   }
-  children_.before_fork(std::ranges::any_of(budgets_, &BudgetState::has_spill_files));
+  children_.before_fork(watches_every_child_ || std::ranges::any_of(budgets_, &BudgetState::has_spill_files));
 }
 
 void ForkWatch::after_fork(bool in_child) {

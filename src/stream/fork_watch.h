@@ -1,6 +1,7 @@
 // Keeps budgets usable in a forked child, which has the parent's memory and none of its other threads. Thread-safe.
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <vector>
 
@@ -17,7 +18,9 @@ class ForkWatch {
 
   void add(BudgetState& budget);
   void remove(BudgetState& budget);
+  // A child counts as ended at once, unless a budget has a spill file or `watch_every_child` has been called.
   ForkedChildren& children() { return children_; }
+  void watch_every_child() { watches_every_child_ = true; }
   // No fork happens while this is held, so it can guard the process's other state too.
   std::mutex& mutex() { return mutex_; }
 
@@ -29,6 +32,7 @@ class ForkWatch {
   std::mutex mutex_;
   std::vector<BudgetState*> budgets_;
   ForkedChildren children_;
+  std::atomic<bool> watches_every_child_ = false;
 };
 
 }  // namespace headrace::detail

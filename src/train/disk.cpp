@@ -117,7 +117,6 @@ std::shared_ptr<Job> Disk::start(std::int64_t chunks, Job::Work work, std::share
   }
   check();
   trim_heap_after(owned_bytes);
-  jobs_.add();
   running_.push_back({lanes_.start(chunks, std::move(work)), std::move(owner), owned_bytes});
   owned_bytes_ += owned_bytes;
   return running_.back().job;

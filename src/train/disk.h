@@ -7,7 +7,6 @@
 #include <string>
 
 #include "headrace/offload.h"
-#include "train/job_count.h"
 #include "train/lanes.h"
 
 namespace headrace::detail {
@@ -40,9 +39,6 @@ class Disk {
   void finish_all();
   void check(std::string_view remedy = "resume with load_checkpoint") const;
   void clear_failure();
-  // Throws in a forked child once its parent has started another job, which writes over what the child would read. It
-  // is thread-safe.
-  void check_not_left_behind() const { jobs_.check(); }
 
   // These two are thread-safe, and take `count` values from `first` on, which is where a chunk begins.
   void read(const Slice& slice, std::int64_t first, std::int64_t count, std::byte* buffer);
@@ -87,7 +83,6 @@ class Disk {
   std::optional<std::string> failure_;
   std::atomic<std::uint64_t> bytes_read_ = 0;
   std::atomic<std::uint64_t> bytes_written_ = 0;
-  JobCount jobs_;
   Lanes lanes_;
 };
 

@@ -14,6 +14,7 @@
 #include "headrace/kernels.h"
 #include "headrace/text.h"
 #include "plan/budget.h"
+#include "stream/fork_watch.h"
 #include "train/chunk.h"
 
 namespace headrace {
@@ -21,6 +22,7 @@ namespace {
 
 using detail::Chunk;
 using detail::Disk;
+using detail::ForkWatch;
 
 // Four blocks of this many floats fit on the stack, and in the second-level cache.
 constexpr std::int64_t kBlock = 8192;
@@ -73,6 +75,7 @@ DiskParameter::DiskParameter(const Offload& offload, DType dtype, std::int64_t s
   if (size < 0 || (dtype != DType::kF32 && dtype != DType::kBF16 && dtype != DType::kF16)) {
     throw ArgumentError(fmt::format("Values of {} are not trained on a disk. Keep them in memory.", dtype_name(dtype)));
   }
+  ForkWatch::instance().watch_every_child();
   squares_.resize(divide_up(size, disk_->chunk_values()));
 }
 
@@ -80,12 +83,48 @@ DiskParameter::~DiskParameter() {
   if (background_) disk_->finish(*background_);
 }
 
+Slice DiskParameter::take_place(Part part) {
+  const auto unused = std::ranges::find_if(former_places_, [&](const FormerPlace& each) {
+    return each.part == part && !ForkWatch::instance().children().any_running(each.first_fork, each.end_fork);
+  });
+  if (unused == former_places_.end()) {
+    return disk_->take(part == kValues ? Disk::kParameters : Disk::kOptimizer, dtype_, size_);
+  }
+  Slice slice = std::move(unused->slice);
+  former_places_.erase(unused);
+  return slice;
+}
+
 void DiskParameter::claim(Part part) {
-  if (!parts_[part]) parts_[part] = disk_->take(part == kValues ? Disk::kParameters : Disk::kOptimizer, dtype_, size_);
+  if (parts_[part]) return;
+  parts_[part] = take_place(part);
+  forks_before_[part] = ForkWatch::instance().children().forks();
+}
+
+DiskParameter::Places DiskParameter::prepare_to_write(std::initializer_list<Part> written) {
+  settle();
+  for (const Part part : written) claim(part);
+  ForkedChildren& children = ForkWatch::instance().children();
+  const std::uint64_t forks = children.forks();
+  Places next = parts_;
+  std::vector<FormerPlace> left;
+  // Every new place is taken before any part moves, so that a full disk changes nothing.
+  for (const Part part : written) {
+    if (!children.any_running(forks_before_[part], forks)) continue;
+    next[part] = take_place(part);
+    left.push_back({part, parts_[part], forks_before_[part], forks});
+  }
+  former_places_.insert(former_places_.end(), left.begin(), left.end());
+  for (const Part part : written) forks_before_[part] = forks;
+  return std::exchange(parts_, next);
+}
+
+void DiskParameter::flush() {
+  if (parts_[kGradient]) settled(kGradient);
+  settle();
 }
 
 void DiskParameter::settle() {
-  disk_->check_not_left_behind();
   if (background_) disk_->finish(*std::exchange(background_, nullptr));
   disk_->check("load the model again, and resume from its last checkpoint");
 }
@@ -101,7 +140,7 @@ void DiskParameter::start(Work work, std::shared_ptr<const void> owner) {
 }
 
 void DiskParameter::set(Part part, const Weight& source) {
-  claim(part);
+  prepare_to_write({part});
   start([this, part, &source](Chunk& chunk) {
     std::byte* const values = chunk.fill(parts_[part], source, 0);
     if (part != kGradient) return;
@@ -133,10 +172,7 @@ void DiskParameter::read(Part part, std::int64_t first, std::span<std::byte> des
 
 Extent DiskParameter::extent(Part part) { return settled(part).extent(); }
 
-void DiskParameter::note_use() {
-  disk_->check_not_left_behind();
-  trim_heap_after(size_bytes());
-}
+void DiskParameter::note_use() const { trim_heap_after(size_bytes()); }
 
 void DiskParameter::clear_gradient() { is_cleared_ = true, scale_ = 1; }
 
@@ -144,11 +180,10 @@ void DiskParameter::add_gradient(SharedValues values) { update_gradient(std::mov
 
 // Writes the gradient as it is now, plus the addend if that has data.
 void DiskParameter::update_gradient(SharedValues addend) {
-  claim(kGradient);
-  const auto update = [this, more = addend.data, has_old = !is_cleared_,
+  const auto update = [this, old = prepare_to_write({kGradient})[kGradient], more = addend.data, has_old = !is_cleared_,
                        scale = static_cast<float>(scale_)](Chunk& chunk) {
     const std::size_t width = element_bytes(dtype_);
-    std::byte* const sums = chunk.open(parts_[kGradient], has_old);
+    std::byte* const sums = chunk.open(old, has_old);
     // The addend is only read, and Floats has one constructor for both uses.
     std::byte* const added = more ? const_cast<std::byte*>(more) + chunk.first * width : nullptr;
     if (!has_old) added ? std::memcpy(sums, added, chunk.count * width) : std::memset(sums, 0, chunk.count * width);
@@ -182,12 +217,13 @@ void DiskParameter::step(const AdamSettings& settings, std::int64_t step, double
     throw ArgumentError("An Adam step needs the values, and the moments unless they are new. Set them first.");
   }
   if (is_cleared_) update_gradient({});
-  for (const Part part : {kFirstMoments, kSecondMoments}) claim(part);
-  start([this, settings, step, has_moments, factor = static_cast<float>(gradient_factor * scale_)](Chunk& chunk) {
+  const Places old = prepare_to_write({kValues, kFirstMoments, kSecondMoments});
+  const auto factor = static_cast<float>(gradient_factor * scale_);
+  start([this, old, settings, step, has_moments, factor](Chunk& chunk) {
     std::array<std::byte*, 4> opened{};
     for (const Part part : {kValues, kGradient, kFirstMoments, kSecondMoments}) {
       const bool is_new = !has_moments && part >= kFirstMoments;
-      opened[part] = chunk.open(parts_[part], !is_new);
+      opened[part] = chunk.open(old[part], !is_new);
       if (is_new) std::memset(opened[part], 0, chunk.count * element_bytes(dtype_));
     }
     for (std::int64_t at = 0; at < chunk.count; at += kBlock) {

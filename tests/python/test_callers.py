@@ -131,7 +131,7 @@ def test_nothing_else_looks_at_the_stack():
         "streaming/callers.py": 7,
         "streaming/derived.py": 1,  # With resized heads in test_load_options.py, and fused layers in test_pipelines.py.
         "streaming/dispatch.py": 1,
-        "streaming/handle.py": 9,  # Offloading is in test_pipelines.py, and torch.save in test_own_optimizers.py.
+        "streaming/handle.py": 10,  # Offloading is in test_pipelines.py, and the savers in test_own_optimizers.py.
         "streaming/moves.py": 1,  # With the moves in on_device_programs.py.
         "streaming/shortcuts.py": 2,  # One test needs a device, and is with the experts' in on_device_operations.py.
         "streaming/storages.py": 1,

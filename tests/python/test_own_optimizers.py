@@ -2,12 +2,14 @@
 
 import concurrent.futures
 import copy
+import ctypes
 import gc
 import io
 import os
 import pickle
 import threading
 
+import numpy
 import pytest
 import safetensors.torch
 import torch
@@ -15,6 +17,7 @@ from torch import nn
 
 import headrace
 from headrace.streaming.handle import Handle
+from headrace.training.disk_tensors import is_in_memory
 from support.models import assert_agrees, mlp, run_python, tokens, transformers_model
 
 BUDGET = 400_000
@@ -227,22 +230,62 @@ def test_a_thread_that_only_reads_changes_nothing():
     assert_same_weights(watched, alone, 0)
 
 
-def test_a_forked_child_never_takes_a_later_step_for_its_own_weights():
+def test_a_forked_child_keeps_its_own_run_while_its_parent_trains_on():
+    """Each of two generations forks with a clipped gradient, waits for its parent's steps, and then takes its own."""
     code = """
 import copy, os, torch, headrace
-model = headrace.stream(torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(3))), budget=400_000)
-optimizer, x = torch.optim.AdamW(model.parameters()), torch.ones(256)
-def step(): model(x).sum().backward(), optimizer.step()
-step()
-twin, before, (from_parent, to_child), (from_child, to_parent) = copy.deepcopy(model), model(x), os.pipe(), os.pipe()
-if os.fork() == 0:
-    print(torch.allclose(model(x), before, atol=1e-5)), os.write(to_parent, b"."), os.read(from_parent, 1)
-    try: model(x)
-    except headrace.HeadraceError as error: print("deepcopy" in str(error), torch.allclose(twin(x), before, atol=1e-5))
-    print(end="", flush=True), os._exit(0)
-os.close(to_parent), os.read(from_child, 1), step(), os.write(to_child, b"."), os.wait()
+torch.set_num_threads(1)
+plain = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(3)))
+models = plain, headrace.stream(copy.deepcopy(plain), budget=500_000)
+optimizers = [torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3) for model in models]
+def backward(x):
+    for model in models:
+        model(torch.full([256], x)).square().sum().backward(), torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+def step(x):
+    backward(x)
+    for optimizer in optimizers: optimizer.step(), optimizer.zero_grad(set_to_none=False)
+def agree():
+    states = ([y for x, state in each.state.items() for y in (x, x.grad, *state.values())] for each in optimizers)
+    print(all(torch.allclose(a, b, atol=1e-5) for a, b in zip(*states, strict=True)), flush=True)
+for _ in range(2):
+    step(1.0), backward(0.5)
+    assert type(models[1][0].weight.grad) is not torch.Tensor
+    from_parent, to_child = os.pipe()
+    if os.fork() == 0:
+        os.read(from_parent, 1), agree(), step(-2.0), step(0.3), agree(), os._exit(0)
+    step(3.0), step(-1.0), os.write(to_child, b"."), os.wait(), agree()
 """
-    assert run_python(code) == "True\nTrue True\n"
+    assert run_python(code).split() == ["True"] * 6
+
+
+def through_numpy(tensor):
+    tensor.numpy()[::2] *= 0.5
+
+
+def through_its_address(tensor):
+    ctypes.memset(tensor[1:].data_ptr(), 0, 4096)
+
+
+def through_its_storage(tensor):
+    torch.empty(0).set_(tensor.untyped_storage())[:300] = 0
+
+
+@pytest.mark.parametrize("edit", [through_numpy, through_its_address, through_its_storage])
+@pytest.mark.parametrize("fused", [False, True])
+def test_gradients_and_moments_are_edited_through_their_memory(edit, fused):
+    arrays = []
+    for model in (pair := twins()):
+        optimizer = train(model, torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3, fused=fused), 1)
+
+        def between(model, optimizer=optimizer):
+            edit(model[0][0].weight.grad), edit(optimizer.state[model[1][0].weight]["exp_avg"])
+
+        backward(model)
+        arrays.append(numpy.asarray(model[2][0].weight.grad))
+        train(model, optimizer, between=between, set_to_none=False)
+        backward(model)
+    assert_same_weights(*pair)
+    assert_agrees(*map(torch.from_numpy, arrays))  # An array goes on showing its gradient.
 
 
 def test_gradients_and_moments_go_into_safetensors():
@@ -251,6 +294,7 @@ def test_gradients_and_moments_go_into_safetensors():
         weight, optimizer = model[0][0].weight, train(model, torch.optim.AdamW(model.parameters()))
         backward(model)
         files.append(safetensors.torch.save({"gradient": weight.grad} | optimizer.state[weight]))
+        assert not is_in_memory(weight.grad)
     for name, expected in safetensors.torch.load(files[1]).items():
         assert_agrees(safetensors.torch.load(files[0])[name], expected, 1e-3)
 

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <initializer_list>
 #include <memory>
 #include <optional>
 #include <span>
@@ -23,7 +24,8 @@ Offload open_disk_beside(const WeightStore& store);
 
 // Unlike SliceState it has no float32 master: as in PyTorch's Adam, every part has the parameter's dtype, and only the
 // arithmetic is wider. Work goes on in the background, and a later call waits for it. Not thread-safe. Any call may
-// throw CheckpointError. A forked child may read the parts until its parent changes one, and then gets a HeadraceError.
+// throw CheckpointError. A child that is forked after `flush` can read the parts as they were then, and cannot change
+// them. The parent writes to other places on the disk for as long as that child runs.
 class DiskParameter {
  public:
   enum Part : std::uint8_t { kValues, kGradient, kFirstMoments, kSecondMoments };
@@ -44,7 +46,7 @@ class DiskParameter {
   // A weight that is made from it must be dropped before the part changes.
   Extent extent(Part part);
   // Call it when an operation uses the values. Now and then it returns the allocator's free pages to the system.
-  void note_use();
+  void note_use() const;
 
   // Makes the gradient zeros, and costs nothing.
   void clear_gradient();
@@ -57,10 +59,24 @@ class DiskParameter {
   // Takes Adam's update number `step`, from 1. Without `has_moments` they count as zeros. The gradient stays as it is.
   void step(const AdamSettings& settings, std::int64_t step, double gradient_factor, bool has_moments);
   void settle();
+  // As `settle`, and writes the gradient too if clearing or scaling it has been put off.
+  void flush();
 
  private:
+  using Places = std::array<Slice, 4>;
   using Work = std::function<void(detail::Chunk&)>;
 
+  // Where a part rested during the forks [first_fork, end_fork).
+  struct FormerPlace {
+    Part part;
+    Slice slice;
+    std::uint64_t first_fork;
+    std::uint64_t end_fork;
+  };
+
+  Slice take_place(Part part);
+  // Moves those of these parts that a running child may read to new places. Returns where all parts have their values.
+  Places prepare_to_write(std::initializer_list<Part> written);
   void start(Work work, std::shared_ptr<const void> owner = {});
   void update_gradient(SharedValues addend);
   // The part, once its bytes on the disk are its values.
@@ -69,7 +85,9 @@ class DiskParameter {
   std::shared_ptr<detail::Disk> disk_;
   DType dtype_;
   std::int64_t size_;
-  std::array<Slice, 4> parts_;
+  Places parts_;
+  std::array<std::uint64_t, 4> forks_before_{};  // How many forks there had been when each part was last written.
+  std::vector<FormerPlace> former_places_;
   bool is_cleared_ = true;       // The gradient is zeros, whatever the disk holds.
   double scale_ = 1;             // The gradient is what the disk holds, times this.
   std::vector<double> squares_;  // The sum of squares of each chunk that the disk holds.

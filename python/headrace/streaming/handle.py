@@ -144,6 +144,14 @@ class Handle(CellView):
         """What others have set on this tensor."""
         return {name: value for name, value in self.__dict__.items() if name not in (*_OWN_FIELDS, "_room")}
 
+    def _in_memory(self) -> torch.Tensor | None:
+        """An ordinary tensor that shares its values, if it stands for a gradient or a moment. A weight has none."""
+        cell = self._cell
+        flat = cell.source.memory(cell) if cell.source else None
+        if flat is None or flat.dtype != self._dtype:
+            return None
+        return flat.as_strided(self._sizes, self._strides, self._offset)
+
     def _as_ordinary(self) -> torch.Tensor:
         values = values_of(self)
         if isinstance(self, torch.nn.Parameter):
@@ -170,29 +178,37 @@ class Handle(CellView):
         return values_of(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
+        if (shared := self._in_memory()) is not None:
+            return shared.numpy(force=force)
         values = self._as_ordinary().numpy(force=force)
         if not force:  # Writing to this copy could not reach the weight.
             values.flags.writeable = False
         return values
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return self._as_ordinary().__array__(dtype)
+        shared = None if copy else self._in_memory()
+        return (self._as_ordinary() if shared is None else shared).__array__(dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._as_ordinary().__dlpack__(**options)
+        shared = self._in_memory()
+        return (self._as_ordinary() if shared is None else shared).__dlpack__(**options)
 
     def data_ptr(self) -> int:
         if (caller := calling_module()) == SAFETENSORS:
             return owning_pointer(self)  # type: ignore[no-any-return]
         if _only_compares_addresses(caller):
             return (self._cell.number, self._offset)  # type: ignore[return-value]
+        if (shared := self._in_memory()) is not None:
+            return shared.data_ptr()
         raise no_memory(self._cell, "has no address")
 
     def const_data_ptr(self) -> int:
         return self.data_ptr()
 
     def untyped_storage(self) -> Any:
-        return EmptyStorage.of(self)
+        only_compares = calling_module().startswith((SAFETENSORS, "torch."))
+        shared = None if only_compares else self._in_memory()
+        return EmptyStorage.of(self) if shared is None else shared.untyped_storage()
 
     def storage(self) -> Any:
         return EmptyStorage(self, self._dtype.itemsize)

@@ -10,6 +10,7 @@ from headrace.origins import Origin
 from headrace.streaming.pipeline import CPU, Pipeline
 
 if TYPE_CHECKING:
+    from headrace.streaming.cells import Cell
     from headrace.streaming.views import CellView
 
 
@@ -51,6 +52,10 @@ class Source(abc.ABC):
 
     def look_up(self, table: "CellView", indices: torch.Tensor, padding: int) -> torch.Tensor | None:
         """An embedding of a parameter that needs a gradient, if the source has its own way to that, or None."""
+        return None
+
+    def memory(self, cell: "Cell") -> torch.Tensor | None:
+        """A flat tensor that holds the cell's values from now on, for code that needs an address. Or else None."""
         return None
 
     def takes_assignment(self, handle: "CellView", values: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """A streamed parameter's values, gradient and moments on the disk, as tensors that any code can use."""
 
+import contextlib
 import functools
 import numbers
 import os
@@ -11,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from headrace._native import buffer, engine, engine_dtype, memory_of, torch_dtype
+from headrace.errors import CheckpointError
 from headrace.origins import Origin
 from headrace.streaming.cells import Cell
 from headrace.streaming.handle import Handle
@@ -27,7 +29,18 @@ _MOST_COPIED_BYTES = 32 << 20
 
 # The engine's disk takes one thread at a time, and a reader must not make a weight of values that are about to change.
 _lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_alive: "weakref.WeakSet[DiskTensors]" = weakref.WeakSet()
+
+
+def _before_fork() -> None:
+    """The child has none of the threads that write to the disk, so they finish first."""
+    _lock.acquire()
+    for tensors in list(_alive):
+        with contextlib.suppress(CheckpointError):  # The disk keeps its failure, and both processes get it later.
+            tensors.flush()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def _locked(method: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -40,18 +53,26 @@ def _locked(method: Callable[Parameters, Result]) -> Callable[Parameters, Result
 
 
 class _Disk:
-    """The disk that a store's parameters share. It gives its buffers back to the budget with the last of them."""
+    """The disk that a store's parameters share. It gives its buffers back to the budget with the last of them.
 
-    _of_stores: "weakref.WeakValueDictionary[int, _Disk]" = weakref.WeakValueDictionary()
+    A forked child only reads its parent's disk, and opens its own to train on.
+    """
+
+    _of_stores: "weakref.WeakValueDictionary[tuple[int, int], _Disk]" = weakref.WeakValueDictionary()
 
     def __init__(self, store: engine.WeightStore) -> None:
         self._store = store  # Its id is in use for as long as this is.
         self.offload = engine.open_disk_beside(store)
-        self.weights = self.offload.store
+        self.weights, self._process = self.offload.store, os.getpid()
+
+    @property
+    def is_inherited(self) -> bool:
+        return self._process != os.getpid()
 
     @classmethod
     def beside(cls, store: engine.WeightStore) -> "_Disk":
-        return cls._of_stores.get(id(store)) or cls._of_stores.setdefault(id(store), cls(store))
+        key = os.getpid(), id(store)
+        return cls._of_stores.get(key) or cls._of_stores.setdefault(key, cls(store))
 
 
 class _Resting(Source):
@@ -70,6 +91,10 @@ class _Resting(Source):
 
     def meter(self) -> engine.Offload:
         return self._disk.offload
+
+    @_locked
+    def write(self, values: torch.Tensor) -> None:
+        self.native.set(self.part, origin_of(values).open())
 
 
 class _Values(_Resting):
@@ -93,11 +118,47 @@ class _Values(_Resting):
     @_locked
     def write(self, values: torch.Tensor) -> None:
         self.forget()
-        self.native.set(self.part, origin_of(values).open())
+        super().write(values)
+
+
+class _InMemory(TensorSource):
+    """A gradient or a moment whose memory the program has asked for, and may go on using."""
+
+    def __init__(self, like: Source, flat: torch.Tensor) -> None:
+        super().__init__(like.store, like.layout, like.pipeline, like.device)
+        self._flat = flat
+
+    def memory(self, cell: Cell) -> torch.Tensor:
+        return self._flat
+
+    def weight(self) -> engine.Weight:
+        return Origin.of_tensor(self._flat.view(self.shape)).open()
+
+    def values(self, first: int, end: int, dtype: torch.dtype, copy: bool) -> torch.Tensor:
+        return self._flat[first:end].to(dtype, copy=copy)
+
+    def write(self, values: torch.Tensor) -> None:
+        self._flat.view(self.shape).copy_(values)
+
+
+def is_in_memory(tensor: Any) -> bool:
+    """Whether it has left the disk for good, because the program asked for its memory."""
+    return isinstance(tensor, CellView) and isinstance(tensor._cell.source, _InMemory)
 
 
 class _Copied(_Resting, TensorSource):
     """An operator gets a copy in ordinary memory, where PyTorch itself would have kept all of it."""
+
+    @property
+    def is_left_by_edits(self) -> bool:  # type: ignore[override]
+        return self._disk.is_inherited
+
+    @_locked
+    def memory(self, cell: Cell) -> torch.Tensor:
+        with torch.inference_mode(False):
+            flat = self.values(0, self.shape.numel(), torch_dtype(self.layout.format.dtype), copy=True)
+        cell.join_source(_InMemory(self, flat))
+        return flat
 
     def weight(self) -> engine.Weight:
         return engine.standalone_record(self.shape, self.layout.format, self._record())
@@ -108,10 +169,6 @@ class _Copied(_Resting, TensorSource):
         if end > first:
             self.native.read(self.part, first, buffer(flat))
         return flat.to(self.device, dtype)
-
-    @_locked
-    def write(self, values: torch.Tensor) -> None:
-        self.native.set(self.part, origin_of(values).open())
 
 
 def _number(value: Any) -> float | None:
@@ -136,7 +193,8 @@ class _Gradient(_Copied):
     @_locked
     def shortcut(self, func: Any, handle: CellView, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         operator, other = func.overloadpacket, args[0] if args else None
-        if not handle._is_whole() or len(args) > 1 or any(x is not None for x in kwargs.values()):
+        is_usual = handle._is_whole() and len(args) <= 1 and all(x is None for x in kwargs.values())
+        if not is_usual or self._disk.is_inherited:
             return None
         if operator in (aten.linalg_vector_norm, aten.norm, aten._foreach_norm) and other in (None, 2):
             norm = torch.tensor(self.native.gradient_norm(), dtype=handle._dtype, device=self.device)
@@ -180,19 +238,24 @@ class DiskTensors:
         moments = (_Copied(self.native, part, disk, parameter) for part in (Part.first_moments, Part.second_moments))
         self._sources = {source.part: source for source in (self._values, self._gradient, *moments)}
         self._shown: weakref.WeakValueDictionary[engine.Part, Cell] = weakref.WeakValueDictionary()
+        _alive.add(self)
 
     @staticmethod
     def _kind_of(parameter: CellView) -> object:
-        return parameter._cell.store, parameter._cell.pipeline, parameter._sizes, parameter._dtype
+        return os.getpid(), parameter._cell.store, parameter._cell.pipeline, parameter._sizes, parameter._dtype
 
     def suits(self, parameter: CellView) -> bool:
-        """False once the parameter has been cast, resized or moved."""
+        """False once the parameter has been cast, resized or moved, and in a forked child."""
         return self._kind == self._kind_of(parameter)
 
     @_locked
     def claim(self, part: engine.Part) -> None:
         """Throws if the disk has no room."""
         self.native.claim(part)
+
+    def flush(self) -> None:
+        """Ends the writes that are under way, and those that have been put off for a gradient that is still in use."""
+        self.native.flush() if Part.gradient in self._shown else self.native.settle()
 
     def _shows(self, part: engine.Part, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, CellView) and tensor._cell.source is self._sources[part] and tensor._is_whole()
@@ -229,9 +292,7 @@ class DiskTensors:
         """The gradient must be resting, and so must the moments if there are any."""
         if not self._shows(Part.values, parameter):
             self._vacate(Part.values)
-            origin: Origin = origin_of(parameter)
-            self._values.forget()
-            self.native.set(Part.values, origin.open())
+            self._values.write(parameter)
             parameter._cell.join_source(self._values)
             self._shown[Part.values] = parameter._cell
         self._values.forget()

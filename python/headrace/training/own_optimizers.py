@@ -18,7 +18,7 @@ from headrace.streaming.shortcuts import optimizer_watchers
 from headrace.streaming.tiles import is_strided
 from headrace.streaming.views import CellView
 from headrace.training import signals
-from headrace.training.disk_tensors import DiskTensors, can_rest_on_disk
+from headrace.training.disk_tensors import DiskTensors, can_rest_on_disk, is_in_memory
 from headrace.training.optimizers import MOMENTS, adam_settings
 
 _PARTS = dict(zip(MOMENTS, (engine.Part.first_moments, engine.Part.second_moments), strict=True))
@@ -76,7 +76,7 @@ class _Keeper:
 
 def _is_plain(gradient: torch.Tensor | None) -> bool:
     """One that a later backward pass goes through must stay in its graph."""
-    return gradient is not None and is_strided(gradient) and not gradient.requires_grad
+    return gradient is not None and is_strided(gradient) and not gradient.requires_grad and not is_in_memory(gradient)
 
 
 def _for_adam(parameter: torch.Tensor, group: dict[str, Any]) -> DiskTensors | None:
@@ -92,7 +92,8 @@ def _step_group(optimizer: Any, group: dict[str, Any], *lists: Any) -> Any:
     own = type(optimizer)._init_group
     if {calling_module(), own.__module__} != {torch.optim.Adam.__module__}:
         return own(optimizer, group, *lists)  # A subclass has a rule of its own.
-    found = {x: _for_adam(x, group) for x in group["params"] if isinstance(x, CellView) and _is_plain(x.grad)}
+    streamed = (x for x in group["params"] if isinstance(x, CellView) and _is_plain(x.grad))
+    found = {x: _for_adam(x, group) for x in streamed if not any(map(is_in_memory, optimizer.state[x].values()))}
     ours = {parameter: tensors for parameter, tensors in found.items() if tensors is not None}
     # A GradScaler leaves these two for a fused optimizer.
     if ours and not getattr(optimizer, "found_inf", None):
