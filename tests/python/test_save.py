@@ -1,6 +1,7 @@
 """`save`, and `storage_dtype` wherever it is taken."""
 
 import copy
+import gc
 import json
 
 import pytest
@@ -69,6 +70,22 @@ def test_torch_save_over_the_pickle_that_a_model_streams_from(tmp_path):
     assert path.is_symlink()
     torch.testing.assert_close(dict(torch.load(path)), dict(plain.state_dict()) | {"more": torch.ones(3)})
     assert torch.equal(model[0][0].weight.clone(), plain[0][0].weight)
+
+
+def test_a_pickle_whose_folder_takes_no_new_file_is_written_once_its_model_is_gone(tmp_path, monkeypatch):
+    def refuse(path):
+        raise PermissionError(path)
+
+    torch.save((plain := mlp()).state_dict(), path := tmp_path / "pytorch_model.bin")
+    model = headrace.stream(mlp(), path, budget="70KB")
+    monkeypatch.setattr(type(path), "unlink", refuse)  # A folder's mode would not bind root.
+    with pytest.raises(headrace.CheckpointError, match="would lose the weights"):
+        torch.save(model.state_dict(), path)
+    assert torch.equal(model[0][0].weight.clone(), plain[0][0].weight)
+    del model
+    gc.collect()
+    torch.save([7], path)
+    assert torch.load(path) == [7]
 
 
 def test_saving_over_the_folder_that_a_model_streams_from(tmp_path):

@@ -12,16 +12,34 @@ from typing import Any
 
 import torch
 
+from headrace._native import engine
+from headrace.errors import CheckpointError
+
 # The device and the inode of each file.
 _streamed: set[tuple[int, int]] = set()
+
+
+def _is_open(status: os.stat_result) -> bool:
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):  # It may have been closed since it was listed.
+            if os.path.samestat(descriptor.stat(), status):
+                return True
+    return False
 
 
 def _make_way(name: str) -> None:
     path = Path(name).resolve()
     status = path.stat()
-    if (status.st_dev, status.st_ino) in _streamed and os.access(path, os.W_OK):
+    if (status.st_dev, status.st_ino) not in _streamed or not os.access(path, os.W_OK) or not _is_open(status):
+        return
+    try:
         path.unlink()
-        path.touch(status.st_mode)
+    except PermissionError as error:
+        raise CheckpointError(
+            f"A model streams from {engine.printable(str(path))}, and its folder takes no new file, so writing it "
+            "would lose the weights. Save to another folder."
+        ) from error
+    path.touch(status.st_mode)
 
 
 @functools.cache
