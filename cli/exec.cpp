@@ -16,6 +16,7 @@
 #include "headrace/internal/paths.h"
 #include "headrace/storage.h"
 #include "headrace/text.h"
+#include "interpreter.h"
 
 namespace headrace::cli {
 namespace {
@@ -26,10 +27,7 @@ constexpr int kNotFound = 127;
 
 // The folder of the sitecustomize.py that Python is to run as it starts.
 std::string site_folder() {
-  std::error_code unreadable;
-  const std::filesystem::path prefix =
-      std::filesystem::read_symlink("/proc/self/exe", unreadable).parent_path().parent_path();
-  std::string folder = prefix / "share/headrace/site";
+  std::string folder = program_folder().parent_path() / "share/headrace/site";
   if (::access((folder + "/sitecustomize.py").c_str(), R_OK) != 0) {
     throw HeadraceError(fmt::format("{} lacks sitecustomize.py, which comes with this program. Install headrace again.",
                                     in_quotes(folder)));
@@ -43,17 +41,25 @@ std::string site_folder() {
 
 // Python reads these variables in headrace/enabling/entry.py. One that is not given keeps what it has inherited.
 void export_options(const CLI::App& command) {
-  const auto pass = [&](const char* flag, const char* variable, const auto& checked) {
+  const auto given = [&](const char* flag) {
     const CLI::Option* const option = command.get_option(flag);
-    if (option->count() > 0) ::setenv(variable, checked(option->results().back()).c_str(), 1);
+    return option->count() > 0 ? &option->results().back() : nullptr;
   };
-  const auto after = [](const auto& check) { return [check](const std::string& text) { return check(text), text; }; };
-  pass("--budget", "HEADRACE_ENABLE_BUDGET", after([](const std::string& text) { parse_size(text, 0); }));
-  pass("--io", "HEADRACE_ENABLE_IO", after([](const std::string& text) { parse_io_mode(text); }));
-  pass("--storage-dtype", "HEADRACE_ENABLE_STORAGE_DTYPE",
-       after([](const std::string& text) { check_storage_dtype(parse_dtype(text)); }));
-  pass("--offload-dir", "HEADRACE_ENABLE_OFFLOAD_DIR",
-       [](const std::string& text) { return std::filesystem::absolute(expand_home(text) / "").string(); });
+  if (const std::string* const budget = given("--budget")) {
+    parse_size(*budget, 0);
+    ::setenv("HEADRACE_ENABLE_BUDGET", budget->c_str(), 1);
+  }
+  if (const std::string* const io = given("--io")) {
+    parse_io_mode(*io);
+    ::setenv("HEADRACE_ENABLE_IO", io->c_str(), 1);
+  }
+  if (const std::string* const dtype = given("--storage-dtype")) {
+    check_storage_dtype(parse_dtype(*dtype));
+    ::setenv("HEADRACE_ENABLE_STORAGE_DTYPE", dtype->c_str(), 1);
+  }
+  if (const std::string* const folder = given("--offload-dir")) {
+    ::setenv("HEADRACE_ENABLE_OFFLOAD_DIR", std::filesystem::absolute(expand_home(*folder) / "").c_str(), 1);
+  }
   const char* const others = std::getenv("PYTHONPATH");
   const bool has_others = others != nullptr && *others != '\0';
   ::setenv("PYTHONPATH", (site_folder() + (has_others ? std::string(":") + others : "")).c_str(), 1);

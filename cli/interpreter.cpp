@@ -27,9 +27,13 @@ runpy.run_module(sys.argv.pop(1), run_name="__main__")
 
 }  // namespace
 
-std::string find_interpreter() {
+std::filesystem::path program_folder() {
   std::error_code unreadable;
-  const std::filesystem::path beside = std::filesystem::read_symlink("/proc/self/exe", unreadable).parent_path();
+  return std::filesystem::read_symlink("/proc/self/exe", unreadable).parent_path();
+}
+
+std::string find_interpreter() {
+  const std::filesystem::path beside = program_folder();
   std::vector<std::filesystem::path> folders{beside};
   const char* const path = std::getenv("PATH");
   std::istringstream entries(path == nullptr ? "" : path);

@@ -1,11 +1,15 @@
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <vector>
 
 namespace headrace::cli {
 
-// The one beside the resolved program, which is the environment that headrace was installed in, or else the one on
+// The folder of this program, with links resolved. It is empty if /proc is not mounted.
+std::filesystem::path program_folder();
+
+// The Python beside this program, which is the environment that headrace was installed in, or else the one on
 // PATH. Throws HeadraceError.
 std::string find_interpreter();
 

@@ -29,6 +29,8 @@ void bind_tiles(nb::module_& module) {
       .def_ro("groups", &internal::ConvolutionBlock::groups);
   module.def("convolution_blocks", &internal::convolution_blocks, "input"_a, "weight"_a, "is_transposed"_a, "groups"_a,
              "most_values"_a);
+  module.def("output_sides_for_product", &internal::output_sides_for_product, "input"_a, "weight"_a, "stride"_a,
+             "padding"_a, "dilation"_a);
   module.def("may_repeat_values", &internal::may_repeat_values, "view"_a);
   module.def("boxes_within", &internal::boxes_within, "view"_a, "first"_a, "end"_a);
   nb::class_<internal::ChosenRows>(module, "ChosenRows")

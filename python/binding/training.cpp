@@ -69,6 +69,11 @@ void bind_script(nb::module_& module) {
       .def_ro("pins_memory", &ScriptConfig::pins_memory);
   module.def("live_parameter_bytes", &live_parameter_bytes, "config"_a, "largest_parameter_bytes"_a);
   module.def("auto_argument_names", &auto_argument_names);
+  module.def("schedule_names", [] {
+    std::vector<std::string> names;
+    for (const auto& [name, kind] : schedule_kinds()) names.push_back(name);
+    return names;
+  });
   module.def("is_json_config", &is_json_config, "text"_a);
   module.def(
       "parse_script_config",

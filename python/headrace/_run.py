@@ -48,7 +48,6 @@ def _load(options: dict[str, str]) -> Any:
     from headrace.loading.hub import Source
     from headrace.loading.opening import load_located
     from headrace.loading.options import Request
-    from headrace.regions.compiling import compile_regions
     from headrace.streaming.install import Settings
 
     get, trusted = options.get, "trust-remote-code" in options
@@ -67,8 +66,7 @@ def _load(options: dict[str, str]) -> Any:
     )
     source, path, adapter = locate(source, get("adapter"), get("gguf-file"))
     with _progress_bar() as settings.progress:
-        model, _ = load_located(path, source, settings, Request(GENERATES_TEXT), adapter)
-    return compile_regions(model) if "compile" in options else model
+        return load_located(path, source, settings, Request(GENERATES_TEXT), adapter, "compile" in options)
 
 
 def _run(options: dict[str, str], output: TextIO) -> int:

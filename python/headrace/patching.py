@@ -95,9 +95,8 @@ def _count_user(change: int) -> None:
             sys.meta_path.remove(_Finder)
             while _patched:
                 (owner, name), (method, replacement) = _patched.popitem()
-                if (
-                    vars(owner).get(name) is replacement
-                ):  # Otherwise someone has patched it since, and calls through it.
+                # If someone has patched it since, their method calls ours, and both stay.
+                if vars(owner).get(name) is replacement:
                     setattr(owner, name, method)
 
 

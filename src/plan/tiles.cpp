@@ -93,6 +93,23 @@ std::vector<Box> tiles(const Shape& sizes, std::span<const Shape> strides, std::
   return boxes;
 }
 
+std::optional<Shape> output_sides_for_product(const Shape& input, const Shape& weight, const Shape& stride,
+                                              const Shape& padding, const Shape& dilation) {
+  constexpr std::int64_t kMostPositions = 64;
+  const auto fits = [](const Shape& each) { return each.size() == 1 || each.size() == 2; };
+  if (input.size() != 4 || weight.size() != 4 || input[1] != weight[1]) return std::nullopt;
+  if (!fits(stride) || !fits(padding) || !fits(dilation)) return std::nullopt;
+  Shape sides;
+  for (const std::size_t side : {0, 1}) {
+    const auto of = [side](const Shape& each) { return each[side % each.size()]; };
+    const std::int64_t span = input[2 + side] + 2 * of(padding) - of(dilation) * (weight[2 + side] - 1) - 1;
+    if (span < 0 || of(stride) < 1) return std::nullopt;
+    sides.push_back(span / of(stride) + 1);
+  }
+  const std::int64_t positions = input[0] * sides[0] * sides[1];
+  return positions > 0 && positions <= kMostPositions ? std::optional(sides) : std::nullopt;
+}
+
 std::vector<ConvolutionBlock> convolution_blocks(const Shape& input, const Shape& weight, bool is_transposed,
                                                  std::int64_t groups, std::int64_t most_values) {
   if (weight.size() < 3 || input.size() != weight.size() || element_count(input) == 0 || element_count(weight) == 0 ||

@@ -173,13 +173,17 @@ void read_optimizer(ConfigSection optimizer, TrainingConfig& config) {
   }
 }
 
-void read_scheduler(ConfigSection scheduler, ScriptConfig& config) {
+std::map<std::string, Schedule::Kind> schedule_kinds() {
   using enum Schedule::Kind;
-  const std::map<std::string, Schedule::Kind> kinds{{"WarmupLR", kWarmup},
-                                                    {"WarmupDecayLR", kWarmupDecay},
-                                                    {"WarmupCosineLR", kWarmupCosine},
-                                                    {"LRRangeTest", kRangeTest},
-                                                    {"OneCycle", kOneCycle}};
+  return {{"WarmupLR", kWarmup},
+          {"WarmupDecayLR", kWarmupDecay},
+          {"WarmupCosineLR", kWarmupCosine},
+          {"LRRangeTest", kRangeTest},
+          {"OneCycle", kOneCycle}};
+}
+
+void read_scheduler(ConfigSection scheduler, ScriptConfig& config) {
+  const std::map<std::string, Schedule::Kind> kinds = schedule_kinds();
   const std::string type = read_type(scheduler);
   ConfigSection params = scheduler.section("params");
   scheduler.finish_leniently();

@@ -19,7 +19,7 @@ ROWS = [{"input_ids": row, "labels": row} for row in IDS]
 TEXTS = [" ".join(f"w{number}" for number in row) for row in IDS.tolist()]
 # The fourth step has only the two rows that are left of the epoch.
 USUAL = {"max_steps": 5, "gradient_accumulation_steps": 2, "learning_rate": 3e-3, "adam_epsilon": 1e-5, "save_steps": 2}
-USUAL |= {"per_device_train_batch_size": 2 // RANKS, "per_device_eval_batch_size": 2 // RANKS, "weight_decay": 0.1}
+USUAL |= {"per_device_train_batch_size": 2 // RANKS, "per_device_eval_batch_size": 1, "weight_decay": 0.1}
 USUAL |= {"logging_steps": 1, "eval_strategy": "steps", "eval_steps": 2, "disable_tqdm": True, "report_to": []}
 
 

@@ -13,6 +13,7 @@ from torch import nn
 import headrace
 from headrace.compat import deepspeed
 from headrace.compat.deepspeed import utils
+from headrace.compat.deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
 from headrace.compat.deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from support.models import run_program
 
@@ -168,3 +169,22 @@ def test_the_small_helpers():
     assert (weight.dtype, weight.is_meta, torch.ones(1).dtype) == (torch.bfloat16, True, torch.float32)
     utils.recursive_setattr(model, "0.1", nn.ReLU())
     assert isinstance(model[0][1], nn.ReLU)
+
+
+def test_adagrad_takes_deepspeeds_arguments():
+    ours, plain = build(), build()
+    losses = train(ours, DeepSpeedCPUAdagrad(model_params=ours.parameters(), lr=0.1, weight_decay=0.2))
+    assert losses == train(plain, torch.optim.Adagrad(plain.parameters(), lr=0.1, weight_decay=0.2))
+
+
+def test_a_destroyed_engine_leaves_its_model_to_the_next():
+    config = {"optimizer": {"type": "SGD", "params": {"lr": 0.1}}, "zero_optimization": {"stage": 3}}
+    ours, plain = build(), build()
+    for _ in range(2):
+        engine, *_ = headrace.initialize(model=ours, config=config | {"gradient_clipping": 0})
+        engine.backward(engine(X).square().sum())
+        engine.step()
+        engine.backward(engine(X).sum())  # This gradient goes with its engine.
+        engine.destroy()
+    train(plain, torch.optim.SGD(plain.parameters(), lr=0.1), 2)
+    torch.testing.assert_close(ours(X), plain(X))

@@ -252,13 +252,11 @@ def test_exec_passes_its_options_on_and_stands_in_for_deepspeed(tmp_path):
 @pytest.mark.parametrize("command", [["exec", "--budget", "1GB"], ["launch", "--no-python"]])
 @pytest.mark.parametrize("mark", [[], ["--"]])
 def test_the_commands_words_stay_its_own(command, mark):
-    words = ["-h", "--", "[1,2]", "--budget", "run", ""]
+    words = ["-h", "--", "[1,2]", "--budget", "run", "", "a 'b'"]
     assert run_program(*command, *mark, "printf", "%s|", *words).stdout == "|".join([*words, ""])
 
 
 def test_exec_is_the_command_itself():
-    words = ["--budget", "--help", "", "--", "a 'b'"]
-    assert run_program("exec", "printf", "%s|", *words).stdout == "|".join([*words, ""])
     assert under_exec("raise SystemExit(7)").returncode == 7
     code = "import time; print(flush=True); time.sleep(60)"
     with subprocess.Popen([PROGRAM, "exec", sys.executable, "-c", code], stdout=subprocess.PIPE) as process:
@@ -281,6 +279,11 @@ def test_exec_is_the_command_itself():
 def test_exec_explains_mistakes(words, status, message):
     done = run_program("exec", *words)
     assert (done.returncode, message in done.stderr, "\x1b" in done.stderr) == (status, True, False)
+
+
+def test_an_inherited_flag_that_is_neither_1_nor_0_is_refused():
+    done = under_exec("import deepspeed", env=os.environ | {"HEADRACE_ENABLE_EXACT": "true"})
+    assert (done.returncode, "HEADRACE_ENABLE_EXACT is 'true'. Set it to 1 or 0." in done.stderr) == (1, True)
 
 
 def test_a_python_without_headrace_runs_plainly_and_says_so(tmp_path):

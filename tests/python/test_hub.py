@@ -281,7 +281,7 @@ def test_weights_that_no_model_can_be_built_for_are_not_downloaded(other, cause,
     hub.push(NAME, {other: b"{}", "all-in-one.safetensors": b"weights"})
     with pytest.raises(headrace.CheckpointError, match=cause):
         headrace.load(NAME)
-    assert hub.downloaded() <= {"model_index.json"}
+    assert hub.downloaded() <= {other} - {"README.md"}
 
 
 def test_an_adapter_is_found_by_name_and_brings_its_base(hub, versions, tmp_path):

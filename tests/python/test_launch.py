@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support.models import PROGRAM, run_program
+from support.models import PROGRAM, run_program, run_python
 
 REPORTER = "import json, os, sys; os.write(1, (json.dumps([dict(os.environ), sys.argv[1:]]) + '\\n').encode())"
 # Each rank starts a child that leaves its session and ignores TERM.
@@ -56,6 +56,13 @@ def test_ranks_get_torchruns_variables_and_their_arguments_as_they_are(tmp_path)
     ]
     assert all(arguments == words for _, arguments in found)
     assert int(found[0][0]["OMP_NUM_THREADS"]) == max(1, len(os.sched_getaffinity(0)) // 2)
+
+
+@pytest.mark.parametrize(("flags", "passed"), [([], ["--local_rank=0"]), (["--no_local_rank"], [])])
+def test_deepspeeds_command_starts_the_native_launcher(flags, passed, tmp_path):
+    (script := tmp_path / "script.py").write_text("import os, sys; print(os.environ['WORLD_SIZE'], *sys.argv[1:])")
+    code = "from headrace.compat.deepspeed.launcher.runner import main; main()"
+    assert run_python(code, "--num_gpus", "1", *flags, script, "own").split() == ["1", "own", *passed]
 
 
 def test_accelerates_parser_starts_the_native_launcher(tmp_path):

@@ -223,7 +223,7 @@ def test_arguments_are_checked_before_anything_is_opened(wrong):
 
 def test_too_small_a_budget_names_one_that_works(tmp_path):
     plain, inputs = saved("vit", tmp_path)
-    with pytest.raises(headrace.BudgetError, match="too small") as caught:
+    with pytest.raises(headrace.BudgetError, match=r"10\.0 KB is too small\. The smallest") as caught:
         headrace.load(tmp_path, budget="10KB")
     model = headrace.load(tmp_path, budget=re.search(r"would do is (\S+ \w+)", str(caught.value))[1])
     assert_agrees(model(**inputs).logits, plain(**inputs).logits)

@@ -62,10 +62,8 @@ def ours(request, plain, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_same_losses_and_weights(name, ours, plain, request):
+def test_the_same_losses_and_weights(name, ours, plain):
     (our_folder, found), (_, plain_folder, expected) = ours, plain
-    if name == "sft" and "2 ranks" in request.node.name:  # Its own figure moves with the ranks, also under plain DDP.
-        expected = {name: {key: value for key, value in expected[name].items() if key != "eval_loss"}}
     assert found[name]["wrapper"] == "headrace.training.trainer"
     assert (found[name]["moments"] == ["Handle"]) == ("disk" in name)
     programs.assert_trained_alike(found[name], our_folder / name, expected[name], plain_folder / name)

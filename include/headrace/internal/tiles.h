@@ -40,6 +40,11 @@ struct ConvolutionBlock {
 std::vector<ConvolutionBlock> convolution_blocks(const Shape& input, const Shape& weight, bool is_transposed,
                                                  std::int64_t groups, std::int64_t most_values);
 
+// The height and width of a 2-D convolution's output, if that has so few positions that a product with the input's
+// patches is quicker than copying and reordering the weight. The last three have one number, or one for each side.
+std::optional<Shape> output_sides_for_product(const Shape& input, const Shape& weight, const Shape& stride,
+                                              const Shape& padding, const Shape& dilation);
+
 // False only if it is certain that the view shows no value twice.
 bool may_repeat_values(const View& view);
 

@@ -38,6 +38,9 @@ struct ScriptConfig : TrainingConfig {
 // The attributes of `args` from which a value of "auto" may be filled.
 std::vector<std::string> auto_argument_names();
 
+// The schedules that the engine has, by their names in a configuration.
+std::map<std::string, Schedule::Kind> schedule_kinds();
+
 // Whether the text is JSON, in which comments are allowed.
 bool is_json_config(std::string_view text);
 

@@ -21,7 +21,7 @@ from headrace.loading.opening import load_located
 from headrace.loading.options import Request
 from headrace.loading.tokenizers import home_of, tokenizer_of
 from headrace.origins import is_quantized
-from headrace.regions.compiling import compile_regions, compile_report
+from headrace.regions.compiling import compile_report
 from headrace.streaming.install import Settings, Slot, install, layout_for
 from headrace.streaming.views import CellView, origin_of
 
@@ -51,8 +51,7 @@ def find_draft(name: Any, model: Any, store: engine.WeightStore) -> Callable[[],
     settings = _settings_beside(model, store, "int8" if model.device.type == "cpu" else None)
 
     def load() -> Any:
-        draft, _ = load_located(path, source, settings, Request(GENERATES_TEXT), adapter)
-        return compile_regions(draft) if compile_report(model) else draft
+        return load_located(path, source, settings, Request(GENERATES_TEXT), adapter, bool(compile_report(model)))
 
     return load
 

@@ -23,9 +23,8 @@ from headrace.loading.matching import check_has_shapes
 from headrace.loading.offloaded import check_not_offloaded
 from headrace.loading.opening import add_extra_files, load_located
 from headrace.loading.options import Request, merged, place
-from headrace.loading.pipelines import is_model_class, is_pipeline_file, load_pipeline
+from headrace.loading.pipelines import is_for_a_pipeline, is_model_class, load_pipeline
 from headrace.loading.saving import replace_save_pretrained
-from headrace.regions.compiling import compile_regions
 from headrace.streaming.install import Settings
 from headrace.streaming.views import origin_of
 
@@ -91,11 +90,9 @@ def load(
         raise ArgumentError(f"load takes a name or a folder, not a {type(source).__name__}. For a model, use stream.")
     where = Source(source, variant, subfolder, revision, token, cache_dir, local_files_only, trust_remote_code)
     try:
-        if not is_pipeline_file(path_argument(source), model_class):
+        if not is_for_a_pipeline(path_argument(source), model_class):
             where, path, adapter_folder = locate(where, adapter, gguf_file)
-            model, report = load_located(path, where, settings, request, adapter_folder)
-            model = compile_regions(model) if compile else model
-            return (model, report) if request.output_loading_info else model
+            return load_located(path, where, settings, request, adapter_folder, compile)
     except PipelineFoundError:
         if is_model_class(model_class):
             raise

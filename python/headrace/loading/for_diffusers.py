@@ -14,14 +14,19 @@ from headrace.loading.options import Request, unknown_arguments
 from headrace.streaming.empty import init_empty_weights
 
 
-def _read(given: Any, source: Source) -> dict[str, Any]:
-    if isinstance(given, Mapping):
-        return dict(given)
+def read_config(name: str, subfolder: Any, source: Source) -> dict[str, Any]:
+    """From a file, a folder or a repository, with the source's options for the Hub."""
     import diffusers
 
     reader: Any = diffusers.UNet2DModel  # Every model's class reads any config.json.
+    return dict(reader.load_config(name, subfolder=subfolder or None, **source.hub_options()))
+
+
+def _read(given: Any, source: Source) -> dict[str, Any]:
+    if isinstance(given, Mapping):
+        return dict(given)
     inside = "" if path_argument(given).is_file() or (path_argument(given) / CONFIG).exists() else source.subfolder
-    return dict(reader.load_config(os.fspath(given), subfolder=inside or None, **source.hub_options()))
+    return read_config(os.fspath(given), inside, source)
 
 
 def given_config(request: Request, source: Source) -> dict[str, Any] | None:

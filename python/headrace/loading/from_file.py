@@ -12,7 +12,7 @@ from headrace._native import PathLike, engine
 from headrace.checkpoints.gguf_files import stored_in_gguf
 from headrace.checkpoints.reading import open_checkpoint
 from headrace.checkpoints.stored import Stored
-from headrace.errors import ArgumentError
+from headrace.errors import ArgumentError, PipelineFoundError
 from headrace.loading import single_files
 from headrace.loading.building import GENERATES_TEXT, build
 from headrace.loading.for_diffusers import given_config
@@ -36,6 +36,8 @@ def _contents(path: Path, source: Source, request: Request) -> tuple[Stored, dic
         # The tensors come first, since they explain a file that is not what it claims better than its sizes do.
         return stored_in_gguf(checkpoint, engine.GgufNames.model), engine.gguf_configuration(checkpoint)
     stored = stored_in_gguf(checkpoint, engine.GgufNames.stored) if checkpoint else open_checkpoint(path)
+    if not checkpoint and request.model_class is None and single_files.holds_a_pipeline(stored.tensors):
+        raise PipelineFoundError(f"{engine.printable(str(path))} holds a whole pipeline. Name one model's class.")
     config = given_config(request, source)
     config = config or single_files.configuration_of(path, stored.tensors, request.model_class, source)
     return stored, {"config.json": json.dumps(config)}

@@ -22,6 +22,7 @@ from headrace.loading.matching import check_has_shapes, drop_mismatched
 from headrace.loading.options import Request
 from headrace.loading.saving import replace_save_pretrained
 from headrace.loading.tokenizers import note_home
+from headrace.regions.compiling import compile_regions
 from headrace.streaming.install import Settings
 
 
@@ -53,9 +54,9 @@ def _build_from_folder(folder: Path, source: Source, settings: Settings, request
 
 
 def load_located(
-    path: Path, source: Source, settings: Settings, request: Request, adapter_folder: Path | None
-) -> tuple[Any, dict[str, Any]]:
-    """The model, and what did not fit, as its library's `output_loading_info` reports that."""
+    path: Path, source: Source, settings: Settings, request: Request, adapter_folder: Path | None, compiles: bool
+) -> Any:
+    """The model. With `output_loading_info` also what did not fit, as its library reports that."""
     adapter = Adapter(adapter_folder) if adapter_folder else None
     model, stored = (_build_from_folder if path.is_dir() else build_from_file)(path, source, settings, request)
     if adapter:
@@ -76,5 +77,8 @@ def load_located(
         adapter.apply_to(model, request.adapter_name)
     replace_save_pretrained(model, settings.saves_as_the_library)
     note_home(model, source, path, adapter_folder)
+    model = compile_regions(model.eval()) if compiles else model.eval()
+    if not request.output_loading_info:
+        return model
     found = {"missing_keys": pairing.missing, "unexpected_keys": pairing.extra, "mismatched_keys": offer.mismatched}
-    return model.eval(), {key: conventions.report_type(names) for key, names in found.items()} | {"error_msgs": []}
+    return model, {key: conventions.report_type(names) for key, names in found.items()} | {"error_msgs": []}

@@ -16,15 +16,13 @@ from headrace.loading import single_files
 from headrace.loading.files import clean_view
 from headrace.loading.hub import Source
 from headrace.loading.hub_files import MODEL_INDEX
-from headrace.loading.options import check_honoured, unknown_arguments
+from headrace.loading.options import unknown_arguments
 from headrace.loading.pretrained import Loaders
 from headrace.streaming.devices import CPU, device_argument
 
 # What a pipeline's loader takes for itself, beside its components and the arguments of its constructor.
 _OF_THE_LOADER = {"custom_pipeline", "custom_revision", "load_connected_pipeline", "use_safetensors", "disable_mmap"}
 _OF_THE_LOADER |= {"low_cpu_mem_usage", "offload_state_dict", "config", "original_config"}
-# Where the original code of Stable Diffusion and its successors keeps the denoiser, and the autoencoder.
-_DENOISER, _AUTOENCODERS = "model.diffusion_model.", ("first_stage_model.", "vae.")
 
 
 def is_model_class(model_class: Any) -> bool:
@@ -32,11 +30,9 @@ def is_model_class(model_class: Any) -> bool:
     return model_class is not None and not hasattr(model_class, "from_pipe")
 
 
-def is_pipeline_file(path: Path, model_class: Any) -> bool:
-    if not path.is_file() or is_model_class(model_class) or engine.is_gguf_file(path):
-        return False
-    names = open_checkpoint(path).tensors
-    return model_class is not None or all(any(x.startswith(y) for x in names) for y in (_DENOISER, _AUTOENCODERS))
+def is_for_a_pipeline(path: Path, model_class: Any) -> bool:
+    """Whether the caller has named a single file and a pipeline's class."""
+    return model_class is not None and not is_model_class(model_class) and path.is_file()
 
 
 def _from_file(path: Path, source: Source, model_class: Any, options: dict[str, Any]) -> Any:
@@ -72,7 +68,6 @@ def load_pipeline(source: Source, model_class: Any, own: dict[str, Any], options
     label, path = engine.printable(os.fspath(source.name)), path_argument(source.name)
     if importlib.util.find_spec("diffusers") is None:
         raise CheckpointError(f"{label} is a diffusers pipeline. Run 'pip install diffusers'.")
-    check_honoured(options)
     asked, options = set(options), dict(options)
     if isinstance(own.get("dtype"), Mapping):  # It has one for each component.
         options["torch_dtype"], own = own["dtype"], own | {"dtype": None}

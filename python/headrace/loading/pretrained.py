@@ -22,7 +22,6 @@ from headrace.loading.hub import Source
 from headrace.loading.hub_files import MODEL_INDEX
 from headrace.loading.opening import load_located
 from headrace.loading.options import Request, check_honoured, place
-from headrace.regions.compiling import compile_regions
 from headrace.streaming.install import Settings
 
 _OF_THE_SOURCE = ("variant", "subfolder", "revision", "token", "cache_dir", "local_files_only", "trust_remote_code")
@@ -32,6 +31,12 @@ _BUDGETS = ("budget", "host_budget")
 
 def _is_share(size: Any) -> bool:
     return isinstance(size, str) and size.strip().endswith("%")
+
+
+def _is_given(options: Mapping[str, Any], name: str) -> bool:
+    """The libraries pass False on for flags that were not given, but None for trust_remote_code."""
+    value = options.get(name)
+    return value is not None and (value is not False or name == "trust_remote_code")
 
 
 def _bytes_of(stored: Stored) -> int:
@@ -115,12 +120,10 @@ class Loaders:
 
     def _stream_folder(self, cls: type, name: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         is_diffusers = hasattr(cls, "register_to_config")
-        check_honoured(options)
         if not isinstance(name, str | os.PathLike):
+            check_honoured(options)  # One of them, such as state_dict, is usually the reason.
             raise ArgumentError("It has no name or folder, so there are no files to stream from.")
-        # The libraries pass False on for flags that were not given, but None for trust_remote_code.
-        unset = {key: (None,) if key == "trust_remote_code" else (None, False) for key in self._defaults}
-        options |= {key: value for key, value in self._defaults.items() if options.get(key) in unset[key]}
+        options |= {key: value for key, value in self._defaults.items() if not _is_given(options, key)}
         usual_dtype = ("float32" if is_diffusers else "auto") if self._as_the_library else None
         chosen, gguf_file = self._chosen(options, usual_dtype), options.pop("gguf_file", None)
         where = {key: options.pop(key) for key in _OF_THE_SOURCE if key in options}
@@ -134,9 +137,7 @@ class Loaders:
             return sum(_component_bytes(part, source.variant) for part in whole.iterdir() if part.is_dir())
 
         settings = self._settings(chosen, whole if (whole / MODEL_INDEX).exists() else None, measure)
-        model, report = load_located(path, source, settings, request, adapter)
-        model = compile_regions(model) if self._compiles else model
-        return (model, report) if request.output_loading_info else model
+        return load_located(path, source, settings, request, adapter, self._compiles)
 
     def _from_single_file(self, original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
         keys = ("pretrained_model_link_or_path_or_dict", "pretrained_model_link_or_path")

@@ -64,16 +64,11 @@ def _own_adapter_config(folder: Path, model: torch.nn.Module) -> dict[str, str]:
     return {ADAPTER_CONFIG: json.dumps(read_json_object(folder / ADAPTER_CONFIG), indent=2)}
 
 
-def _outgoing(
-    conventions: Conventions,
-    state: dict[str, torch.Tensor],
-    base_names: dict[str, str],
-    storage: engine.DType | None,
-    is_as_shown: bool,
-) -> tuple[dict[str, Outgoing], dict[str, str]]:
-    """The entries of `state` that have `base_names`, and their ties, as the checkpoint should have them."""
+def _sensitivities(
+    conventions: Conventions, unique: dict[str, torch.Tensor], ties: dict[str, str], storage: engine.DType | None
+) -> dict[int, engine.Sensitivity]:
+    """By the id of each tensor that must not be narrowed as its own shape and name would allow."""
     model = conventions.model
-    unique, ties = split_ties({name: state[name] for name in base_names})
     kept, sensitivities = {name for name, _ in model.named_buffers()}, {}
     if storage is None:
         kept |= added_names(model, unique)
@@ -85,14 +80,26 @@ def _outgoing(
             sensitivities[id(tensor)] = engine.Sensitivity.keep_wide
         elif len(names[name]) > 1:
             sensitivities[id(tensor)] = engine.sensitivity_of(described(model, names[name], tensor.shape))
+    return sensitivities
+
+
+def _outgoing(
+    conventions: Conventions,
+    state: dict[str, torch.Tensor],
+    base_names: dict[str, str],
+    storage: engine.DType | None,
+    is_as_shown: bool,
+) -> tuple[dict[str, Outgoing], dict[str, str]]:
+    """The entries of `state` that have `base_names`, and their ties, as the checkpoint should have them."""
+    unique, own_ties = split_ties({name: state[name] for name in base_names})
     tensors, ties = conventions.for_saving(
         {base_names[name]: tensor for name, tensor in unique.items()},
-        {base_names[alias]: base_names[home] for alias, home in ties.items()},
+        {base_names[alias]: base_names[home] for alias, home in own_ties.items()},
     )
     if is_as_shown:
         return as_shown(tensors), ties
-    usual = engine.Sensitivity.none
-    return as_stored(tensors, storage, lambda x: sensitivities.get(id(x), usual), original_dtype(model)), ties
+    found, usual = _sensitivities(conventions, unique, own_ties, storage), engine.Sensitivity.none
+    return as_stored(tensors, storage, lambda x: found.get(id(x), usual), original_dtype(conventions.model)), ties
 
 
 def save(

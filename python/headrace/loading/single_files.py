@@ -1,7 +1,9 @@
 """diffusers' models in one file, which has no configuration, and often the names of the model's original code."""
 
 import dataclasses
+import importlib.util
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,17 @@ from headrace.checkpoints.stored import Stored
 from headrace.errors import ArgumentError, CheckpointError, describe
 from headrace.loading.conventions import DiffusersConventions
 from headrace.loading.files import read_json_object
+from headrace.loading.for_diffusers import read_config
 from headrace.loading.hub import Source
 from headrace.origins import Origin
 from headrace.rearranging import StandIn, StandInSource
 
-_COMFYUI_PREFIX = "model.diffusion_model."
+# Where the original code of Stable Diffusion and its successors keeps the denoiser, and the autoencoder.
+_DENOISER, _AUTOENCODERS = "model.diffusion_model.", ("first_stage_model.", "vae.")
+
+
+def holds_a_pipeline(names: Collection[str]) -> bool:
+    return all(any(name.startswith(prefix) for name in names) for prefix in (_DENOISER, _AUTOENCODERS))
 
 
 def stand_ins_for(tensors: dict[str, Origin]) -> dict[str, torch.Tensor]:
@@ -73,12 +81,8 @@ def configuration_of(path: Path, tensors: dict[str, Origin], model_class: Any, s
             f"'{engine.printable(str(path))}' is not a folder. Give the folder that holds config.json."
         )
     label, remedy = engine.printable(str(path)), "If it is a diffusers model, put its config.json beside the file."
-    try:
-        import diffusers
-    except ImportError:
-        raise CheckpointError(
-            f"{label} is no language model. If it is a diffusers model, run 'pip install diffusers'."
-        ) from None
+    if importlib.util.find_spec("diffusers") is None:
+        raise CheckpointError(f"{label} is no language model. If it is a diffusers model, run 'pip install diffusers'.")
     kind, home = published_home(tensors)
     is_unet = any(name.endswith("input_blocks.0.0.weight") for name in tensors)
     # diffusers takes whatever it does not recognise for Stable Diffusion 1.
@@ -88,8 +92,7 @@ def configuration_of(path: Path, tensors: dict[str, Origin], model_class: Any, s
     by_class = _conversions_of(model_class).get("default_subfolder") if model_class else None
     subfolder = by_class or home.get("subfolder") or ("unet" if is_unet else "transformer")
     try:
-        reader: Any = diffusers.UNet2DModel  # Every model's class reads any config.json.
-        return dict(reader.load_config(repository, subfolder=subfolder, **source.hub_options()))
+        return read_config(repository, subfolder, source)
     except (OSError, ValueError) as error:
         raise CheckpointError(
             f"{label} has no configuration, and {subfolder}/config.json of '{repository}' cannot be downloaded "
@@ -113,7 +116,7 @@ def under_own_names(model: Any, tensors: dict[str, Origin], label: str) -> dict[
     """Runs diffusers' converter for the model's class on stand-ins, so that rows which it only moves stay in place."""
     if not _is_of_diffusers(model):
         return tensors
-    bare = {name.removeprefix(_COMFYUI_PREFIX): origin for name, origin in tensors.items()}
+    bare = {name.removeprefix(_DENOISER): origin for name, origin in tensors.items()}
     if bare.keys() >= model.state_dict(keep_vars=True).keys():
         return bare
     if (convert := _conversions_of(type(model)).get("checkpoint_mapping_fn")) is None:

@@ -1,7 +1,8 @@
 """A few callers need something else of a handle than all other code does, and offer no hook for it.
 
 PyTorch's hooks for state dicts do not serve. They belong to a module and not to a tensor, so they would miss a handle
-that is put into another module, and a pickled model would need headrace. `test_callers.py` has a test for each use.
+that is put into another module, and a pickled model would need headrace. Each use has a test, most of them in
+`test_callers.py`.
 """
 
 import itertools

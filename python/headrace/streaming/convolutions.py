@@ -18,8 +18,6 @@ aten = torch.ops.aten
 
 Tensor = torch.Tensor
 
-_MOST_POSITIONS = 64
-
 
 class _Block(NamedTuple):
     box: list[tuple[int, int]]  # Of the weight.
@@ -28,9 +26,11 @@ class _Block(NamedTuple):
     groups: int
 
 
-def _blocks(x: Tensor, weight: Tensor, transposed: bool, groups: int) -> list[_Block]:
-    if not is_strided(x) or (most_values := tile_values([weight])) is None:
-        return []
+def _tile_values(x: Tensor, weight: Tensor) -> int | None:
+    return tile_values([weight]) if is_strided(x) else None
+
+
+def _blocks(x: Tensor, weight: Tensor, transposed: bool, groups: int, most_values: int) -> list[_Block]:
     found = engine.convolution_blocks(x.shape, weight.shape, transposed, groups, most_values)
     return [_Block(each.weight, slice(*each.inputs), slice(*each.outputs), each.groups) for each in found]
 
@@ -61,29 +61,27 @@ class _Sum:
 
 def _as_a_product(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: list[Any]) -> Tensor | None:
     """For so few positions that copying and reordering the weight would take longer than the arithmetic does."""
-    stride, padding, dilation = (each * 2 if len(each) == 1 else each for each in geometry[:3])
-    if not isinstance(weight, CellView) or weight._cell.on_host is None or not weight._is_whole() or weight.dim() != 4:
+    stride, padding, dilation = geometry[:3]
+    if not isinstance(weight, CellView) or weight._cell.on_host is None or not weight._is_whole():
         return None
-    if type(x) is not Tensor or x.dim() != 4 or not x.is_contiguous() or x.shape[1] != weight.shape[1]:
+    sides = engine.output_sides_for_product(x.shape, weight.shape, stride, padding, dilation)
+    if sides is None or type(x) is not Tensor or not x.is_contiguous():
         return None
-    sides = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
-    height, width = ((n + 2 * pad - gap * (k - 1) - 1) // max(step, 1) + 1 for n, k, step, pad, gap in sides)
-    if min(height, width) < 1 or not 0 < len(x) * height * width <= _MOST_POSITIONS:
-        return None
+    stride, padding, dilation = (each * 2 if len(each) == 1 else each for each in (stride, padding, dilation))
     patches = torch.nn.functional.unfold(x, weight.shape[2:], dilation, padding, stride).mT.contiguous()
     length = patches.shape[2]
     y = fused.multiply(patches, weight._viewed((weight.shape[0], length), (length, 1), 0), bias, transposed=True)
-    return None if y is None else aten._unsafe_view(y.mT.contiguous(), (len(x), -1, height, width))
+    return None if y is None else aten._unsafe_view(y.mT.contiguous(), (len(x), -1, *sides))
 
 
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor | None:
     *geometry, groups = options
     transposed, func = geometry[3], aten.convolution.default
-    if not is_strided(x) or tile_values([weight]) is None:
+    if (most_values := _tile_values(x, weight)) is None:
         return None
     if groups == 1 and not transposed and (y := _as_a_product(x, weight, bias, geometry)) is not None:
         return y
-    if not (blocks := _blocks(x, weight, transposed, groups)):
+    if not (blocks := _blocks(x, weight, transposed, groups, most_values)):
         # PyTorch needs no values to refuse shapes that do not fit, or for an empty batch.
         hollow = weight.new_zeros(()).expand(weight.shape)
         return func(values_of(x), hollow, None if bias is None else values_of(bias), *options)  # type: ignore[no-any-return]
@@ -100,7 +98,8 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) 
 
 def _backward(gradient: Tensor, x: Tensor, weight: Tensor, bias_sizes: Sequence[int] | None, *options: Any) -> Any:
     *geometry, groups, (for_x, for_weight, for_bias) = options
-    if not (blocks := _blocks(x, weight, geometry[3], groups)):
+    most_values = _tile_values(x, weight)
+    if most_values is None or not (blocks := _blocks(x, weight, geometry[3], groups, most_values)):
         return None
     func, mask = aten.convolution_backward.default, [for_x, for_weight, False]
     gradient, x, weight, of_x = values_of(gradient), values_of(x), snapshot(weight), _Sum(x.shape[1])

@@ -14,7 +14,7 @@ from headrace.streaming.cells import Cell
 from headrace.streaming.install import described, put
 from headrace.streaming.pipeline import CPU, Pipeline, device_argument, open_pipeline
 from headrace.streaming.views import CellView
-from headrace.training.configuration import Config, as_dictionary, find_config, read_config
+from headrace.training.configuration import Config, find_config, read_config
 from headrace.training.device_shards import DeviceShard
 from headrace.training.loader import ShardedLoader
 from headrace.training.optimizers import check_for_disk, choose_optimizer, move_to_shards
@@ -178,7 +178,7 @@ def initialize(
 
     loader = None if training_data is None else ShardedLoader(training_data, collate_fn, settings, ranks)
     sharded = ShardedParameters(ranks, parameters, offload, staging)
-    trainer = Engine(model, as_dictionary(given), settings, sharded, optimizer, trained, device, loader)
+    trainer = Engine(model, given, settings, sharded, optimizer, trained, device, loader)
     trainer.lr_scheduler = make_scheduler(settings, lr_scheduler, optimizer)
     register(trainer)
     return trainer, optimizer, loader, trainer.lr_scheduler

@@ -29,7 +29,7 @@ _STEMS = {
 }
 
 
-# Rank 0 has had the weights of these as a state dict, and saves that without the other ranks.
+# Rank 0 has had the weights of these as a state dict since their last step, and saves that without the other ranks.
 consolidated_models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 

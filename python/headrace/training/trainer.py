@@ -11,7 +11,8 @@ from headrace.errors import ArgumentError
 from headrace.regions.compiling import Compiler
 from headrace.training import resuming, signals, snapshots
 from headrace.training.bookmarks import Bookmarks
-from headrace.training.exports import consolidated, export, write_one_file
+from headrace.training.configuration import Config, as_dictionary
+from headrace.training.exports import consolidated, consolidated_models, export, write_one_file
 from headrace.training.loader import ShardedLoader
 from headrace.training.run_state import RunState
 from headrace.training.sharded_optimizer import ShardedOptimizer
@@ -85,7 +86,7 @@ class Engine(torch.nn.Module):
     def __init__(
         self,
         module: torch.nn.Module,
-        given: dict[str, Any],
+        given: Config,
         config: engine.TrainingConfig,
         parameters: ShardedParameters,
         optimizer: torch.optim.Optimizer | None,
@@ -110,7 +111,7 @@ class Engine(torch.nn.Module):
         self._hook = module.register_forward_hook(_EndOfForward(ranks)) if parameters.gathers_in_rounds else None
         # DeepSpeed's is its configuration. Programs that import headrace by its own name have always got the model's.
         if getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None) is Engine or not hasattr(module, "config"):
-            self.config = given
+            self.config = as_dictionary(given)
         if optimizer is not None:
             vars(optimizer).update(overflow=False, parameter_offload=_NoHooks())
 
@@ -178,6 +179,7 @@ class Engine(torch.nn.Module):
 
     def step(self) -> None:
         """Call it after every micro-batch. On a boundary it clips, updates, zeroes and schedules."""
+        consolidated_models.discard(self.module)
         if self.sharded_optimizer is None:
             self.micro_steps += 1
             return
