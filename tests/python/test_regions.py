@@ -116,7 +116,7 @@ def work(model, kind, inputs):
     ("kind", "deep"),
     [
         ("llama", 11),
-        ("t5", 5),
+        pytest.param("t5", 5, marks=exhaustive),
         *(pytest.param(kind, 22, marks=exhaustive) for kind in ("gpt2", "llama", "t5", "mixtral")),
     ],
 )

@@ -26,11 +26,11 @@ def config(stage, more=None, **zero):
 SAMPLED = {
     "stage 3": ("trainer", {"evaluates_first": True}, {"deepspeed": config(3)}),
     "stage 3 with peft": ("trainer", {"adapts": True}, {"deepspeed": config(3), "use_cpu": True}),
-    "stage 3 on a disk": ("trainer", {"weight_decay": 0}, {"deepspeed": config(3, ADAMW, **ON_DISK)}),
-    "stage 2 offloaded": ("trainer", {}, {"deepspeed": config(2, offload_optimizer={"device": "cpu"})}),
     "plugin": ("accelerator", {}, {"zero_stage": 3, "gradient_clipping": 0.5}),
 }
 OTHERS = {
+    "stage 3 on a disk": ("trainer", {"weight_decay": 0}, {"deepspeed": config(3, ADAMW, **ON_DISK)}),
+    "stage 2 offloaded": ("trainer", {}, {"deepspeed": config(2, offload_optimizer={"device": "cpu"})}),
     "stage 1": ("trainer", {"load_best_model_at_end": True}, {"deepspeed": config(1)}),
     "stage 2 with peft": ("trainer", {"adapts": True, "gradient_checkpointing": True}, {"deepspeed": config(2)}),
     "stage 3 resized": ("trainer", {"tokens": 310, "load_best_model_at_end": True}, {"deepspeed": config(3)}),
@@ -41,8 +41,9 @@ OTHERS = {
 IS_EXHAUSTIVE = bool(os.environ.get("HEADRACE_EXHAUSTIVE"))
 CASES = SAMPLED | (OTHERS if IS_EXHAUSTIVE else {})
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-LAUNCHERS = {"torchrun, 2 ranks": [*TORCHRUN, "--nproc-per-node", "2"], "no launcher": [sys.executable]}
+LAUNCHERS = {"torchrun, 2 ranks": [*TORCHRUN, "--nproc-per-node", "2"]}
 if IS_EXHAUSTIVE:
+    LAUNCHERS["no launcher"] = [sys.executable]
     LAUNCHERS |= {f"launch, {ranks} ranks": [PROGRAM, "launch", "--num-processes", str(ranks)] for ranks in (1, 2)}
 
 

@@ -45,7 +45,7 @@ def check(done, ranks, cases):
 
 @pytest.mark.parametrize(
     ("ranks", "shared"),
-    [(2, True), (3, False), *(pytest.param(*each, marks=exhaustive) for each in [(1, True), (2, False), (3, True)])],
+    [(2, True), *(pytest.param(*each, marks=exhaustive) for each in [(1, True), (2, False), (3, True), (3, False)])],
 )
 def test_weights_equal_one_plain_processs(ranks, shared, tmp_path):
     cases = EVERYTHING + ["diverging", "loopback_only"] * (ranks > 1)
