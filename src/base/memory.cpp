@@ -43,14 +43,16 @@ std::optional<std::uint64_t> field_in(const fs::path& file, const std::string& k
   return std::nullopt;
 }
 
-bool lists_memory(const std::string& names) { return ("," + names + ",").find(",memory,") != std::string::npos; }
+bool lists(const std::string& names, const std::string& controller) {
+  return ("," + names + ",").find("," + controller + ",") != std::string::npos;
+}
 
 // This process's cgroup, from lines such as "4:memory:/a/b" (v1) and "0::/a/b" (v2).
-std::optional<fs::path> own_cgroup(const fs::path& root, bool unified) {
+std::optional<fs::path> own_cgroup(const fs::path& root, bool unified, const std::string& controller) {
   std::ifstream stream(root / "proc/self/cgroup");
   for (std::string id, controllers, path;
        std::getline(stream, id, ':') && std::getline(stream, controllers, ':') && std::getline(stream, path);) {
-    if (unified ? controllers.empty() : lists_memory(controllers)) return path;
+    if (unified ? controllers.empty() : lists(controllers, controller)) return path;
   }
   return std::nullopt;
 }
@@ -60,7 +62,7 @@ struct Mount {
   fs::path folder;
 };
 
-Mount find_mount(const fs::path& root, bool unified) {
+Mount find_mount(const fs::path& root, bool unified, const std::string& controller) {
   std::ifstream stream(root / "proc/self/mountinfo");
   for (std::string line; std::getline(stream, line);) {
     const std::size_t separator = line.find(" - ");
@@ -68,11 +70,11 @@ Mount find_mount(const fs::path& root, bool unified) {
     std::string skipped, cgroup, folder, type, options;
     std::istringstream(line) >> skipped >> skipped >> skipped >> cgroup >> folder;
     std::istringstream(line.substr(separator + 3)) >> type >> skipped >> options;
-    if (unified ? type == "cgroup2" : type == "cgroup" && lists_memory(options)) {
+    if (unified ? type == "cgroup2" : type == "cgroup" && lists(options, controller)) {
       return {cgroup, root / fs::path(folder).relative_path()};
     }
   }
-  return {"/", root / (unified ? "sys/fs/cgroup" : "sys/fs/cgroup/memory")};
+  return {"/", unified ? root / "sys/fs/cgroup" : root / "sys/fs/cgroup" / controller};
 }
 
 void apply_limits(const fs::path& folder, const CgroupVersion& version, AvailableMemory& least) {
@@ -89,16 +91,21 @@ void apply_limits(const fs::path& folder, const CgroupVersion& version, Availabl
   }
 }
 
-void apply_hierarchy(const fs::path& root, const CgroupVersion& version, AvailableMemory& least) {
-  const auto cgroup = own_cgroup(root, version.unified);
-  if (!cgroup) return;
-  const Mount mount = find_mount(root, version.unified);
-  fs::path folder = mount.folder;
-  apply_limits(folder, version, least);
+// From the top of the hierarchy down to this process's own.
+std::vector<fs::path> cgroup_folders(const fs::path& root, bool unified, const std::string& controller) {
+  const auto cgroup = own_cgroup(root, unified, controller);
+  if (!cgroup) return {};
+  const Mount mount = find_mount(root, unified, controller);
+  std::vector<fs::path> folders{mount.folder};
   for (const fs::path& name : cgroup->lexically_relative(mount.cgroup)) {
-    if (name == "." || name == "..") return;
-    apply_limits(folder /= name, version, least);
+    if (name == "." || name == "..") break;
+    folders.push_back(folders.back() / name);
   }
+  return folders;
+}
+
+void apply_hierarchy(const fs::path& root, const CgroupVersion& version, AvailableMemory& least) {
+  for (const fs::path& folder : cgroup_folders(root, version.unified, "memory")) apply_limits(folder, version, least);
 }
 
 AvailableMemory machine_memory(const fs::path& root) {
@@ -147,6 +154,24 @@ std::optional<AvailableMemory> mappable_memory(const fs::path& root) {
   };
   apply("Max address space", "VmSize:", "ulimit -v");
   apply("Max data size", "VmData:", "ulimit -d");
+  return least;
+}
+
+std::optional<double> processor_quota(const fs::path& root) {
+  std::optional<double> least;
+  for (const bool unified : {true, false}) {
+    for (const fs::path& folder : cgroup_folders(root, unified, "cpu")) {
+      double quota = 0;
+      double period = 0;
+      if (unified) {
+        std::ifstream(folder / "cpu.max") >> quota >> period;
+      } else {
+        std::ifstream(folder / "cpu.cfs_quota_us") >> quota;
+        std::ifstream(folder / "cpu.cfs_period_us") >> period;
+      }
+      if (quota > 0 && period > 0) least = std::min(least.value_or(quota / period), quota / period);
+    }
+  }
   return least;
 }
 

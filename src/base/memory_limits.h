@@ -1,4 +1,4 @@
-// The two kinds of limit that headrace/memory.h combines, for code to which only one of them matters.
+// The limits on this process, one by one. headrace/memory.h combines those on memory.
 #pragma once
 
 #include <cstdint>
@@ -15,5 +15,8 @@ std::optional<AvailableMemory> mappable_memory(const std::filesystem::path& root
 
 // This rank's share of the free memory, less headroom. Limits on mappings do not bound the page cache.
 std::uint64_t page_cache_room(const std::filesystem::path& root = "/");
+
+// How many cores' time the tightest cgroup above this process allows it. Empty if none sets a quota.
+std::optional<double> processor_quota(const std::filesystem::path& root = "/");
 
 }  // namespace headrace
