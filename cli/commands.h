@@ -1,4 +1,4 @@
-// The program's subcommands, one file each. Each function adds its arguments and its action to the parser. An action
+// The program's subcommands. Each function adds its arguments and its action to the parser. An action
 // reports failure by throwing; to exit with a status and no message, it throws CLI::RuntimeError.
 #pragma once
 
@@ -17,7 +17,9 @@ inline CLI::App* leave_rest_of_words(CLI::App& command, const std::string& name)
   return command.validate_positionals()->prefix_command();
 }
 
+void add_chat(CLI::App& app);
 void add_run(CLI::App& app);
+void add_serve(CLI::App& app);
 void add_inspect(CLI::App& app);
 void add_plan(CLI::App& app);
 void add_launch(CLI::App& app);

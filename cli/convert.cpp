@@ -3,34 +3,64 @@
 
 #include <csignal>
 #include <memory>
+#include <ranges>
 
 #include "commands.h"
 #include "headrace/checkpoint_writer.h"
 #include "headrace/error.h"
+#include "headrace/internal/paths.h"
 #include "headrace/internal/quantizing.h"
 #include "headrace/text.h"
+#include "model_files.h"
 #include "terminal.h"
 
 namespace headrace::cli {
 namespace {
 
+namespace fs = std::filesystem;
+
 struct Arguments {
-  std::string source;
+  ModelArguments source;
   std::string destination;
   std::string storage_dtype;
   std::string max_shard_size = "5GB";
-  std::string source_variant;
   ConvertOptions options;
 };
 
-std::string variant_to_read(const Arguments& arguments, bool was_named) {
-  if (was_named) return arguments.source_variant;
-  try {
-    find_checkpoint(arguments.source, {arguments.options.variant});
-    return arguments.options.variant;
-  } catch (const CheckpointError&) {
-    return "";
+void convert_one(const Checkpoint& source, const fs::path& folder, ConvertOptions options) {
+  SaveResult result;
+  {
+    ProgressBar bar(quantizes(options.storage_dtype) ? "Quantizing" : "Converting");
+    options.progress = bar.callback();
+    result = convert_checkpoint(source, folder, options);
   }
+  for (const auto& [name, count] : result.clamped) {
+    fmt::print(stderr, "headrace: warning: {} holds {} values too large for its new type, which were clamped.\n",
+               in_quotes(name), format_count(count));
+  }
+  for (const std::string& warning : result.warnings) fmt::print(stderr, "headrace: warning: {}\n", warning);
+  const Checkpoint written = Checkpoint::open(result.path);
+  print(fmt::format("Wrote {}: {} tensors, {} (from {}).\n", printable(result.path.string()),
+                    format_count(written.tensors().size()), format_size(written.total_bytes()),
+                    format_size(source.total_bytes())));
+}
+
+void copy_unless_there(const fs::path& source, const fs::path& target) {
+  FileSystem& files = local_file_system();
+  const std::string contents = files.open(source)->read_all();
+  if (files.kind(target) != FileKind::kMissing) {
+    if (files.open(target)->read_all() == contents) return;
+    fmt::print(stderr, "headrace: warning: {} was there already and is kept, but the source's differs.\n",
+               printable(target.string()));
+    return;
+  }
+  const fs::path aside = target.parent_path() / (".headrace-copying-" + target.filename().string());
+  files.create_folders(target.parent_path());
+  files.remove(aside);
+  const std::shared_ptr<WritableFile> copy = files.create(aside);
+  copy->write(0, std::as_bytes(std::span(contents)), Transfer::kBuffered);
+  copy->sync();
+  files.rename(aside, target);
 }
 
 void convert(Arguments& arguments, const CLI::App& command) {
@@ -44,23 +74,19 @@ void convert(Arguments& arguments, const CLI::App& command) {
     throw ArgumentError(fmt::format("{} looks like a file, and DEST is a folder. Give the folder to write into.",
                                     in_quotes(arguments.destination)));
   }
-  const Checkpoint source =
-      Checkpoint::open(arguments.source, {variant_to_read(arguments, command.count("--source-variant") > 0)});
-  SaveResult result;
-  {
-    ProgressBar bar(quantizes(options.storage_dtype) ? "Quantizing" : "Converting");
-    options.progress = bar.callback();
-    result = convert_checkpoint(source, arguments.destination, options);
+  // A Hub name changes the working folder.
+  const fs::path destination = is_hub_name(arguments.source.name) ? fs::absolute(expand_home(arguments.destination))
+                                                                  : fs::path(arguments.destination);
+  const bool names_source_variant = command.count("--source-variant") > 0;
+  if (!names_source_variant) arguments.source.variant = options.variant;
+  ModelFiles files(arguments.source, !names_source_variant);
+  files.download();
+  for (const auto& [name, source] : files.components())
+    convert_one(source, name.empty() ? destination : destination / name, options);
+  // The index comes last, so that a folder which has one is whole.
+  for (const fs::path& path : std::views::reverse(files.other_files())) {
+    copy_unless_there(path, expand_home(destination) / path.lexically_relative(files.path()));
   }
-  for (const auto& [name, count] : result.clamped) {
-    fmt::print(stderr, "headrace: warning: {} holds {} values too large for its new type, which were clamped.\n",
-               in_quotes(name), format_count(count));
-  }
-  for (const std::string& warning : result.warnings) fmt::print(stderr, "headrace: warning: {}\n", warning);
-  const Checkpoint written = Checkpoint::open(result.path);
-  print(fmt::format("Wrote {}: {} tensors, {} (from {}).\n", printable(result.path.string()),
-                    format_count(written.tensors().size()), format_size(written.total_bytes()),
-                    format_size(source.total_bytes())));
 }
 
 }  // namespace
@@ -72,7 +98,7 @@ void add_convert(CLI::App& app) {
   const auto option = [&](const std::string& name, auto& value, const std::string& type, const std::string& help) {
     return command.add_option(name, value, help)->type_name(type);
   };
-  option("SOURCE", arguments->source, "", "A safetensors or GGUF file, an index or a folder")->required();
+  arguments->source.add_to(command, "SOURCE");
   option("DEST", arguments->destination, "", "The folder to write into, which may be the source's")->required();
   option("--storage-dtype", arguments->storage_dtype, "T",
          "fp32, bf16, fp16, e4m3, e5m2, int8 or int4; norms and biases stay wide");
@@ -80,7 +106,7 @@ void add_convert(CLI::App& app) {
       ->allow_extra_args(false);
   option("--max-shard-size", arguments->max_shard_size, "SIZE", "The most in one file (default: 5GB)");
   option("--variant", arguments->options.variant, "V", "The variant to write, and to read if the source has it");
-  option("--source-variant", arguments->source_variant, "V", "The variant to read; '' is the default one");
+  option("--source-variant", arguments->source.variant, "V", "The variant to read; '' is the default one");
   command.callback([arguments, &command] { convert(*arguments, command); });
 }
 

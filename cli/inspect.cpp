@@ -14,6 +14,7 @@
 #include "headrace/internal/quantized_weights.h"
 #include "headrace/kernels.h"
 #include "headrace/text.h"
+#include "model_files.h"
 #include "terminal.h"
 #include "tree.h"
 
@@ -21,8 +22,7 @@ namespace headrace::cli {
 namespace {
 
 struct Arguments {
-  std::string path;
-  std::string variant;
+  ModelArguments model;
   bool check = false;
   bool json = false;
 };
@@ -181,14 +181,44 @@ std::string describe(const Checkpoint& checkpoint, const Findings& findings) {
   return "\n" + (text.empty() ? "Every byte was read, and every value is finite.\n" : text);
 }
 
+// `reports` has one for each component.
+std::string for_pipeline(const ModelFiles& files, const std::vector<std::string>& reports, bool is_json) {
+  std::uint64_t bytes = 0;
+  std::vector<std::string> members;
+  for (std::size_t i = 0; i < reports.size(); ++i) {
+    bytes += files.components()[i].checkpoint.total_bytes();
+    members.push_back(json_string(files.components()[i].name) + ": " + reports[i]);
+  }
+  if (is_json) {
+    return fmt::format(R"({{"path": {}, "total_bytes": {}, "components": {{{}}}}})", json_string(files.path().string()),
+                       bytes, fmt::join(members, ", ")) +
+           "\n";
+  }
+  return fmt::format("{}\nA pipeline of {} models, {}\n\n{}", printable(files.path().string()), reports.size(),
+                     format_size(bytes), fmt::join(reports, "\n"));
+}
+
 void inspect(const Arguments& arguments) {
-  const Checkpoint checkpoint = Checkpoint::open(arguments.path, {arguments.variant});
-  const Layouts layouts = layouts_of(checkpoint);
-  const Findings findings = arguments.check ? check(checkpoint, layouts.quantized) : Findings();
-  print(arguments.json ? as_json(checkpoint, layouts, findings)
-                       : as_text(checkpoint, layouts) + (arguments.check ? describe(checkpoint, findings) : ""));
+  ModelFiles files(arguments.model);
+  std::vector<std::string> reports;
+  bool is_sound = true;
+  for (const auto& [name, checkpoint] : files.components()) {
+    const auto is_here = [](const TensorInfo& tensor) { return HubRepository::has(tensor.file->path()); };
+    if (arguments.check && files.is_on_hub() && !std::ranges::all_of(checkpoint.tensors(), is_here)) {
+      throw ArgumentError(
+          "--check reads every byte, and inspect downloads no weights. Run or convert the model first.");
+    }
+    const Layouts layouts = layouts_of(checkpoint);
+    const Findings findings = arguments.check ? check(checkpoint, layouts.quantized) : Findings();
+    is_sound &= std::ranges::all_of(findings, is_clean);
+    reports.push_back(arguments.json
+                          ? as_json(checkpoint, layouts, findings)
+                          : as_text(checkpoint, layouts) + (arguments.check ? describe(checkpoint, findings) : ""));
+  }
+  print(files.is_pipeline() ? for_pipeline(files, reports, arguments.json) : std::move(reports.front()));
   // Freeing each tensor of a large checkpoint would take a tenth of the run.
-  std::exit(std::all_of(findings.begin(), findings.end(), is_clean) ? 0 : 1);
+  if (!files.is_on_hub()) std::exit(is_sound ? 0 : 1);
+  if (!is_sound) throw CLI::RuntimeError(1);
 }
 
 }  // namespace
@@ -196,10 +226,8 @@ void inspect(const Arguments& arguments) {
 void add_inspect(CLI::App& app) {
   CLI::App& command = *app.add_subcommand("inspect", "Show a checkpoint's tensors, without reading the weights");
   const auto arguments = std::make_shared<Arguments>();
-  command.add_option("PATH", arguments->path, "A safetensors or GGUF file, an index or a folder")
-      ->required()
-      ->type_name("");
-  command.add_option("--variant", arguments->variant, "Show these weights, such as fp16")->type_name("V");
+  arguments->model.add_to(command, "PATH");
+  command.add_option("--variant", arguments->model.variant, "Show these weights, such as fp16")->type_name("V");
   command.add_flag("--check", arguments->check, "Read every byte, and exit with 1 if there are NaNs or infinities");
   command.add_flag("--json", arguments->json, "Print one JSON object");
   command.callback([arguments] { inspect(*arguments); });

@@ -24,7 +24,9 @@ int dispatch(int argc, char** argv) {
   CLI::App app("Load, run and train models that are larger than memory.", "headrace");
   app.set_version_flag("--version", "headrace " + std::string(headrace::version()));
   app.require_subcommand(0, 1);
+  headrace::cli::add_chat(app);
   headrace::cli::add_run(app);
+  headrace::cli::add_serve(app);
   headrace::cli::add_exec(app);
   headrace::cli::add_inspect(app);
   headrace::cli::add_plan(app);
@@ -35,6 +37,8 @@ int dispatch(int argc, char** argv) {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
     return app.exit(request);
+  } catch (const CLI::RuntimeError& failure) {
+    return failure.get_exit_code();
   } catch (const CLI::ParseError& error) {
     const auto chosen = app.get_subcommands();
     const std::string command = chosen.empty() ? "headrace" : "headrace " + chosen.front()->get_name();

@@ -1,9 +1,10 @@
-// `headrace plan`: how a budget would be spent on a checkpoint.
+// `headrace plan`: how a budget would be spent on a model, and what to expect of it.
 #include <fmt/format.h>
 
 #include <memory>
 
 #include "commands.h"
+#include "forecast.h"
 #include "headrace/checkpoint.h"
 #include "headrace/error.h"
 #include "headrace/internal/gguf.h"
@@ -18,9 +19,11 @@ namespace headrace::cli {
 namespace {
 
 struct Arguments {
-  std::string path;
+  ModelArguments model;
   std::string budget;
-  std::string variant;
+  std::string io = "auto";
+  std::int64_t context_tokens = 0;
+  bool exact = false;
   std::string dtype = "float32";
   std::string storage_dtype;
   bool json = false;
@@ -70,7 +73,7 @@ std::vector<TensorInfo> decoded_tensors(const Checkpoint& checkpoint, const std:
 std::vector<TensorInfo> model_tensors(const Checkpoint& checkpoint, const Arguments& arguments) {
   if (gguf_metadata(checkpoint) != nullptr) return gguf_tensors(checkpoint);
   try {
-    return decoded_tensors(checkpoint, arguments.path);
+    return decoded_tensors(checkpoint, arguments.model.name);
   } catch (const CheckpointError& error) {
     if (!arguments.storage_dtype.empty()) throw;
     fmt::print(stderr, "headrace: warning: {} This plan holds only for a model that applies the scales itself.\n",
@@ -79,12 +82,21 @@ std::vector<TensorInfo> model_tensors(const Checkpoint& checkpoint, const Argume
   }
 }
 
-Report make_report(const Arguments& arguments) {
+Report make_report(const ModelFiles& files, const std::optional<internal::ModelShape>& shape,
+                   const Arguments& arguments) {
   std::optional<DType> storage;
   if (!arguments.storage_dtype.empty()) storage = parse_dtype(arguments.storage_dtype);
-  const Checkpoint checkpoint = Checkpoint::open(arguments.path, {arguments.variant});
-  Report report{model_tensors(checkpoint, arguments)};
-  report.layouts = guess_layouts(report.tensors, storage, parse_dtype(arguments.dtype));
+  Report report;
+  for (const auto& [name, checkpoint] : files.components()) {
+    std::vector<TensorInfo> tensors = model_tensors(checkpoint, arguments);
+    std::vector<WeightLayout> layouts = guess_layouts(tensors, storage, parse_dtype(arguments.dtype));
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      if (!name.empty()) layouts[i].name = tensors[i].name.insert(0, name + ".");
+      report.tensors.push_back(std::move(tensors[i]));
+      report.layouts.push_back(std::move(layouts[i]));
+    }
+  }
+  if (shape) shape->mark_experts(report.layouts);
   for (std::size_t i = 0; i < report.tensors.size(); ++i) {
     report.tensors[i].format = report.layouts[i].format;
     report.total_bytes += report.tensors[i].bytes = stored_bytes(report.layouts[i].format, report.layouts[i].shape);
@@ -96,13 +108,13 @@ Report make_report(const Arguments& arguments) {
   return report;
 }
 
-std::string as_json(const Report& report) {
+std::string as_json(const Report& report, const Forecast& forecast) {
   const ResidencyPlan& plan = report.plan;
   std::string text = fmt::format(
       R"({{"budget_bytes": {}, "total_bytes": {}, "resident_bytes": {}, "staging_bytes": {}, "scratch_bytes": {}, )"
-      R"("headroom_bytes": {}, "bytes_read_per_pass": {}, "smallest_budget_bytes": {}, "tensors": [)",
+      R"("headroom_bytes": {}, "bytes_read_per_pass": {}, "smallest_budget_bytes": {}, {}"tensors": [)",
       report.budget_bytes, report.total_bytes, plan.resident_bytes, plan.staging_bytes, plan.scratch_bytes,
-      report.headroom_bytes(), plan.bytes_read_per_pass, report.smallest.bytes);
+      report.headroom_bytes(), plan.bytes_read_per_pass, report.smallest.bytes, forecast.json_members());
   for (std::size_t i = 0; i < report.tensors.size(); ++i) {
     text += fmt::format(R"({}{{"name": {}, "bytes": {}, "resident_bytes": {}}})", i == 0 ? "\n" : ",\n",
                         json_string(report.tensors[i].name), report.tensors[i].bytes, plan.resident_bytes_of[i]);
@@ -118,7 +130,7 @@ std::string as_text(const Report& report) {
   });
   text += fmt::format("\n{} stays resident. {} is read when it is needed.\n\n", bar(1, 1), bar(0, 1));
   const auto row = [&](std::string_view label, const std::string& size, const std::string& note) {
-    text += fmt::format("{:<17}{:>9}  {}\n", label, size, note);
+    text += table_row(label, size, note);
   };
   row("Weights", format_size(report.total_bytes), "as they rest");
   row("Budget", format_size(report.budget_bytes), "of which:");
@@ -133,24 +145,41 @@ std::string as_text(const Report& report) {
   return text;
 }
 
+void plan(const Arguments& arguments) {
+  const ForecastOptions options{arguments.context_tokens, parse_dtype(arguments.dtype), parse_io_mode(arguments.io),
+                                arguments.exact};
+  if (!arguments.budget.empty()) parse_size(arguments.budget, 0);
+  ModelFiles files(arguments.model);
+  const std::optional<internal::ModelShape> shape = shape_of(files);
+  const Report report = make_report(files, shape, arguments);
+  std::optional<internal::Workload> workload;
+  if (shape) workload = {*shape, report.layouts, report.budget_bytes};
+  const Forecast forecast(files, std::move(workload), options);
+  const std::string outlook = forecast.as_text();
+  print(arguments.json ? as_json(report, forecast) : as_text(report) + (outlook.empty() ? "" : "\n" + outlook));
+}
+
 }  // namespace
 
 void add_plan(CLI::App& app) {
   CLI::App& command =
-      *app.add_subcommand("plan", "Show what would stay in memory under a budget, and what would stream");
+      *app.add_subcommand("plan", "Say what a model needs and how fast it would run here, before any download");
   const auto arguments = std::make_shared<Arguments>();
   const auto option = [&](const std::string& name, std::string& value, const std::string& type,
                           const std::string& help) { return command.add_option(name, value, help)->type_name(type); };
-  option("PATH", arguments->path, "", "A safetensors or GGUF file, an index or a folder")->required();
+  arguments->model.add_to(command, "PATH");
   option("--budget", arguments->budget, "SIZE", "Memory for weights, such as 200MB or 50% (default: what is free)");
-  option("--variant", arguments->variant, "V", "Plan for these weights, such as fp16");
+  command
+      .add_option("--context", arguments->context_tokens, "The length of a conversation (default: 4096, or the limit)")
+      ->type_name("TOKENS")
+      ->check(CLI::Range(1, 1'000'000'000).description(""));
+  option("--io", arguments->io, "MODE", "auto, direct or cached (default: auto)");
+  command.add_flag("--exact", arguments->exact, "Plan for products that do not round their activations");
+  option("--variant", arguments->model.variant, "V", "Plan for these weights, such as fp16");
   option("--dtype", arguments->dtype, "T", "What to compute in (default: float32)");
   option("--storage-dtype", arguments->storage_dtype, "T", "What weights rest in, such as fp8 (default: the file's)");
   command.add_flag("--json", arguments->json, "Print one JSON object");
-  command.callback([arguments] {
-    const Report report = make_report(*arguments);
-    print(arguments->json ? as_json(report) : as_text(report));
-  });
+  command.callback([arguments] { plan(*arguments); });
 }
 
 }  // namespace headrace::cli

@@ -17,6 +17,10 @@ void print(std::string_view text) {
   throw HeadraceError(fmt::format("Cannot write the output: {}. Send it somewhere else.", std::strerror(errno)));
 }
 
+std::string table_row(std::string_view label, std::string_view figure, std::string_view note) {
+  return fmt::format("{:<17}{:>9}  {}\n", label, figure, note);
+}
+
 std::string json_string(const std::string& text) {
   const bool plain =
       std::all_of(text.begin(), text.end(), [](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; });

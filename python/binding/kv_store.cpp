@@ -63,6 +63,7 @@ void bind_kv_store(nb::module_& module) {
           },
           "model"_a, "request"_a, "text"_a)
       .def("close", &KvStore::close, "model"_a, "request"_a, "length"_a, WithoutGil())
+      .def("expect_follow_ups", &KvStore::expect_follow_ups)
       .def("rest", &KvStore::rest, WithoutGil())
       .def("begin_pass", &KvStore::begin_pass, "model"_a, "segments"_a, WithoutGil())
       .def("attend", &attend, "kernels"_a, "query"_a, "key"_a, "value"_a, "scale"_a, "softcap"_a, "window"_a,

@@ -62,4 +62,6 @@ NB_MODULE(_engine, module) {
   bind_ranks(module);
   bind_steps(module);
   bind_launch(module);
+  bind_machine(module);
+  bind_serving(module);
 }

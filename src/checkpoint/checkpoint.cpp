@@ -40,10 +40,11 @@ void read_up_to(const File& file, std::uint64_t end, std::string& start) {
 
 // Offsets count from the start of the file.
 Header read_header(const std::shared_ptr<const File>& file) {
-  constexpr std::uint64_t kUsualHeaderBytes = 32768;
+  // Enough to tell what a file is. Any more would fetch weights from one that is on a network.
+  constexpr std::uint64_t kFirstBytes = 256;
   const std::string label = label_of(file->path());
   std::string start;
-  read_up_to(*file, std::min(file->size_bytes(), kUsualHeaderBytes), start);
+  read_up_to(*file, std::min(file->size_bytes(), kFirstBytes), start);
   const std::uint64_t length = header_length(start, file->size_bytes(), label);
   const std::uint64_t data_start = kLengthBytes + length;
   read_up_to(*file, data_start, start);

@@ -5,6 +5,8 @@
 
 #include <string>
 
+#include "base/unicode.h"
+#include "checkpoint/model_config.h"
 #include "checkpoint/naming.h"
 #include "headrace/internal/paths.h"
 #include "headrace/text.h"
@@ -79,6 +81,10 @@ SideFile classify_side_file(std::string_view path) {
     return is_weights && rule.kind != kAdapter && rule.kind != kExtraWeights ? kNone : rule.kind;
   }
   return kNone;
+}
+
+std::string read_json_file(const std::filesystem::path& path) {
+  return without_byte_order_mark(read_json_text(path, local_file_system()));
 }
 
 std::optional<std::string> describe_ignored_adapter(const std::filesystem::path& checkpoint,

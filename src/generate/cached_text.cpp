@@ -73,7 +73,7 @@ bool KeptTexts::free_some() {
   return true;
 }
 
-void KeptTexts::trim(PagePool& pool, std::uint64_t memory_bytes, std::uint64_t disk_bytes, bool may_spill) {
+void KeptTexts::trim(PagePool& pool, std::uint64_t memory_bytes, std::uint64_t disk_bytes, Spilling spilling) {
   std::unordered_set<const Page*> counted;
   std::unordered_set<internal::KvStore::ModelId> models;
   std::uint64_t memory_pages = memory_bytes / pool.page_bytes();
@@ -83,10 +83,12 @@ void KeptTexts::trim(PagePool& pool, std::uint64_t memory_bytes, std::uint64_t d
     std::erase_if(placed, [&](const Page* page) { return counted.contains(page); });
     const std::uint64_t on_disk = std::erase_if(placed, [](const Page* page) { return !page->has_place(); });
     const bool is_newest = models.insert(text.model).second;
-    if (!is_newest && (placed.size() > memory_pages || on_disk > disk_pages)) return false;
+    const bool fits_in_memory = placed.size() <= memory_pages && on_disk <= disk_pages;
+    const bool fits_on_disk = spilling == Spilling::kAll && placed.size() + on_disk <= disk_pages;
+    if (!is_newest && !fits_in_memory && !fits_on_disk) return false;
     try {
       // Half in memory and half on the disk, it would be forgotten as soon as there is a newer one.
-      for (std::size_t i = 0; may_spill && placed.size() > memory_pages && i < placed.size(); ++i)
+      for (std::size_t i = 0; spilling != Spilling::kNone && placed.size() > memory_pages && i < placed.size(); ++i)
         pool.spill(*placed[i]);
     } catch (const CheckpointError&) {  // Nothing needs the text yet, so a full disk only means forgetting it.
       return false;

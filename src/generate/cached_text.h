@@ -40,9 +40,10 @@ class KeptTexts {
   void forget(internal::KvStore::ModelId model);
   // Forgets the oldest text that would free memory. False if none would.
   bool free_some();
-  // Forgets texts that do not fit in so much memory, but for the newest. With `may_spill`, that one goes to the disk
-  // whole if it does not fit. Texts that are on the disk stay, up to a limit.
-  void trim(PagePool& pool, std::uint64_t memory_bytes, std::uint64_t disk_bytes, bool may_spill);
+  enum class Spilling : std::uint8_t { kNone, kNewest, kAll };
+  // Forgets texts that do not fit in so much memory, but for the newest. Those that `spilling` names go to
+  // the disk instead, whole. Texts that are on the disk stay, up to a limit.
+  void trim(PagePool& pool, std::uint64_t memory_bytes, std::uint64_t disk_bytes, Spilling spilling);
 
  private:
   std::list<CachedText> texts_;

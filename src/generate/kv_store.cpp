@@ -26,6 +26,7 @@ using detail::LayerShape;
 using detail::Page;
 using detail::PagePool;
 using detail::SeenPage;
+using Spilling = detail::KeptTexts::Spilling;
 
 // Each text leaves half a page unused in each layer, and smaller pages than this are slow to read.
 constexpr std::uint64_t kUsualPageBytes = 256 * kKiB;
@@ -75,7 +76,7 @@ class KvStore::State {
   const LayerShape& next_layer(const LayerShape& shape);
   void append(const LayerShape& shape, const Heads& keys, const Heads& values);
   void visit_pages(const std::function<void(std::span<const SeenPage>)>& visit);
-  void trim_kept(bool may_spill);
+  void trim_kept(Spilling spilling);
 
   // Pages must go before their pool, which the order of these sees to.
   WeightStore store;
@@ -85,6 +86,7 @@ class KvStore::State {
   detail::KeptTexts kept;
   std::optional<Pass> pass;
   std::uint64_t largest_token_bytes = 0;
+  bool keeps_all_texts = false;
 
  private:
   void open_pool(std::uint64_t token_bytes);
@@ -192,12 +194,12 @@ void KvStore::State::visit_pages(const std::function<void(std::span<const SeenPa
   read_ahead();
 }
 
-void KvStore::State::trim_kept(bool may_spill) {
+void KvStore::State::trim_kept(Spilling spilling) {
   if (!pool) return;
   const BudgetRoom room = budget_room(store);
   const std::uint64_t budget_bytes = store.stats().budget_bytes;
   kept.trim(*pool, std::min(std::max(room.beside_weights_bytes, budget_bytes / 32), kMostKeptBytes),
-            std::max(budget_bytes, kMostKeptBytes), may_spill);
+            std::max(budget_bytes, kMostKeptBytes), keeps_all_texts ? Spilling::kAll : spilling);
 }
 
 KvStore::KvStore(WeightStore store) : state_(std::make_unique<State>(std::move(store))) {}
@@ -252,13 +254,15 @@ void KvStore::close(ModelId model, RequestId request, std::int64_t length) {
   if (!closed) return;
   closed.mapped().cut_to(length);
   state_->kept.add(std::move(closed.mapped()));
-  state_->trim_kept(false);
+  state_->trim_kept(Spilling::kNone);
 }
+
+void KvStore::expect_follow_ups() { state_->keeps_all_texts = true; }
 
 void KvStore::rest() {
   state_->pass.reset();
   state_->open.clear();
-  state_->trim_kept(true);
+  state_->trim_kept(Spilling::kNewest);
   if (state_->pool) state_->pool->rest();
 }
 

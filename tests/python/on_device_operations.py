@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import os
+import sys
 import traceback
 from types import SimpleNamespace
 
@@ -13,7 +14,8 @@ import transformers as tf
 from torch import nn
 
 import headrace
-from headrace import _doctor
+from headrace.commands.doctor import doctor
+from headrace.commands.entry import Arguments
 from headrace.streaming import device_product, first_use
 from support.accelerator import DEVICE, needs_accelerator, stand_in
 from support.models import assert_agrees, mlp, own_functions_called, tokens, transformers_model
@@ -281,7 +283,7 @@ def one_device(monkeypatch):
 
 
 def test_the_doctor_passes_a_sound_device(one_device, capsys):
-    assert _doctor.main(["json"]) == 0
+    assert doctor(Arguments(["json=true"]), sys.stdout) == 0
     (report,) = json.loads(capsys.readouterr().out)["accelerators"]
     assert (report["device"], report["warnings"]) == (str(DEVICE), [])
     assert list(report["faults"].values()) == [None] * 11
@@ -289,5 +291,5 @@ def test_the_doctor_passes_a_sound_device(one_device, capsys):
 
 
 def test_the_doctor_names_what_fails(one_device, wrong_products, capsys):
-    assert _doctor.main([]) == 1
+    assert doctor(Arguments([]), sys.stdout) == 1
     assert f"  first use           FAILED: {DEVICE} has failed a check" in capsys.readouterr().out

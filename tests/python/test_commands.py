@@ -107,7 +107,7 @@ def test_convert_shows_progress_on_a_terminal(llama, tmp_path):
 )
 def test_bad_input_gets_one_line_and_changes_nothing(arguments, cause, llama):
     before = sorted(os.listdir(llama))
-    done = run_program(*arguments, cwd=llama)
+    done = run_program(*arguments, cwd=llama, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     assert (done.returncode > 0, done.stdout, len(done.stderr.splitlines())) == (True, "", 1)
     assert cause in done.stderr
     assert sorted(os.listdir(llama)) == before

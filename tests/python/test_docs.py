@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import headrace
@@ -25,8 +26,9 @@ def snippets(page, language):
 
 
 def commands(page):
-    """The others install and test."""
-    return [line for block in snippets(page, "sh") for line in block.splitlines() if line.startswith("headrace ")]
+    """The others install and test. A server would never end."""
+    lines = (line for block in snippets(page, "sh") for line in block.splitlines())
+    return [line for line in lines if line.startswith("headrace ") and not line.startswith("headrace serve")]
 
 
 def program_of(blocks):
@@ -49,11 +51,13 @@ def test_the_snippets_run(page, tmp_path):
 
     def run(*command):
         environment = os.environ | {"PATH": f"{PROGRAM.parent}:{os.environ['PATH']}"}
-        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=tmp_path, env=environment, input="Hello\n", capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
 
     if page == "gguf.md":
         gguf_families.make("llama", tmp_path)[0].rename(tmp_path / "model.gguf")
+    if page == "generating.md":
+        Image.new("RGB", (64, 64), "red").save(tmp_path / "photo.jpg")
     if page == "programs.md":
         stable_diffusion().save_pretrained(tmp_path / "stable-diffusion")
         (tmp_path / "zero3.json").write_text(snippets(page, "json")[0])
@@ -108,7 +112,7 @@ def test_the_reference_has_every_argument_and_option():
         else:
             listed = re.search(rf"^\| `{name}\((.*?)\)`", text, re.MULTILINE)[1]
             assert re.findall(r"\w+", listed) == list(inspect.signature(public).parameters)
-    for command in ("run", "exec", "inspect", "plan", "convert", "launch", "doctor"):
+    for command in ("chat", "run", "serve", "exec", "inspect", "plan", "convert", "launch", "doctor"):
         shown = set(re.findall(r"^  (?:-\w,)?(--[\w-]+)", run_program(command, "--help").stdout, re.MULTILINE))
         assert set(re.findall(r"--[\w-]+", re.search(rf"^\| \[`{command}\b.*", text, re.MULTILINE)[0])) == shown - {
             "--help"

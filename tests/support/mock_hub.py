@@ -1,5 +1,6 @@
 """A Hub on loopback that serves models from memory, and fails when it is told to. It accepts no uploads."""
 
+import collections
 import contextlib
 import hashlib
 import http.server
@@ -22,6 +23,7 @@ class MockHub(http.server.ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.branches, self.requests = {}, {}, []
         self.fault = lambda method, file: None
+        self.knows_ranges, self.sent = True, collections.Counter()  # The bytes of each file.
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -88,7 +90,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if file not in files:
             return self._send(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         tag = hashlib.sha256(files[file]).hexdigest()
-        return self._send(200, files[file], {"X-Repo-Commit": commit, "ETag": f'"{tag}"'})
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")) if hub.knows_ranges else None
+        body = files[file][int(span[1]) : int(span[2]) + 1] if span else files[file]
+        hub.sent[file] += len(body) if self.command == "GET" else 0
+        return self._send(206 if span else 200, body, {"X-Repo-Commit": commit, "ETag": f'"{tag}"'})
 
     do_HEAD = do_GET
 

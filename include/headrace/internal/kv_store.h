@@ -62,6 +62,8 @@ class KvStore {
   std::int64_t resume(ModelId model, RequestId request, std::span<const Token> text);
   // Keeps the request's first `length` tokens for later requests, for as long as there is room.
   void close(ModelId model, RequestId request, std::int64_t length);
+  // From now on any closed text that memory has no room for goes to the disk. Otherwise only the newest does.
+  void expect_follow_ups();
   // Closes all that is open, gives back most of the memory, and ends the reading threads.
   void rest();
 

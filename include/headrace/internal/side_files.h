@@ -24,6 +24,9 @@ enum class SideFile : std::uint8_t {
 // The one rule for downloads and conversions. `path` is relative to the model's folder, with "/" between its parts.
 SideFile classify_side_file(std::string_view path);
 
+// The text of a JSON file, in UTF-8 and with no byte order mark. Empty if it is missing or cannot be read.
+std::string read_json_file(const std::filesystem::path& path);
+
 // The warning for a loader that applies no adapters, if `checkpoint` is a folder that has one beside its weights.
 std::optional<std::string> describe_ignored_adapter(const std::filesystem::path& checkpoint,
                                                     std::string_view model_class);

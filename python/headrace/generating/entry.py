@@ -3,12 +3,12 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from headrace._native import engine
 from headrace.errors import ArgumentError, HeadraceError
-from headrace.generating.requests import Request, Result, Stops, encode, needs_tokenizer
+from headrace.generating.requests import Encoded, Request, Result, Stops, encode, needs_tokenizer
 from headrace.generating.rules import Sampling, check_count
 from headrace.generating.runner import context_of, vocabulary_of
 from headrace.loading.tokenizers import tokenizer_of
@@ -66,48 +66,73 @@ def _room_for(wanted: int, prompt_length: int, model: Any) -> int:
         raise ArgumentError(f"The prompt has {prompt_length} tokens, and this model's limit is {limit}. Shorten it.")
     room = limit - (1 if model.config.is_encoder_decoder else prompt_length)
     if wanted > room:
-        warnings.warn(f"This model's limit of {limit} tokens leaves room for {room} new ones.", stacklevel=4)
+        warnings.warn(f"This model's limit of {limit} tokens leaves room for {room} new ones.", stacklevel=5)
     return min(wanted, room)
+
+
+class Intake:
+    """Makes requests for one model with one set of options, which it checks, and runs requests on that model."""
+
+    def __init__(self, model: Any, options: Options, needs_tokenizer: bool = False) -> None:
+        self._wrapper, self.model, self.options = model, _language_model(model, "model"), options
+        is_named = options.draft is None or isinstance(options.draft, str | os.PathLike)
+        self._draft = options.draft if is_named else _language_model(options.draft, "draft")
+        check_count("max_new_tokens", options.max_new_tokens)
+        self._sampling = Sampling(self.model, options.temperature, options.top_p, options.top_k, options.seed)
+        texts = _stop_texts(options.stop) or _stop_texts(self.model.generation_config.stop_strings)
+        tokenizer = options.tokenizer
+        if tokenizer is None:
+            tokenizer = tokenizer_of(self.model, required=bool(texts or needs_tokenizer))
+        elif not (callable(tokenizer) and hasattr(tokenizer, "decode")):
+            kind = type(tokenizer).__name__
+            raise ArgumentError(f"tokenizer is of type {kind}. Pass one that transformers has loaded.")
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary_of(self.model)
+        self._stops = Stops(
+            texts, [number for number, text in self._specials().items() if text in texts] if texts else []
+        )
+
+    def _specials(self) -> dict[int, str]:
+        added = getattr(self._tokenizer, "added_tokens_decoder", {})
+        return {number: each.content for number, each in added.items() if each.special}
+
+    def request(self, index: int, prompt: Any, shown_tokens: Collection[int] = ()) -> Request:
+        """Its text has no special tokens but `shown_tokens`."""
+        if not isinstance(prompt, Encoded):
+            prompt = Encoded(encode(prompt, self._tokenizer, self._vocabulary))
+        count = _room_for(int(self.options.max_new_tokens), len(prompt.ids), self.model)
+        request = Request(index, prompt, count, self._sampling, self._tokenizer, self._stops)
+        if shown_tokens:
+            request.hidden_tokens = self._specials().keys() - shown_tokens
+        return request
+
+    def run(self, requests: list[Request], listener: "Listener") -> None:
+        """The requests may be those of another intake for the same model."""
+        from headrace.generating.generator import Generator
+        from headrace.generating.own_method import has_own_method, run_own_method
+
+        model, wrapper = self.model, self._wrapper
+        with Generator.of(model) as generator:
+            draft_model = generator.get_ready(model, self._draft, self._tokenizer)
+            if listener.on_pass:
+                listener.on_pass(0)
+            if not ((wrapper is not model and _needs_wrapper(wrapper)) or has_own_method(model)):
+                return generator.run(model, draft_model, self._draft is not None, requests, listener)
+            for request in requests:
+                try:
+                    run_own_method(wrapper, request, listener)
+                except HeadraceError as error:
+                    listener.finish(request, "error", error)
 
 
 def generate_for(model: Any, prompts: Sequence[Any], options: Options, listener: "Listener") -> None:
     """Gives the listener one result for each prompt, as soon as it is ready. That of a bad prompt holds its error."""
-    from headrace.generating.generator import Generator
-    from headrace.generating.own_method import has_own_method, run_own_method
-
-    wrapper, model, draft = model, _language_model(model, "model"), options.draft
-    if not (draft is None or isinstance(draft, str | os.PathLike)):
-        draft = _language_model(draft, "draft")
-    check_count("max_new_tokens", options.max_new_tokens)
-    sampling = Sampling(model, options.temperature, options.top_p, options.top_k, options.seed)
-    texts = _stop_texts(options.stop) or _stop_texts(model.generation_config.stop_strings)
-    tokenizer = options.tokenizer
-    if tokenizer is None:
-        tokenizer = tokenizer_of(model, required=bool(texts or listener.on_text or any(map(needs_tokenizer, prompts))))
-    elif not (callable(tokenizer) and hasattr(tokenizer, "decode")):
-        raise ArgumentError(f"tokenizer is of type {type(tokenizer).__name__}. Pass one that transformers has loaded.")
-    added = getattr(tokenizer, "added_tokens_decoder", {}) if texts else {}
-    stops = Stops(texts, [number for number, each in added.items() if each.special and each.content in texts])
-    with Generator.of(model) as generator:
-        draft_model = generator.get_ready(model, draft, tokenizer)
-        requests, vocabulary = [], vocabulary_of(model)
-        for index, prompt in enumerate(prompts):
-            try:
-                ids = encode(prompt, tokenizer, vocabulary)
-                count = _room_for(int(options.max_new_tokens), len(ids), model)
-            except HeadraceError as error:
-                listener.on_result(index, Result("", [], "error", error))
-            else:
-                requests.append(Request(index, ids, count, sampling, tokenizer, stops))
-        if listener.on_pass:
-            listener.on_pass(0)
-        if not ((wrapper is not model and _needs_wrapper(wrapper)) or has_own_method(model)):
-            return generator.run(model, draft_model, draft is not None, requests, listener)
-        for request in requests:
-            try:
-                run_own_method(wrapper, request, listener)
-            except HeadraceError as error:
-                listener.finish(request, "error", error)
+    intake, requests = Intake(model, options, bool(listener.on_text or any(map(needs_tokenizer, prompts)))), []
+    for index, prompt in enumerate(prompts):
+        try:
+            requests.append(intake.request(index, prompt))
+        except HeadraceError as error:
+            listener.on_result(index, Result("", [], "error", error))
+    intake.run(requests, listener)
 
 
 def generate(

@@ -1,6 +1,7 @@
 """What stays with a model from one call of `generate` to the next: its caches, its draft, and what drafts have cost."""
 
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -51,7 +52,7 @@ class Generator:
         self.store = own_store or engine.WeightStore(engine.Budget.by_default())
         self.user: int | None = None
         self._lock = threading.Lock()
-        kv = engine.KvStore(self.store)
+        kv = self._kv = engine.KvStore(self.store)
         self._caches, self._draft_caches = ModelCaches(self.store, kv, 0), ModelCaches(self.store, kv, 1)
         self._scheduler = engine.Scheduler()
         self._draft_name: str | None = None
@@ -73,6 +74,10 @@ class Generator:
                 yield generator
             finally:
                 generator.user = None
+
+    def expect_follow_ups(self) -> None:
+        """Many conversations take turns, so each one's cache is worth keeping on the disk."""
+        self._kv.expect_follow_ups()
 
     def get_ready(self, model: Any, draft: Any, tokenizer: Any) -> Any:
         """Returns the draft model that the argument stands for, if any."""
@@ -101,26 +106,23 @@ class Generator:
 
     def run(self, model: Any, draft: Any, looks_up: bool, requests: list[Request], listener: Listener) -> None:
         switch = _switch_of_rotations(model)
-        usual, crossing = list[Request](), list[Request]()
-        for each in requests:
-            (crossing if switch and len(each.ids) + each.most_new_tokens > switch else usual).append(each)
+
+        def is_usual(request: Request) -> bool:
+            """Any other runs alone, on the model's own cache."""
+            return not request.inputs and not (switch and len(request.ids) + request.most_new_tokens > switch)
+
+        usual, others = [x for x in requests if is_usual(x)], [x for x in requests if not is_usual(x)]
+        # Later requests must not keep those others waiting.
+        more = functools.partial(listener.more, is_usual) if listener.more and not others else None
         try:
-            self._run(model, draft, looks_up, usual, listener)
+            self._job(model, draft, looks_up, listener).run(usual, more)
         except UnsupportedModelError:
             self._caches.refuse_paging()
-            self._run(model, draft, looks_up, usual, listener)
-        if crossing:
-            self._run(model, None, False, crossing, listener, is_plain=True)
+            self._job(model, draft, looks_up, listener).run(usual, more)
+        if others:
+            self._job(model, None, False, listener, is_plain=True).run(others)
 
-    def _run(
-        self,
-        model: Any,
-        draft: Any,
-        looks_up: bool,
-        requests: list[Request],
-        listener: Listener,
-        is_plain: bool = False,
-    ) -> None:
+    def _job(self, model: Any, draft: Any, looks_up: bool, listener: Listener, is_plain: bool = False) -> Job:
         runner, drafter, draft_store = self._caches.runner(model, is_plain=is_plain), None, None
         if draft is not None:
             shares_cache = runner.is_paged and draft is self._draft and self._draft_name == "self"
@@ -128,4 +130,4 @@ class Generator:
             draft_store = store_of(draft)
         self._scheduler.clear()
         self._scheduler.use_drafts(looks_up, draft is not None)
-        Job(runner, drafter, self._scheduler, self.store, draft_store, listener).run(requests)
+        return Job(runner, drafter, self._scheduler, self.store, draft_store, listener)

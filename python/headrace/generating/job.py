@@ -21,6 +21,8 @@ class Listener:
     on_result: Callable[[int, Result], object]
     on_text: Callable[[int, str], object] | None = None
     on_pass: Callable[[int], object] | None = None  # It gets the number of tokens that the pass gave.
+    # It is asked between passes for further requests, and gives only such as pass the test that it gets.
+    more: Callable[[Callable[[Request], bool]], list[Request]] | None = None
 
     def finish(self, request: Request, reason: FinishReason, error: HeadraceError | None = None) -> None:
         if self.on_text:
@@ -37,17 +39,18 @@ class Job:
     draft_store: engine.WeightStore | None  # It keeps its memory for as long as drafting pays.
     listener: Listener
 
-    def run(self, requests: list[Request]) -> None:
-        self._requests = {request.index: request for request in requests}
+    def run(self, requests: list[Request], more: Callable[[], list[Request]] | None = None) -> None:
+        """`more` gives the requests that have come since the last pass."""
+        self._requests: dict[int, Request] = {}
         self._activations = engine.Allowance(self.store)
         self._graphs_made = graphs_made(self.runner.model)
         self._width = 0
         scheduler = self.scheduler
         try:
-            for each in requests:
-                scheduler.add(each.index, each.start, each.source, each.most_new_tokens, each.end_tokens)
+            self._update(requests)
             while self._requests:
                 self._round()
+                self._update(more() if more else [])
         finally:
             try:
                 for index in scheduler.running:
@@ -60,13 +63,22 @@ class Job:
                 if self.drafter:
                     self.drafter.rest()
 
+    def _update(self, new: list[Request]) -> None:
+        for each in new:
+            self._requests[each.index] = each
+            self.scheduler.add(each.index, each.start, each.source, each.most_new_tokens, each.end_tokens)
+        for each in [request for request in self._requests.values() if request.is_cancelled]:
+            self.listener.finish(self._close(each.index), "stop")
+
     def _favour_draft(self, is_favoured: bool) -> None:
         if self.draft_store is not None:
             engine.set_favoured(self.draft_store, is_favoured)
 
     def _resume(self, index: int, text: Sequence[int]) -> int:
         is_alone = not self.scheduler.waiting and len(self.scheduler.running) == 1
-        return self.runner.resume(self._requests[index], list(text), is_alone)
+        request = self._requests[index]
+        request.cached_tokens = self.runner.resume(request, list(text), is_alone)
+        return request.cached_tokens
 
     def _limits(self) -> engine.PassLimits:
         room = engine.budget_room(self.store)

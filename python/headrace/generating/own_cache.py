@@ -136,7 +136,7 @@ class OwnCacheRunner(Runner):
         options: dict[str, Any] = {"max_new_tokens": 1, "min_length": None, "min_new_tokens": None, "do_sample": False}
         if takes(self.model, "attention_mask"):
             options["attention_mask"] = padded([[1] * len(text) for text in texts])
-        prepared = prepare(self.model, padded(texts), **options)
+        prepared = prepare(self.model, padded(texts), **options | requests[segments[0].request].inputs_for(self.model))
         ids = torch.tensor([each.tokens for each in segments], device=self.model.device) if is_encoded else prepared.ids
         return Wave([each.request for each in segments], requests[segments[0].request].source, ids, prepared.keywords)
 

@@ -1,5 +1,6 @@
 """For a model that brings a `generate` method of its own, whose passes only that can drive."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -14,12 +15,18 @@ def has_own_method(model: Any) -> bool:
     return getattr(model.generate, "__func__", None) is not GenerationMixin.generate
 
 
+class _CancelledError(Exception):
+    pass
+
+
 class _Streamer:
     def __init__(self, request: Request, listener: Listener) -> None:
         self._request, self._listener = request, listener
         self._had_prompt = self.has_stopped = False
 
     def put(self, tokens: torch.Tensor) -> None:
+        if self._request.is_cancelled:
+            raise _CancelledError
         if self._had_prompt:
             self.add(tokens.flatten().tolist())
         self._had_prompt = True
@@ -41,10 +48,11 @@ class _Streamer:
 @torch.no_grad()
 def run_own_method(model: Any, request: Request, listener: Listener) -> None:
     ids, streamer = torch.tensor([request.ids], device=model.device), _Streamer(request, listener)
-    options = dict(request.sampling.options)
+    options = request.sampling.options | request.inputs_for(model)
     if request.has_stops:
         options["stopping_criteria"] = [lambda *_, **__: torch.tensor([streamer.has_stopped], device=ids.device)]
-    with torch.random.fork_rng(enabled=request.key is not None):
+    output = None
+    with torch.random.fork_rng(enabled=request.key is not None), contextlib.suppress(_CancelledError):
         if request.key is not None:
             torch.manual_seed(request.key)
         output = model.generate(
@@ -56,6 +64,6 @@ def run_own_method(model: Any, request: Request, listener: Listener) -> None:
             **options,
         )
     # The method need not know of streamers.
-    if not streamer.has_stopped:
+    if output is not None and not streamer.has_stopped:
         streamer.add(getattr(output, "sequences", output)[0, len(request.start) + len(request.new) :].tolist())
     listener.finish(request, "stop" if streamer.has_stopped or len(request.new) < request.most_new_tokens else "length")

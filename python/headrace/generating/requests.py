@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -24,26 +24,35 @@ class Result:
     error: HeadraceError | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class Encoded:
+    """A prompt as the model takes it."""
+
+    ids: list[int]
+    inputs: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)  # Such as a picture's pixels.
+
+
 def needs_tokenizer(prompt: object) -> bool:
     return isinstance(prompt, str) or (isinstance(prompt, Sequence) and any(isinstance(x, Mapping) for x in prompt))
 
 
-def _encode_chat(messages: Sequence[Any], tokenizer: Any) -> list[int]:
+def _encode_chat(messages: Sequence[Any], tokenizer: Any, tools: Any) -> list[int]:
     if not all(isinstance(each, Mapping) and "role" in each for each in messages):
         raise ArgumentError('A message has no role. Write each as {"role": "user", "content": "..."}.')
     if not all("content" in each or "tool_calls" in each for each in messages):
         raise ArgumentError('A message has no content. Write each as {"role": "user", "content": "..."}.')
     if not tokenizer.chat_template:
         raise ArgumentError("The prompt is a chat, and the tokenizer has no chat template. Give it as a text.")
-    encoded = tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, return_dict=True)
+    offered = {"tools": tools} if tools else {}
+    encoded = tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, return_dict=True, **offered)
     return list(encoded["input_ids"])
 
 
-def encode(prompt: Any, tokenizer: Any, vocabulary: int) -> list[int]:
+def encode(prompt: Any, tokenizer: Any, vocabulary: int, tools: Any = None) -> list[int]:
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if needs_tokenizer(prompt):
         try:
-            ids = tokenizer(prompt)["input_ids"] if isinstance(prompt, str) else _encode_chat(prompt, tokenizer)
+            ids = tokenizer(prompt)["input_ids"] if isinstance(prompt, str) else _encode_chat(prompt, tokenizer, tools)
         except HeadraceError:
             raise
         except Exception as error:
@@ -75,9 +84,13 @@ class Stops:
 
 class Request:
     def __init__(
-        self, index: int, ids: list[int], most_new_tokens: int, sampling: Sampling, tokenizer: Any, stops: Stops
+        self, index: int, prompt: Encoded, most_new_tokens: int, sampling: Sampling, tokenizer: Any, stops: Stops
     ) -> None:
-        self.index, self.ids, self.most_new_tokens = index, ids, most_new_tokens
+        ids = prompt.ids
+        self.index, self.ids, self.inputs, self.most_new_tokens = index, ids, prompt.inputs, most_new_tokens
+        self.cached_tokens = 0  # Those of the prompt that were in the KV cache already.
+        self.is_cancelled = False  # Any thread may set it. The request then ends after the pass that is under way.
+        self.hidden_tokens: Collection[int] | None = None  # What its text leaves out, if not all special tokens.
         self.sampling, self.key = sampling, sampling.noise_key(ids)
         # The text that the model continues. An encoder-decoder model reads `ids` as its source.
         self.start = sampling.decoder_start or ids
@@ -86,8 +99,14 @@ class Request:
         self.end_tokens, self.has_stops = sampling.end_tokens + stops.tokens, bool(stops.texts)
         self._tokenizer, self._stream = tokenizer, engine.TextStream(stops.texts)
         self._unsent, self._decoded = "", (0, False)
-        self._rules: Rules | None = None
+        # Making the rules may reset what a model remembers of its pictures, so it must not come after a pass.
+        self._rules = sampling.rules(ids, most_new_tokens) if prompt.inputs else None
         self._draft_rules: Rules | None = None
+
+    def inputs_for(self, model: Any) -> dict[str, torch.Tensor]:
+        return {
+            name: x.to(model.device, model.dtype if x.is_floating_point() else None) for name, x in self.inputs.items()
+        }
 
     def choose(self, logits: torch.Tensor) -> int:
         """Call it once for each position and in order, since a logits processor may keep count."""
@@ -113,7 +132,9 @@ class Request:
     def _decode(self, is_whole: bool) -> None:
         if self._tokenizer is not None and self._decoded != (len(self.new), is_whole):
             self._decoded = len(self.new), is_whole
-            text = self._tokenizer.decode(self.new, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            hidden = self.hidden_tokens
+            ids = self.new if hidden is None else [token for token in self.new if token not in hidden]
+            text = self._tokenizer.decode(ids, skip_special_tokens=hidden is None, clean_up_tokenization_spaces=False)
             self._unsent += self._stream.update(text, is_whole)
 
     def send_text(self, on_text: Callable[[int, str], object], is_whole: bool = False) -> None:

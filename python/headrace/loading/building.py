@@ -45,7 +45,9 @@ def build(
 
             parsed, unused = for_transformers.configure(clean, source, request)
             if model_class is GENERATES_TEXT:
-                request = dataclasses.replace(request, model_class=for_transformers.text_class(parsed, label))
+                request = dataclasses.replace(
+                    request, model_class=for_transformers.text_class(parsed, label, request.sees_images)
+                )
             is_decoded = plain is not config or stored.is_gguf
             if not is_decoded and "quantization_config" not in config:
                 check_honoured({"quantization_config": getattr(parsed, "quantization_config", None)})

@@ -36,12 +36,24 @@ def _generating_class(config: Any) -> Any:
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
-def text_class(config: Any, label: str) -> Any:
-    auto_class = _generating_class(config)
+def text_class(config: Any, label: str, sees_images: bool) -> Any:
+    """A vision-language model is built without its vision if it can be, and no picture is coming."""
+
+    def knows(auto_class: Any) -> bool:
+        return type(config) in auto_class._model_mapping or auto_class.__name__ in getattr(config, "auto_map", {})
+
+    auto_class, seeing = _generating_class(config), transformers.AutoModelForImageTextToText
+    if knows(seeing) and (sees_images or not knows(auto_class)):
+        auto_class = seeing
+    elif sees_images and not hasattr(config, "vision_config"):
+        raise ArgumentError(f"{label} describes a model that takes no pictures. Leave --image out.")
     saved_as = (config.architectures or ["a model"])[0]
     own = getattr(transformers, saved_as, None)
-    known = type(config) in auto_class._model_mapping or auto_class.__name__ in getattr(config, "auto_map", {})
-    if not known or saved_as.endswith("ForMaskedLM") or getattr(own, "main_input_name", "input_ids") != "input_ids":
+    if (
+        not knows(auto_class)
+        or saved_as.endswith("ForMaskedLM")
+        or getattr(own, "main_input_name", "input_ids") != "input_ids"
+    ):
         raise ArgumentError(
             f"{label} describes {engine.printable(saved_as)}, which does not continue text. Open it in Python, with "
             "headrace.load."

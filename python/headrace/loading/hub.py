@@ -32,6 +32,7 @@ class Source:
     local_files_only: bool = False
     trust_remote_code: bool = False
     with_tokenizer: bool = False
+    with_processor: bool = False
 
     def hub_options(self) -> dict[str, Any]:
         """As the libraries' own loaders take them."""
@@ -108,6 +109,7 @@ class Source:
 
     def _kinds(self) -> list[engine.SideFile]:
         optional = {engine.SideFile.tokenizer: self.with_tokenizer, engine.SideFile.code: self.trust_remote_code}
+        optional[engine.SideFile.processor] = self.with_processor
         return [engine.SideFile.configuration, *(kind for kind, wanted in optional.items() if wanted)]
 
     def _download(self, repository: "Repository", commit: str, paths: Iterable[str]) -> Path:
@@ -142,6 +144,8 @@ class Source:
         """An earlier load need not have asked for the tokenizer or the code."""
         kinds = {engine.classify_side_file(name) for name in names_in(folder)}
         if self.with_tokenizer and engine.SideFile.tokenizer not in kinds:
+            return True
+        if self.with_processor and engine.SideFile.processor not in kinds:
             return True
         needs_code = (folder / CONFIG).exists() and "auto_map" in read_json_object(folder / CONFIG)
         return self.trust_remote_code and needs_code and engine.SideFile.code not in kinds

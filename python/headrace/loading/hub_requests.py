@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 
 _RETRY_PAUSES_SECONDS = (1, 2, 4)
 _LONGEST_PAUSE_SECONDS = 60
+_SLOWEST_BYTES_A_SECOND = 20_000
 _CACHE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR)
 
 
@@ -85,10 +86,34 @@ class Repository:
         if cached := self.cached_file(path, commit):
             return cached
         # The download asks this too, but would go on asking for minutes.
-        url = hub.hf_hub_url(self.name, path, revision=commit)
-        self._ask(functools.partial(hub.get_hf_file_metadata, url, token=self.token))
+        self.size_of(path, commit)
         options = {"revision": commit, "token": self.token, "cache_dir": self.cache_dir}
         return Path(self._retried(functools.partial(hub.hf_hub_download, self.name, path, **options), resumes=True))
+
+    def size_of(self, path: str, commit: str) -> int:
+        url = hub.hf_hub_url(self.name, path, revision=commit)
+        return int(self._ask(functools.partial(hub.get_hf_file_metadata, url, token=self.token)).size or 0)
+
+    def read(self, path: str, commit: str, offset: int, count: int) -> bytes:
+        """Some bytes of a file, without the rest of it."""
+        url = hub.hf_hub_url(self.name, path, revision=commit)
+        headers = hub.utils.build_hf_headers(token=self.token)
+        headers |= {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
+
+        def request(timeout: float) -> bytes:
+            with hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=timeout) as reply:
+                hub.utils.hf_raise_for_status(reply)
+                # A mirror that knows no ranges sends the file from its start.
+                data, skipped = bytearray(), 0 if reply.status_code == 206 else offset
+                for part in reply.iter_bytes():
+                    data += part[skipped:]
+                    skipped = max(skipped - len(part), 0)
+                    if len(data) >= count:
+                        return bytes(data[:count])
+            raise ConnectionError(f"the reply for '{path}' ends early")
+
+        seconds = constants.HF_HUB_ETAG_TIMEOUT + count / _SLOWEST_BYTES_A_SECOND
+        return self._retried(lambda: _within(seconds, request))
 
     def remember(self, snapshot: Path) -> None:
         """Points the revision at a snapshot that is complete. A download by commit does not do that itself."""

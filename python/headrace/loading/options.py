@@ -51,6 +51,7 @@ class Request:
     adapter_name: str = "default"
     adapter_kwargs: dict[str, Any] | None = None
     code_revision: str | None = None
+    sees_images: bool = False  # For a model that generates text: it will be given pictures.
     is_from_pretrained: bool = False  # The class's own method has been called, and the program knows nothing of ours.
 
     @staticmethod

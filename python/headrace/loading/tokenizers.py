@@ -79,3 +79,23 @@ def tokenizer_of(model: Any, required: bool = True) -> Any:
         if required:
             raise
     return home and home.tokenizer
+
+
+def processor_of(model: Any) -> Any:
+    """What prepares a vision-language model's inputs. Its source was given `with_processor`."""
+    import transformers
+
+    home = _homes[model]
+    assert home.path is not None
+    label = engine.printable(str(home.path))
+    try:
+        with clean_view(home.path) as clean:
+            processor = transformers.AutoProcessor.from_pretrained(
+                clean, trust_remote_code=home.source.trust_remote_code
+            )
+    except Exception as error:
+        remedy = "Save the model's processor into the same folder, and install what it needs."
+        raise CheckpointError(f"No processor can be read from {label} ({describe(error)}). {remedy}") from error
+    if not hasattr(processor, "image_processor"):
+        raise CheckpointError(f"{label} holds no processor for pictures. Save the model's into the same folder.")
+    return processor

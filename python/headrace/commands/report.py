@@ -1,4 +1,4 @@
-"""How fast `headrace run` was, and what it read."""
+"""How fast a command generated, and what it read."""
 
 import time
 from typing import Any

@@ -8,12 +8,12 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from headrace._native import engine, path_argument
-from headrace._run_report import Report
-from headrace._terminal import shown
-from headrace.errors import ArgumentError
+from headrace.commands.report import Report
+from headrace.commands.terminal import shown
+from headrace.errors import ArgumentError, HeadraceError
 from headrace.generating.entry import Options, generate_for
 from headrace.generating.job import Listener
-from headrace.generating.requests import Result
+from headrace.generating.requests import Encoded, Result
 
 
 def read_lines(name: str) -> list[engine.PromptLine]:
@@ -27,13 +27,12 @@ def read_lines(name: str) -> list[engine.PromptLine]:
 def run_lines(
     model: Any,
     lines: list[engine.PromptLine],
-    as_prompt: Callable[[str], Any],
+    encode: Callable[[Any], Encoded],
     options: Options,
     report: Report,
     output: TextIO,
 ) -> int:
-    """Returns the number of lines that failed. `as_prompt` makes a chat of a text, if the model wants one."""
-    good = [(index, line) for index, line in enumerate(lines) if not line.problem]
+    """Returns the number of lines that failed."""
     failures = 0
 
     def write(index: int, result: Result) -> None:
@@ -58,10 +57,15 @@ def run_lines(
         bar.set_postfix_str(f"{report.tokens} tokens")
 
     with tqdm(total=len(lines), desc="Generating", unit="prompt", leave=False, disable=None) as bar:
+        prompts = {}
         for index, line in enumerate(lines):
-            if line.problem:
-                write(index, Result("", [], "error", ArgumentError(line.problem)))
-        values = (json.loads(line.prompt) for _, line in good)
-        prompts = [as_prompt(each) if isinstance(each, str) else each for each in values]
-        generate_for(model, prompts, options, Listener(lambda n, result: write(good[n][0], result), None, on_pass))
+            try:
+                if line.problem:
+                    raise ArgumentError(line.problem)
+                prompts[index] = encode(json.loads(line.prompt))
+            except HeadraceError as error:
+                write(index, Result("", [], "error", error))
+        good = list(prompts)
+        listener = Listener(lambda number, result: write(good[number], result), None, on_pass)
+        generate_for(model, list(prompts.values()), options, listener)
     return failures
