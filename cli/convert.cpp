@@ -3,7 +3,6 @@
 
 #include <csignal>
 #include <memory>
-#include <ranges>
 
 #include "commands.h"
 #include "headrace/checkpoint_writer.h"
@@ -80,11 +79,12 @@ void convert(Arguments& arguments, const CLI::App& command) {
   const bool names_source_variant = command.count("--source-variant") > 0;
   if (!names_source_variant) arguments.source.variant = options.variant;
   ModelFiles files(arguments.source, !names_source_variant);
+  // A destination that cannot be made shows before the download.
+  if (files.is_on_hub()) local_file_system().create_folders(destination);
   files.download();
   for (const auto& [name, source] : files.components())
     convert_one(source, name.empty() ? destination : destination / name, options);
-  // The index comes last, so that a folder which has one is whole.
-  for (const fs::path& path : std::views::reverse(files.other_files())) {
+  for (const fs::path& path : files.other_files()) {
     copy_unless_there(path, expand_home(destination) / path.lexically_relative(files.path()));
   }
 }

@@ -63,13 +63,25 @@ std::optional<internal::ModelShape> shape_of(const ModelFiles& files) {
                                      : std::nullopt;
 }
 
-Forecast::Forecast(ModelFiles& files, std::optional<internal::Workload> workload, const ForecastOptions& options) {
+Forecast::Forecast(ModelFiles& files, const std::optional<internal::ModelShape>& shape,
+                   const std::vector<WeightLayout>& weights, std::uint64_t budget_bytes, const ForecastOptions& options)
+    : shape_(shape) {
   if (files.is_on_hub()) {
     download_ = files.download_size();
     free_disk_bytes_ = std::filesystem::space(internal::download_folder()).available;
   }
-  if (!workload) return;
-  const std::int64_t limit = shape_.emplace(workload->shape).context_tokens;
+  if (const std::uint64_t free = available_memory().bytes; budget_bytes > free) {
+    warnings_.push_back(fmt::format(
+        "The budget is more than the {} that is free, and a run that filled it would be killed. Give at most {}.",
+        format_size(free), format_size(default_budget().bytes)));
+  }
+  if (!shape) {
+    if (options.context_tokens > 0)
+      warnings_.emplace_back("No configuration shows this to be a language model, so --context has no effect.");
+    return;
+  }
+  internal::Workload workload{*shape, weights, budget_bytes};
+  const std::int64_t limit = shape->context_tokens;
   if (limit > 0 && options.context_tokens > limit) {
     throw ArgumentError(fmt::format("--context is {}, and this model's limit is {} tokens. Ask for fewer.",
                                     format_count(options.context_tokens), format_count(limit)));
@@ -77,20 +89,33 @@ Forecast::Forecast(ModelFiles& files, std::optional<internal::Workload> workload
   context_tokens_ = options.context_tokens > 0 ? options.context_tokens
                     : limit > 0                ? std::min(limit, kUsualContextTokens)
                                                : kUsualContextTokens;
-  cache_bytes_ = shape_->cache_bytes(context_tokens_, options.dtype);
-  workload->memory_bytes = options.io == IoMode::kDirect ? 0 : internal::memory_for_weights();
+  cache_bytes_ = shape->cache_bytes(context_tokens_, options.dtype);
+  check_cache(shape->cache_bytes(1, options.dtype), budget_bytes);
+  workload.memory_bytes = options.io == IoMode::kDirect ? 0 : internal::memory_for_weights();
   const std::shared_ptr<const File> file = file_to_time(files);
   internal::MeasuredMachine machine({file, file ? "" : internal::download_folder(),
                                      files.components().front().checkpoint.total_bytes(), options.is_exact});
   try {
-    Speeds speeds{estimate(*workload, machine), {}, advise(*workload, machine, default_budget().bytes), {}};
+    Speeds speeds{estimate(workload, machine), {}, advise(workload, machine, default_budget().bytes), {}};
     if (speeds.at_start.bytes_read > 0 && !speeds.at_start.reads_page_cache)
       speeds.disk_bytes_per_second = machine.disk_bytes_per_second();
-    workload->cache_bytes = cache_bytes_;
-    speeds.at_context = estimate(*workload, machine);
+    workload.cache_bytes = cache_bytes_;
+    speeds.at_context = estimate(workload, machine);
     speeds_ = std::move(speeds);
   } catch (const HeadraceError& error) {
-    fmt::print(stderr, "headrace: warning: The speed cannot be estimated. {}\n", error.what());
+    warnings_.push_back(fmt::format("The speed cannot be estimated. {}", error.what()));
+  }
+}
+
+void Forecast::check_cache(std::uint64_t token_bytes, std::uint64_t budget_bytes) {
+  // The cache gets less than half of a small budget.
+  if (const std::uint64_t least = 3 * token_bytes; budget_bytes < least) {
+    warnings_.push_back(fmt::format("The budget may have no room for one token's KV cache. Give at least {}.",
+                                    format_size_rounded_up(least)));
+  } else if (cache_bytes_ > budget_bytes) {
+    warnings_.push_back(
+        fmt::format("At {} tokens the KV cache exceeds the budget, and needs up to {} of disk in --offload-dir.",
+                    format_count(context_tokens_), format_size(cache_bytes_)));
   }
 }
 
@@ -110,10 +135,13 @@ std::string Forecast::as_text() const {
         table_row("KV cache", format_size(cache_bytes_),
                   fmt::format("at {} tokens; it takes the place of resident weights", format_count(context_tokens_)));
   }
-  if (!speeds_) return text;
+  std::string warnings;
+  for (const std::string& warning : warnings_) warnings += "\n" + warning + "\n";
+  if (!speeds_) return text + warnings;
   const internal::Estimate& start = speeds_->at_start;
-  const std::string experts =
-      shape_->experts > 1 ? fmt::format(", with {} of {} experts", shape_->chosen_experts, shape_->experts) : "";
+  const std::string experts = shape_ && shape_->chosen_experts > 0
+                                  ? fmt::format(", with {} of {} experts", shape_->chosen_experts, shape_->experts)
+                                  : "";
   const std::string source =
       start.bytes_read == 0 ? "all is resident"
       : start.reads_page_cache
@@ -128,7 +156,7 @@ std::string Forecast::as_text() const {
                       speeds_->advice.empty() ? "" : " What would help most, in tokens a second:");
   for (const Advice& advice : speeds_->advice)
     text += fmt::format("{:>8}  with {}\n", rate(advice.tokens_per_second), describe(advice));
-  return text;
+  return text + warnings;
 }
 
 std::string Forecast::json_members() const {
@@ -140,7 +168,8 @@ std::string Forecast::json_members() const {
                {"tokens_per_second", nullptr},
                {"tokens_per_second_at_context", nullptr},
                {"limited_by", nullptr},
-               {"advice", Json::array()}};
+               {"advice", Json::array()},
+               {"warnings", warnings_}};
   if (download_)
     members.update({{"download_bytes", download_->bytes}, {"download_lacking_bytes", download_->lacking_bytes}});
   if (shape_) members.update({{"context_tokens", context_tokens_}, {"kv_cache_bytes", cache_bytes_}});
@@ -156,7 +185,8 @@ std::string Forecast::json_members() const {
     }
   }
   std::string text;
-  for (const auto& [key, value] : members.items()) text += fmt::format("{}: {}, ", json_string(key), value.dump());
+  for (const auto& [key, value] : members.items())
+    text += fmt::format("{}: {}, ", json_string(key), value.dump(-1, ' ', true, Json::error_handler_t::replace));
   return text;
 }
 

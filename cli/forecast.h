@@ -22,8 +22,9 @@ struct ForecastOptions {
 
 class Forecast {
  public:
-  // Times the machine, if there is a `workload`: that of a language model with an empty KV cache.
-  Forecast(ModelFiles& files, std::optional<internal::Workload> workload, const ForecastOptions& options);
+  // Times the machine if there is a `shape`, which only a language model has.
+  Forecast(ModelFiles& files, const std::optional<internal::ModelShape>& shape,
+           const std::vector<WeightLayout>& weights, std::uint64_t budget_bytes, const ForecastOptions& options);
 
   std::string as_text() const;
   // Each member has a comma after it.
@@ -37,12 +38,15 @@ class Forecast {
     std::optional<double> disk_bytes_per_second;
   };
 
+  void check_cache(std::uint64_t token_bytes, std::uint64_t budget_bytes);
+
   std::optional<ModelFiles::Download> download_;
   std::uint64_t free_disk_bytes_ = 0;
   std::optional<internal::ModelShape> shape_;
   std::int64_t context_tokens_ = 0;
   std::uint64_t cache_bytes_ = 0;
   std::optional<Speeds> speeds_;
+  std::vector<std::string> warnings_;
 };
 
 }  // namespace headrace::cli

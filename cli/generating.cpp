@@ -110,7 +110,7 @@ void add_run(CLI::App& app) {
 }
 
 void add_serve(CLI::App& app) {
-  CLI::App& command = add_command(app, "serve", "Serve a model with OpenAI's API", "what the context holds");
+  CLI::App& command = add_command(app, "serve", "Serve a model with OpenAI's API", "up to half the context");
   text(command, "--host", "ADDRESS", "Where to listen (default: 127.0.0.1, which only this machine reaches)");
   number(command, "--port", "The port; 0 takes a free one (default: 8000)", 0, 65535);
   text(command, "--api-key", "KEY", "The key that clients must send. HEADRACE_API_KEY sets it too");

@@ -98,9 +98,10 @@ void ModelFiles::open_pipeline(const fs::path& folder) {
         fmt::format("{} is not a JSON object. Download it again.", printable((folder / kModelIndexName).string())));
   }
   const auto is_weights = [](const fs::path& path) {
-    return path.extension() == ".safetensors" || path.extension() == ".bin";
+    return std::ranges::any_of(std::array{".safetensors", ".bin", ".gguf", ".pt", ".pth", ".ckpt", ".onnx", ".msgpack"},
+                               [&](const char* extension) { return path.extension() == extension; });
   };
-  other_files_.push_back(folder / kModelIndexName);
+  bool has_variant = may_lack_variant_ || arguments_.variant.empty();
   for (const auto& [name, entry] : index.items()) {
     if (!entry.is_array() || entry.size() != 2 || !entry[0].is_string() || name.starts_with('_')) continue;
     if (name.starts_with('.') || name.find('/') != std::string::npos || !fs::is_directory(folder / name)) {
@@ -110,14 +111,17 @@ void ModelFiles::open_pipeline(const fs::path& folder) {
     const std::vector<fs::path> paths = files_below(folder / name);
     if (std::ranges::any_of(paths, is_weights)) {
       components_.push_back({name, open_one(folder / name, true)});
+      has_variant = has_variant || has_checkpoint(folder / name, {arguments_.variant});
     } else {
       other_files_.insert(other_files_.end(), paths.begin(), paths.end());
     }
   }
-  if (components_.empty()) {
+  if (components_.empty() || !has_variant) {
     throw CheckpointError(
-        fmt::format("No component of the pipeline {} has weights. Download them.", in_quotes(folder.string())));
+        fmt::format("No component of the pipeline {} has weights{}. Check the name, or download them.",
+                    in_quotes(folder.string()), has_variant ? "" : " of the variant " + in_quotes(arguments_.variant)));
   }
+  other_files_.push_back(folder / kModelIndexName);
 }
 
 Checkpoint ModelFiles::open_one(const fs::path& path, bool may_lack_variant) {
@@ -125,9 +129,15 @@ Checkpoint ModelFiles::open_one(const fs::path& path, bool may_lack_variant) {
   if (may_lack_variant && !has_checkpoint(path, options)) options.variant.clear();
   if (hub_) {
     const CheckpointEntry entry = find_checkpoint(path, options);
+    if (entry.is_pickle) {
+      throw CheckpointError(
+          fmt::format("{} has its weights in PyTorch's pickle format, which has no header to fetch. Open it with "
+                      "'headrace run' or headrace.load.",
+                      in_quotes(path.string())));
+    }
     std::vector<fs::path> shards;
-    for (const IndexedShard& shard : entry.is_index && !entry.is_pickle ? read_index(entry.path, options.file_system)
-                                                                        : std::vector<IndexedShard>()) {
+    for (const IndexedShard& shard :
+         entry.is_index ? read_index(entry.path, options.file_system) : std::vector<IndexedShard>()) {
       shards.push_back(entry.path.parent_path() / shard.file_name);
     }
     hub_->look_ahead(shards);

@@ -40,7 +40,7 @@ class ModelFiles {
   bool is_pipeline() const { return !components_.front().name.empty(); }
   // A pipeline's folder, or the file by which the checkpoint was opened.
   std::filesystem::path path() const;
-  // A pipeline's index, and the files of its components that have no weights, such as tokenizers and schedulers.
+  // The files of a pipeline's components that have no weights, such as tokenizers. Its index is the last.
   const std::vector<std::filesystem::path>& other_files() const { return other_files_; }
 
   bool is_on_hub() const { return hub_.has_value(); }

@@ -152,9 +152,7 @@ void plan(const Arguments& arguments) {
   ModelFiles files(arguments.model);
   const std::optional<internal::ModelShape> shape = shape_of(files);
   const Report report = make_report(files, shape, arguments);
-  std::optional<internal::Workload> workload;
-  if (shape) workload = {*shape, report.layouts, report.budget_bytes};
-  const Forecast forecast(files, std::move(workload), options);
+  const Forecast forecast(files, shape, report.layouts, report.budget_bytes, options);
   const std::string outlook = forecast.as_text();
   print(arguments.json ? as_json(report, forecast) : as_text(report) + (outlook.empty() ? "" : "\n" + outlook));
 }

@@ -54,6 +54,7 @@ void bind_requests(nb::module_& module) {
 void bind_replies(nb::module_& module) {
   nb::enum_<ToolSyntax>(module, "ToolSyntax").value("marked", ToolSyntax::kMarked).value("bare", ToolSyntax::kBare);
   module.def("tool_syntax_of", &tool_syntax_of, "chat_template"_a);
+  module.def("with_calls_shown", &with_calls_shown, "messages"_a, "chat_template"_a);
   module.def("tool_markers", &tool_markers);
   nb::class_<ToolCall>(module, "ToolCall").def(nb::init<std::string, std::string>(), "name"_a, "arguments"_a);
   nb::class_<TokenCounts>(module, "TokenCounts")

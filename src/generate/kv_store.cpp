@@ -104,7 +104,8 @@ void KvStore::State::open_pool(std::uint64_t token_bytes) {
                     format_size(store.stats().budget_bytes), format_size(needed_bytes), format_size(room_bytes),
                     format_size_rounded_up(budget_with_room_for(store, needed_bytes))));
   }
-  pool.emplace(store, choose_page_bytes(largest_bytes, room_bytes), [this] { return kept.free_some(); });
+  pool.emplace(store, choose_page_bytes(largest_bytes, room_bytes),
+               [this] { return !keeps_all_texts && kept.free_some(); });
 }
 
 const LayerShape& KvStore::State::next_layer(const LayerShape& shape) {

@@ -85,7 +85,10 @@ std::optional<ModelShape> model_shape_of(std::string_view config) {
   const Json whole = parse_json_object(config);
   if (!generates_text(whole)) return std::nullopt;
   const Json& text = member(whole, "text_config").is_object() ? member(whole, "text_config") : whole;
-  return ModelShape{cache_of(text), count_in(text, {"max_position_embeddings", "n_positions", "max_seq_len"}),
+  // T5's configuration has an n_positions too, which is no limit.
+  const std::string_view positions =
+      member(whole, "is_encoder_decoder") == true ? "max_target_positions" : "n_positions";
+  return ModelShape{cache_of(text), count_in(text, {"max_position_embeddings", "max_seq_len", positions}),
                     count_in(text, {"num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"}),
                     count_in(text, {"num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk"})};
 }

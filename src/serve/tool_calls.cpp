@@ -164,6 +164,20 @@ std::vector<std::string> tool_markers() {
   return markers;
 }
 
+std::string with_calls_shown(const std::string& messages, std::string_view chat_template) {
+  const auto has = [&](std::string_view word) { return chat_template.find(word) != std::string_view::npos; };
+  const auto* const opener = std::ranges::find_if(kOpeners, has);
+  if (opener == kOpeners.end() || has("tool_calls")) return messages;
+  OrderedJson list = OrderedJson::parse(messages);
+  for (OrderedJson& message : list) {
+    OrderedJson calls = OrderedJson::array();
+    for (const OrderedJson& call : field(message, "tool_calls")) calls.push_back(field(call, "function"));
+    if (!calls.empty())
+      message["content"] = message["content"].get<std::string>().append(*opener) + detail::text_of(calls);
+  }
+  return detail::text_of(list);
+}
+
 std::string ToolCallReader::add(std::string_view text) {
   held_ += text;
   if (is_in_calls_) return "";

@@ -45,11 +45,23 @@ def test_turns_commands_and_mistakes_through_a_pipe(folder, tmp_path):
         "w5 w6",
         "/oops",
     ]
-    lines += ["/load taken", "/load other.json", "w9", "/load a b.json", "/system w12", "w10", "/speed", "/exit", "w11"]
+    lines += [
+        "/load taken",
+        "/load other.json",
+        "w9",
+        "/load a b.json",
+        "/clear it",
+        '"""/System w12',
+        'w13"""',
+        "w10",
+        "/speed",
+        "/exit",
+        "w11",
+    ]
     done = run_program("chat", folder, "--system", "w20", "--max-new-tokens", 5, input="\r\n".join(lines), cwd=tmp_path)
     first = plain_answer(folder, turns("w5 w6", system="w20"), 5)
     second = plain_answer(folder, turns("w5 w6", first, "w7 w8", system="w20"), 5)
-    loaded = [turns("w30", "w31", "w9"), turns("w5 w6", first, "w7 w8", second, "w10", system="w12")]
+    loaded = [turns("w30", "w31", "w9"), turns("w5 w6", first, "w7 w8", second, "w10", system="w12\nw13")]
     assert done.stdout.splitlines() == [first, second, first, *(plain_answer(folder, chat, 5) for chat in loaded)]
     saved = {"version": 1, "messages": turns("w5 w6", first, "w7\n\nw8", second, system="w20")}
     assert (json.loads((tmp_path / "a b.json").read_text()), (tmp_path / "taken").read_text()) == (saved, "mine")

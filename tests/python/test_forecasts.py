@@ -103,6 +103,7 @@ def test_a_pipeline_is_inspected_planned_and_converted(hub, tmp_path):
     narrow = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "out", variant="fp16", dtype=torch.float32)
     assert_agrees(image_of(narrow), image_of(pipeline), 1e-2)
     assert report("inspect", tmp_path / "out", "--variant", "fp16")["total_bytes"] < 0.55 * sum(sizes.values())
+    assert "weights of the variant 'fp61'" in run_program("inspect", folder, "--variant", "fp61").stderr
     shutil.rmtree(folder / "vae")
     assert "lacks the folder 'vae'" in run_program("plan", folder).stderr
 
@@ -157,6 +158,8 @@ def test_a_mixtures_reads_are_those_of_its_routed_experts(tmp_path):
     assert plan["bytes_read_per_token"] < plan["bytes_read_per_pass"] / 4
     text = run_program("plan", tmp_path, "--budget", "20MB", "--io", "direct").stdout
     assert all(part in text for part in ("with 2 of 16 experts", "KV cache", "Tokens a second", "The limit is"))
+    assert "would be killed" in report("plan", tmp_path, "--budget", "900TB")["warnings"][0]
+    assert "needs up to 8.39 MB of disk" in report("plan", tmp_path, "--budget", "2MB")["warnings"][0]
     assert "limit is 2,048 tokens" in run_program("plan", tmp_path, "--context", 4000).stderr
 
 

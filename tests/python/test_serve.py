@@ -135,9 +135,10 @@ def test_a_short_request_joins_a_long_one_and_follow_ups_keep_their_caches(serve
     with send(server, TEXT, {"prompt": "w5", "max_tokens": 1990, "temperature": 1, "stream": True}) as long:
         reply = long.getresponse()
         chats = [turns(text, ask(turns(text)).choices[0].message.content, "w6") for text in questions]
-        replies = [ask(chat) for chat in chats]
         wait_for_answers(server, 1)
         reply.close()
+    assert call(server, TEXT, {"prompt": [9] * 1500, "max_tokens": 1})[0] == 200  # It takes all the cache's memory.
+    replies = [ask(chat) for chat in chats]
     assert [each.usage.prompt_tokens_details.cached_tokens for each in replies] == [205] * 3
     assert [each.choices[0].message.content for each in replies] == [plain_answer(server.folder, x, 5) for x in chats]
     wait_for_answers(server, 0)
@@ -321,6 +322,26 @@ def test_tool_calls_come_back_and_go_into_the_next_prompt(tags, tmp_path):
             model=server.name, messages=messages, tools=TOOLS, tool_choice="none", max_tokens=4
         )
         assert reply.choices[0].message.content == plain_answer(tmp_path, "w3 w5 w4 w288 w4 w8 w77 w4", 4)
+
+
+def test_a_chat_of_no_stated_length_keeps_its_cache_with_longrope(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "rope_theta": 1e4}
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_attention_heads": 4,
+        "num_hidden_layers": 2,
+        "vocab_size": 300,
+    }
+    config = transformers.Phi3Config(
+        original_max_position_embeddings=64, rope_parameters=rope, pad_token_id=0, eos_token_id=None, **sizes
+    )
+    transformers.Phi3ForCausalLM(config).save_pretrained(save_chat_model(tmp_path))
+    with serving(tmp_path, tmp_path / "log") as server:
+        _, again = (json.loads(call(server, CHAT, HELLO)[1])["usage"] for _ in range(2))
+        assert (again["total_tokens"], again["prompt_tokens_details"]["cached_tokens"]) == (64, 2)
+        far_too_long = {"messages": turns("w5", "w6 " * 1_000_000, "w7")}
+        assert "at least 4,096" in refusal(server, CHAT, far_too_long)[1].message
 
 
 def test_mistakes_show_before_the_model_is_loaded():

@@ -61,6 +61,13 @@ TEST(ToolCalls, TextIsShownAtOnceUnlessACallMayBegin) {
   EXPECT_EQ(reader.add("p>"), " <top>");
 }
 
+TEST(ToolCalls, EarlierCallsReachATemplateThatShowsOnlyContents) {
+  const std::string messages = R"([{"content":"So.","tool_calls":[{"function":{"name":"f","arguments":{"n":1}}}]}])";
+  EXPECT_TRUE(with_calls_shown(messages, "tools <|tool_call|>")
+                  .starts_with(R"([{"content":"So.<|tool_call|>[{\"name\":\"f\",\"arguments\":{\"n\":1}}]")"));
+  EXPECT_EQ(with_calls_shown(messages, "<tool_call> message.tool_calls"), messages);
+}
+
 TEST(ToolCalls, TheTemplateTellsTheSyntax) {
   EXPECT_EQ(tool_syntax_of("{% if tools %}<tool_call>"), ToolSyntax::kMarked);
   EXPECT_EQ(tool_syntax_of(R"({% if tools %}ipython <|python_tag|> '"parameters": ')"), ToolSyntax::kBare);

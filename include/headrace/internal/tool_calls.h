@@ -19,6 +19,10 @@ std::optional<ToolSyntax> tool_syntax_of(std::string_view chat_template);
 // The texts that a reader needs to see, though a tokenizer may have them as special tokens.
 std::vector<std::string> tool_markers();
 
+// A JSON list of messages. If the template would leave their calls out, as Granite 3's does, those are written into
+// their contents.
+std::string with_calls_shown(const std::string& messages, std::string_view chat_template);
+
 struct ToolCall {
   std::string name;
   std::string arguments;  // A JSON object.

@@ -7,12 +7,13 @@ import re
 import shlex
 import signal
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import TextIO
 
 from headrace.commands.chat_input import Messages
 from headrace.commands.conversation import Conversation
-from headrace.commands.entry import Arguments, as_text, main, say
+from headrace.commands.entry import Arguments, as_text, explain, main, say, warn_of_idle_options
 from headrace.commands.models import Chosen
 from headrace.commands.report import Report
 from headrace.commands.terminal import shown
@@ -22,8 +23,7 @@ from headrace.generating.job import Listener
 from headrace.generating.requests import Result
 from headrace.streaming.statistics import stats
 
-_UNLIMITED = 1 << 30
-_COMMAND = re.compile(r"(/[a-z?]+)(?: +(.*))?")
+_COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
 _HELP = {
     "/clear": "Begin again, with the same system prompt",
     "/system TEXT": "Set the system prompt. Without a text, go back to the model's own",
@@ -71,7 +71,7 @@ class Chat:
     def take(self, message: str) -> None:
         command = _COMMAND.fullmatch(message.rstrip())
         if command:
-            self._obey(command[1], command[2] or "")
+            self._obey(command[1].lower(), command[2] or "")
         elif message.strip():
             self._answer(message)
 
@@ -80,6 +80,8 @@ class Chat:
 
     def _obey(self, command: str, rest: str) -> None:
         match command:
+            case "/clear" | "/exit" | "/quit" | "/bye" if rest:
+                raise ArgumentError(f"{command} takes nothing after it. Put a space before it to send it.")
             case "/clear":
                 self._conversation.clear()
                 self._tell("The conversation is cleared.")
@@ -104,7 +106,7 @@ class Chat:
     def _answer(self, question: str) -> None:
         """What has been shown of an answer stays in the conversation, even if it is stopped or fails."""
         chosen, prompt, limit = self._chosen, self._conversation.prompt_for(question), self._conversation.context_tokens
-        room = _UNLIMITED if limit is None else limit - len(prompt.ids)
+        room = chosen.room_after(len(prompt.ids), limit)
         options = dataclasses.replace(chosen.options, max_new_tokens=min(chosen.options.max_new_tokens, room))
         pieces, results, report = list[str](), dict[int, Result](), Report(chosen.budget)
 
@@ -122,12 +124,13 @@ class Chat:
         if results[0].error:
             raise results[0].error
         if results[0].finish_reason == "length" and options.max_new_tokens == room:
-            say("The answer ends here, because the model's context is full.")
+            say("The answer has reached a limit of the model's context. Ask it to go on.")
 
 
 def chat(arguments: Arguments, output: TextIO) -> int:
+    warn_of_idle_options(arguments)
     first = as_text(os.fsencode(arguments["prompt"]), "The prompt") if "prompt" in arguments else None
-    chosen = Chosen(arguments, usual_length=_UNLIMITED)
+    chosen = Chosen(arguments)
     if not chosen.chat_template:
         raise ArgumentError(
             "This model has no chat template, so it continues texts and cannot chat. Use 'headrace run', or a model "
@@ -143,8 +146,12 @@ def chat(arguments: Arguments, output: TextIO) -> int:
                 talk.take(message)
         except EOFError:
             break
-        except HeadraceError as error:
-            say(error)
+        except Exception as error:  # The conversation can still be saved.
+            if isinstance(error, OSError) and not isinstance(error, HeadraceError):  # The input or the output is gone.
+                raise
+            if os.environ.get("HEADRACE_TRACEBACK"):
+                traceback.print_exc()
+            say(explain(error))
             talk.has_failed = True
     return 1 if talk.has_failed and not is_typed else 0
 

@@ -31,7 +31,7 @@ class Conversation:
     def clear(self) -> None:
         self.turns: Chat = []  # Without the system prompt.
         self._first_seen = 0  # The model's context has no room for those before it.
-        self._file: Path | None = None  # Where it was saved or came from, and so may be saved again.
+        self._files: set[Path] = set()  # Where it was saved or came from, and so may be saved again.
 
     def prompt_for(self, question: str) -> Encoded:
         """If it must forget turns it forgets half of the context, since it then has to read the rest again."""
@@ -53,10 +53,10 @@ class Conversation:
         self.turns += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
     def save(self, name: str) -> None:
-        path, label = path_argument(name).resolve(), f"'{engine.printable(name)}'"
+        path, label = Path(os.path.realpath(path_argument(name))), f"'{engine.printable(name)}'"
         saved = {"version": _VERSION, "messages": self._chosen.with_system(self.turns)}
         try:
-            if path.exists() and path != self._file:
+            if path.exists() and path not in self._files:
                 raise ArgumentError(f"{label} exists, and is not this conversation's. Choose another name.")
             with tempfile.TemporaryDirectory(prefix=".headrace-", dir=path.parent) as aside:
                 with Path(aside, "chat").open("w", encoding="utf-8", errors="backslashreplace") as file:
@@ -65,10 +65,10 @@ class Conversation:
                 Path(aside, "chat").replace(path)
         except OSError as error:
             raise ArgumentError(f"{label} cannot be written: {error.strerror}. Choose another name.") from None
-        self._file = path
+        self._files.add(path)
 
     def load(self, name: str) -> None:
-        path, label = path_argument(name).resolve(), f"'{engine.printable(name)}'"
+        path, label = Path(os.path.realpath(path_argument(name))), f"'{engine.printable(name)}'"
         try:
             saved = json.loads(path.read_bytes())
         except OSError as error:
@@ -83,4 +83,4 @@ class Conversation:
         self.clear()
         has_system = bool(messages) and messages[0]["role"] == "system"
         self._chosen.system = messages.pop(0)["content"] if has_system else None
-        self.turns, self._file = messages, path
+        self.turns, self._files = messages, {path}

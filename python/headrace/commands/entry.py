@@ -40,6 +40,11 @@ def as_text(data: bytes, label: str) -> str:
     return text
 
 
+def warn_of_idle_options(arguments: Arguments) -> None:
+    if not arguments.number("temperature") and (idle := sorted(arguments.keys() & {"top-p", "top-k"})):
+        say(f"warning: --{idle[0]} has no effect without a --temperature.")
+
+
 def say(message: object) -> None:
     print(f"headrace: {shown(str(message))}", file=sys.stderr, flush=True)
 

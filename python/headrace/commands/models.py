@@ -8,7 +8,7 @@ from tqdm import tqdm
 from headrace.commands.entry import Arguments, as_text
 from headrace.errors import ArgumentError
 from headrace.generating.entry import Options
-from headrace.generating.generator import store_of
+from headrace.generating.generator import store_of, switch_of_rotations
 from headrace.generating.images import Pictures, open_images
 from headrace.generating.requests import Encoded, encode
 from headrace.generating.runner import vocabulary_of
@@ -21,6 +21,9 @@ from headrace.loading.tokenizers import tokenizer_of
 from headrace.streaming.install import Settings
 
 Chat = list[dict[str, Any]]
+
+UNLIMITED = 1 << 30
+_LEAST_ROOM_BEFORE_SWITCH = 512
 
 
 def _load(arguments: Arguments) -> Any:
@@ -51,7 +54,7 @@ def _load(arguments: Arguments) -> Any:
 class Chosen:
     """The model that a command was given, and how it is to generate."""
 
-    def __init__(self, arguments: Arguments, usual_length: int) -> None:
+    def __init__(self, arguments: Arguments, usual_length: int = UNLIMITED) -> None:
         given, draft = arguments.get("system"), arguments.get("draft", "auto")
         self.system = None if given is None else as_text(os.fsencode(given), "The system prompt")
         stops = [as_text(os.fsencode(each), "A stop string") for each in arguments.all("stop")]
@@ -75,6 +78,13 @@ class Chosen:
             arguments.integer("seed"),
         )
         self._vocabulary = vocabulary_of(self.model)
+
+    def room_after(self, prompt_tokens: int, context_tokens: int | None) -> int:
+        """How long an answer may be by default. One that might cross LongRoPE's switch would get no cache or drafts."""
+        room = (context_tokens or UNLIMITED) - prompt_tokens
+        switch = switch_of_rotations(self.model) or 0
+        has_room = switch - prompt_tokens >= max(min(_LEAST_ROOM_BEFORE_SWITCH, switch // 4), 1)
+        return min(room, switch - prompt_tokens) if has_room else room
 
     def with_system(self, chat: Chat) -> Chat:
         has_own = any(isinstance(each, dict) and each.get("role") == "system" for each in chat)

@@ -6,13 +6,14 @@ import os
 import sys
 from typing import Any, TextIO
 
-from headrace.commands.entry import Arguments, as_text, main, say
+from headrace.commands.entry import Arguments, as_text, main, say, warn_of_idle_options
 from headrace.commands.terminal import shown
 
 _DEFAULT_PROMPT = "Once upon a time"
 
 
 def run(arguments: Arguments, output: TextIO) -> int:
+    warn_of_idle_options(arguments)
     given = arguments.get("prompt", "Describe what you see." if "image" in arguments else _DEFAULT_PROMPT)
     text = as_text(sys.stdin.buffer.read() if given == "-" else os.fsencode(given), "The prompt")
 

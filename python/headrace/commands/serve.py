@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import ipaddress
+import logging
 import os
 import signal
 import socket
@@ -14,7 +15,6 @@ from headrace.commands.entry import Arguments, main, say
 from headrace.commands.terminal import shown
 from headrace.errors import ArgumentError, HeadraceError
 
-_UNLIMITED = 1 << 30
 # For a model whose configuration sets no limit.
 _USUAL_CONTEXT_TOKENS = 32768
 # How long clients get to take the last bytes of their replies.
@@ -35,6 +35,8 @@ def _bound(host: str, port: int) -> socket.socket:
         listener = socket.socket(family, kind)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
+        # Until it listens, the option would let a second server take the same port.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", error)
         raise HeadraceError(
@@ -69,7 +71,7 @@ def serve(arguments: Arguments, output: TextIO) -> int:
     from headrace.serving.preparing import Preparer
     from headrace.serving.worker import Worker
 
-    chosen = Chosen(arguments, usual_length=_UNLIMITED)
+    chosen = Chosen(arguments)
     own = context_of(chosen.model)
     context = arguments.integer("context") or own or _USUAL_CONTEXT_TOKENS
     if own is not None and context > own:
@@ -81,7 +83,9 @@ def serve(arguments: Arguments, output: TextIO) -> int:
     server = uvicorn.Server(
         uvicorn.Config(app, log_level="error", lifespan="off", ws="none", timeout_graceful_shutdown=_CLOSING_SECONDS)
     )
+    logging.getLogger("asyncio").setLevel(logging.ERROR)  # It would report each client that leaves.
     worker.warm_up()
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     listener.listen(2048)
     # The model keeps the main thread, where a signal can stop a pass.
     thread = threading.Thread(target=server.run, args=([listener],), name="headrace-http", daemon=True)

@@ -37,7 +37,7 @@ def store_of(model: Any) -> engine.WeightStore | None:
     return next(own, None) or next(filter(None, (lender._store() for lender, _ in lenders_in(model))), None)
 
 
-def _switch_of_rotations(model: Any) -> int | None:
+def switch_of_rotations(model: Any) -> int | None:
     """LongRoPE rotates all of a pass's tokens in another way as soon as one of them lies beyond this position."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     kinds = [each for each in (rope, *rope.values()) if isinstance(each, dict) and each.get("rope_type") == "longrope"]
@@ -105,7 +105,7 @@ class Generator:
         return chosen
 
     def run(self, model: Any, draft: Any, looks_up: bool, requests: list[Request], listener: Listener) -> None:
-        switch = _switch_of_rotations(model)
+        switch = switch_of_rotations(model)
 
         def is_usual(request: Request) -> bool:
             """Any other runs alone, on the model's own cache."""

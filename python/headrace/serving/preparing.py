@@ -11,6 +11,7 @@ from headrace.serving.worker import Ticket
 
 # OpenAI's default for /v1/completions.
 _COMPLETION_TOKENS = 16
+_PIECE_CHARACTERS = 1 << 15
 
 
 class RefusedError(Exception):
@@ -23,13 +24,6 @@ def refuse_if(refusal: engine.Refusal | None) -> None:
         raise RefusedError(refusal)
 
 
-def _characters_in(prompt: Any) -> int:
-    if isinstance(prompt, str):
-        return len(prompt)
-    # A template may leave out what the model said in earlier turns.
-    return sum(len(each["content"]) for each in prompt if isinstance(each, dict) and each["role"] != "assistant")
-
-
 class Preparer:
     """Its methods may be called from any thread."""
 
@@ -37,7 +31,6 @@ class Preparer:
         """With `has_own_length`, the command line says how long a completion is by default."""
         self._chosen, self._context_tokens, self._has_own_length = chosen, context_tokens, has_own_length
         tokenizer, vocabulary = chosen.tokenizer, chosen.tokenizer.get_vocab()
-        self._longest_token = max(map(len, vocabulary))
         self._template = tokenizer.get_chat_template(tools=[]) if tokenizer.chat_template else ""
         self.syntax = engine.tool_syntax_of(self._template)
         self._markers = frozenset(vocabulary[each] for each in engine.tool_markers() if each in vocabulary)
@@ -45,6 +38,21 @@ class Preparer:
     def is_parsed_by_tokenizer(self, request: engine.ApiRequest) -> bool:
         """Whether the engine cannot find this request's calls, so that the tokenizer's own grammar must."""
         return bool(request.tools) and self.syntax is None
+
+    def _refuse_far_too_long(self, request: engine.ApiRequest, text: str) -> None:
+        """Tokenizing all of it would take seconds, and hundreds of bytes a character. So it is counted in pieces.
+
+        A chat's JSON has more tokens than its prompt, but not four times as many.
+        """
+        most, count = 4 * self._context_tokens + _PIECE_CHARACTERS, 0
+        for start in range(0, len(text) if len(text) > most else 0, _PIECE_CHARACTERS):
+            count += len(self._chosen.tokenizer(text[start : start + _PIECE_CHARACTERS])["input_ids"])
+            if count > most:
+                refuse_if(engine.check_context(request, self._context_tokens, self._context_tokens))
+
+    def _usual_room(self, prompt_tokens: int) -> int:
+        """Requests that might fill the context could not share a wave, which has one length for all its texts."""
+        return min(self._chosen.room_after(prompt_tokens, self._context_tokens), self._context_tokens // 2)
 
     def tickets(self, request: engine.ApiRequest) -> list[Ticket]:
         """One for each choice."""
@@ -58,16 +66,17 @@ class Preparer:
         options = dataclasses.replace(usual, **{name: value for name, value in given.items() if value is not None})
         length = usual.max_new_tokens if is_chat or self._has_own_length else _COMPLETION_TOKENS
         tickets = []
-        for prompt in map(json.loads, request.prompts):
-            # Tokenizing a text that is far too long would take seconds.
-            least_tokens = _characters_in(prompt) // self._longest_token
-            refuse_if(engine.check_context(request, least_tokens, self._context_tokens) if least_tokens else None)
+        for text in request.prompts:
+            prompt = json.loads(engine.with_calls_shown(text, self._template) if is_chat else text)
+            self._refuse_far_too_long(
+                request, prompt if isinstance(prompt, str) else text + request.tools if is_chat else ""
+            )
             try:
                 encoded = self._chosen.encode(prompt, json.loads(request.tools or "null"))
             except ArgumentError as error:
                 raise RefusedError(engine.Refusal(400, str(error), "messages" if is_chat else "prompt")) from None
             refuse_if(engine.check_context(request, len(encoded.ids), self._context_tokens))
-            count = request.most_new_tokens or min(length, self._context_tokens - len(encoded.ids))
+            count = request.most_new_tokens or min(length, self._usual_room(len(encoded.ids)))
             for choice in range(request.choices_per_prompt):
                 seed = None if options.seed is None else options.seed + choice
                 own = dataclasses.replace(options, max_new_tokens=count, seed=seed)
