@@ -324,6 +324,12 @@ def test_tool_calls_come_back_and_go_into_the_next_prompt(tags, tmp_path):
         assert reply.choices[0].message.content == plain_answer(tmp_path, "w3 w5 w4 w288 w4 w8 w77 w4", 4)
 
 
+def test_a_chat_of_no_stated_length_gets_half_of_the_context(server):
+    """Texts that might each fill the context could not share a wave."""
+    reply = json.loads(call(server, CHAT, HELLO)[1])
+    assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (1000, "length")
+
+
 def test_a_chat_of_no_stated_length_keeps_its_cache_with_longrope(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "rope_theta": 1e4}
     sizes = {
