@@ -26,8 +26,9 @@ constexpr std::uint64_t kRequestBytes = 4 * kMiB;
 constexpr int kReaders = 4;
 constexpr int kMostRuns = 5;
 constexpr double kEnoughSeconds = 0.25;
-// A use of a weight in transformers takes as long as so many steps of `time_an_interpreters_step`.
-constexpr double kStepsPerWeight = 500;
+// A use of a weight in transformers takes as long as so many steps of `time_an_interpreters_step`. That is 1.6 times
+// what a tiny model shows, since each product leaves the processor's caches full of weights.
+constexpr double kStepsPerWeight = 800;
 
 using Clock = std::chrono::steady_clock;
 
