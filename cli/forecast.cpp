@@ -51,14 +51,16 @@ std::shared_ptr<const File> file_to_time(const ModelFiles& files) {
   return is_here ? largest->file : nullptr;
 }
 
+std::filesystem::path configuration_of(const ModelFiles& files) {
+  return files.components().front().checkpoint.path().parent_path() / "config.json";
+}
+
 }  // namespace
 
 std::optional<internal::ModelShape> shape_of(const ModelFiles& files) {
   const Checkpoint& checkpoint = files.components().front().checkpoint;
   if (files.is_pipeline()) return std::nullopt;
-  if (gguf_metadata(checkpoint) == nullptr) {
-    return internal::model_shape_of(read_json_file(checkpoint.path().parent_path() / "config.json"));
-  }
+  if (gguf_metadata(checkpoint) == nullptr) return internal::model_shape_of(read_json_file(configuration_of(files)));
   return has_gguf_family(checkpoint) ? internal::model_shape_of(gguf_configuration(checkpoint).at("config.json"))
                                      : std::nullopt;
 }
@@ -76,8 +78,11 @@ Forecast::Forecast(ModelFiles& files, const std::optional<internal::ModelShape>&
         format_size(free), format_size(default_budget().bytes)));
   }
   if (!shape) {
-    if (options.context_tokens > 0)
+    if (is_broken_configuration(configuration_of(files))) {
+      warnings_.emplace_back("config.json is not a JSON object, so the KV cache and speed are unknown. Correct it.");
+    } else if (options.context_tokens > 0) {
       warnings_.emplace_back("No configuration shows this to be a language model, so --context has no effect.");
+    }
     return;
   }
   internal::Workload workload{*shape, weights, budget_bytes};
@@ -109,7 +114,12 @@ Forecast::Forecast(ModelFiles& files, const std::optional<internal::ModelShape>&
 
 void Forecast::check_cache(std::uint64_t token_bytes, std::uint64_t budget_bytes) {
   // The cache gets less than half of a small budget.
-  if (const std::uint64_t least = 3 * token_bytes; budget_bytes < least) {
+  const std::uint64_t least = 3 * token_bytes;
+  if (token_bytes == 0) {
+    warnings_.emplace_back(
+        "No KV cache is counted, since the configuration gives no heads and layers as whole numbers. Unless the model "
+        "is recurrent, correct them.");
+  } else if (budget_bytes < least) {
     warnings_.push_back(fmt::format("The budget may have no room for one token's KV cache. Give at least {}.",
                                     format_size_rounded_up(least)));
   } else if (cache_bytes_ > budget_bytes) {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fnmatch.h>
 
+#include <nlohmann/json.hpp>
 #include <string>
 
 #include "base/unicode.h"
@@ -85,6 +86,11 @@ SideFile classify_side_file(std::string_view path) {
 
 std::string read_json_file(const std::filesystem::path& path) {
   return without_byte_order_mark(read_json_text(path, local_file_system()));
+}
+
+bool is_broken_configuration(const std::filesystem::path& path) {
+  const FileSystem& files = local_file_system();
+  return files.kind(path) == FileKind::kFile && read_json_object(path, files).is_null();
 }
 
 std::optional<std::string> describe_ignored_adapter(const std::filesystem::path& checkpoint,

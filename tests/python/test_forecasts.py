@@ -176,3 +176,14 @@ def test_the_doctor_measures_a_folder_and_leaves_nothing_in_it(tmp_path):
     rates = [host["disk_bytes_per_second"], host["memory_bytes_per_second"], *host["kernel_bytes_per_second"].values()]
     assert all(1e5 < rate < 1e13 for rate in rates)
     assert (host["folder"], os.listdir(tmp_path)) == (str(tmp_path), [])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "warning"),
+    [("{", "{,", "is not a JSON object"), ('heads": 4', 'heads": "4"', "No KV cache"), ("{", '{"x": NaN,', None)],
+)
+def test_a_configuration_that_gives_no_forecast_is_named(old, new, warning, tmp_path):
+    transformers_model("llama")[0].save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text((tmp_path / "config.json").read_text().replace(old, new))
+    warnings = report("plan", tmp_path, "--budget", "100MB")["warnings"]
+    assert [warning in each for each in warnings] == ([True] if warning else [])

@@ -26,6 +26,8 @@ SideFile classify_side_file(std::string_view path);
 
 // The text of a JSON file, in UTF-8 and with no byte order mark. Empty if it is missing or cannot be read.
 std::string read_json_file(const std::filesystem::path& path);
+// Whether the file exists, and Python would read no JSON object from it.
+bool is_broken_configuration(const std::filesystem::path& path);
 
 // The warning for a loader that applies no adapters, if `checkpoint` is a folder that has one beside its weights.
 std::optional<std::string> describe_ignored_adapter(const std::filesystem::path& checkpoint,

@@ -76,7 +76,7 @@ class Conversation:
         except (ValueError, RecursionError) as error:
             raise ArgumentError(f"{label} is not JSON ({error}). Give a file that /save wrote.") from None
         if isinstance(saved, dict) and saved.get("version", _VERSION) != _VERSION:
-            raise ArgumentError(f"{label} is of a later version than {_VERSION}. Upgrade headrace.")
+            raise ArgumentError(f"{label} has a version other than the number {_VERSION}. Correct it, or upgrade.")
         messages = saved.get("messages") if isinstance(saved, dict) else saved
         if not (isinstance(messages, list) and all(map(_is_message, messages))):
             raise ArgumentError(f"{label} holds no list of messages, each with a role and a text. Correct it.")
