@@ -24,8 +24,43 @@ std::string model_list_reply(std::string_view name, std::int64_t created) {
   return text_of({{"object", "list"}, {"data", OrderedJson::array({model_object(name, created)})}});
 }
 
-ApiReply::ApiReply(ApiRequest request, std::string model, std::string id, std::int64_t created,
-                   std::optional<ToolSyntax> syntax)
+class ApiReply::Writer {
+ public:
+  Writer(ApiRequest request, std::string model, std::string id, std::int64_t created, std::optional<ToolSyntax> syntax);
+
+  std::string add_text(std::size_t choice, std::string_view text);
+  std::string add_call(std::size_t choice, const ToolCall& call);
+  std::string finish(std::size_t choice, bool ran_out_of_tokens, const TokenCounts& counts);
+
+ private:
+  using Json = OrderedJson;
+  struct Choice {
+    std::optional<ToolCallReader> reader;
+    std::string text;
+    std::vector<ToolCall> calls;
+    std::string finish_reason;
+    bool has_begun = false;
+  };
+
+  bool is_chat() const { return request_.endpoint == Endpoint::kChat; }
+  Json envelope(const Json& choices) const;
+  Json call_object(std::size_t choice, std::size_t number) const;
+  Json usage() const;
+  std::string event(std::size_t choice, const Json& content);
+  std::string show(std::size_t choice, std::string_view text);
+  std::string whole_body() const;
+
+  ApiRequest request_;
+  std::string model_;
+  std::string id_;
+  std::int64_t created_;
+  std::vector<Choice> choices_;
+  std::size_t finished_ = 0;
+  TokenCounts counts_;
+};
+
+ApiReply::Writer::Writer(ApiRequest request, std::string model, std::string id, std::int64_t created,
+                         std::optional<ToolSyntax> syntax)
     : request_(std::move(request)),
       model_(std::move(model)),
       id_(std::move(id)),
@@ -35,7 +70,7 @@ ApiReply::ApiReply(ApiRequest request, std::string model, std::string id, std::i
   for (Choice& choice : choices_) choice.reader.emplace(*syntax, request_.tools);
 }
 
-OrderedJson ApiReply::envelope(const Json& choices) const {
+OrderedJson ApiReply::Writer::envelope(const Json& choices) const {
   const char* const kind = !is_chat()         ? "text_completion"
                            : request_.streams ? "chat.completion.chunk"
                                               : "chat.completion";
@@ -48,7 +83,7 @@ OrderedJson ApiReply::envelope(const Json& choices) const {
   return object;
 }
 
-OrderedJson ApiReply::call_object(std::size_t choice, std::size_t number) const {
+OrderedJson ApiReply::Writer::call_object(std::size_t choice, std::size_t number) const {
   const ToolCall& call = choices_[choice].calls[number];
   // Mistral's templates take back only ids of nine letters and digits.
   const std::size_t hash = std::hash<std::string>()(fmt::format("{} {} {}", id_, choice, number));
@@ -57,7 +92,7 @@ OrderedJson ApiReply::call_object(std::size_t choice, std::size_t number) const 
           {"function", {{"name", call.name}, {"arguments", call.arguments}}}};
 }
 
-OrderedJson ApiReply::usage() const {
+OrderedJson ApiReply::Writer::usage() const {
   return {{"prompt_tokens", counts_.prompt},
           {"completion_tokens", counts_.generated},
           {"total_tokens", counts_.prompt + counts_.generated},
@@ -65,7 +100,7 @@ OrderedJson ApiReply::usage() const {
 }
 
 // `content` is a chat's delta, or a completion's text.
-std::string ApiReply::event(std::size_t choice, const Json& content) {
+std::string ApiReply::Writer::event(std::size_t choice, const Json& content) {
   if (!request_.streams) return "";
   const auto one = [&](const Json& own, const std::string& reason) {
     return as_event(envelope(Json::array({{{"index", choice},
@@ -78,18 +113,18 @@ std::string ApiReply::event(std::size_t choice, const Json& content) {
          one(content, choices_[choice].finish_reason);
 }
 
-std::string ApiReply::show(std::size_t choice, std::string_view text) {
+std::string ApiReply::Writer::show(std::size_t choice, std::string_view text) {
   if (text.empty()) return "";
   choices_[choice].text += text;
   return event(choice, is_chat() ? Json{{"content", text}} : Json(text));
 }
 
-std::string ApiReply::add_text(std::size_t choice, std::string_view text) {
+std::string ApiReply::Writer::add_text(std::size_t choice, std::string_view text) {
   std::optional<ToolCallReader>& reader = choices_.at(choice).reader;
   return reader ? show(choice, reader->add(text)) : show(choice, text);
 }
 
-std::string ApiReply::add_call(std::size_t choice, const ToolCall& call) {
+std::string ApiReply::Writer::add_call(std::size_t choice, const ToolCall& call) {
   std::vector<ToolCall>& calls = choices_.at(choice).calls;
   if (!calls.empty() && !request_.allows_several_calls) return "";
   calls.push_back(call);
@@ -98,7 +133,7 @@ std::string ApiReply::add_call(std::size_t choice, const ToolCall& call) {
   return event(choice, {{"tool_calls", Json::array({object})}});
 }
 
-std::string ApiReply::finish(std::size_t choice, bool ran_out_of_tokens, const TokenCounts& counts) {
+std::string ApiReply::Writer::finish(std::size_t choice, bool ran_out_of_tokens, const TokenCounts& counts) {
   Choice& own = choices_.at(choice);
   std::string bytes;
   if (own.reader) {
@@ -120,7 +155,7 @@ std::string ApiReply::finish(std::size_t choice, bool ran_out_of_tokens, const T
   return bytes + "data: [DONE]\n\n";
 }
 
-std::string ApiReply::whole_body() const {
+std::string ApiReply::Writer::whole_body() const {
   Json list = Json::array();
   for (std::size_t index = 0; index < choices_.size(); ++index) {
     const Choice& choice = choices_[index];
@@ -138,6 +173,20 @@ std::string ApiReply::whole_body() const {
   Json object = envelope(list);
   object["usage"] = usage();
   return text_of(object);
+}
+
+ApiReply::ApiReply(ApiRequest request, std::string model, std::string id, std::int64_t created,
+                   std::optional<ToolSyntax> syntax)
+    : writer_(std::make_unique<Writer>(std::move(request), std::move(model), std::move(id), created, syntax)) {}
+
+ApiReply::~ApiReply() = default;
+
+std::string ApiReply::add_text(std::size_t choice, std::string_view text) { return writer_->add_text(choice, text); }
+
+std::string ApiReply::add_call(std::size_t choice, const ToolCall& call) { return writer_->add_call(choice, call); }
+
+std::string ApiReply::finish(std::size_t choice, bool ran_out_of_tokens, const TokenCounts& counts) {
+  return writer_->finish(choice, ran_out_of_tokens, counts);
 }
 
 }  // namespace headrace::internal

@@ -34,7 +34,7 @@ def _section(text, heading):
 def describe_command(command):
     text, options = _help(command), {}
     for entry in re.split(r"^  (?=-)", _section(text, "Options"), flags=re.MULTILINE)[1:]:
-        names, *value = re.split(r"\s\s", entry)[0].split()
+        names, *value = re.split(r"\s\s| Excludes:", entry)[0].split()
         # A default of several words is a description, which may be reworded.
         default = re.search(r"\(default: (\w+)[,)]", entry)
         for name in names.split(","):

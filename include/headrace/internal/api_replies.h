@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <nlohmann/json_fwd.hpp>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -30,6 +30,8 @@ class ApiReply {
   // `id` is unique to the request. With a `syntax`, the text is searched for calls of the request's tools.
   ApiReply(ApiRequest request, std::string model, std::string id, std::int64_t created,
            std::optional<ToolSyntax> syntax);
+  ApiReply(const ApiReply&) = delete;
+  ~ApiReply();
 
   std::string add_text(std::size_t choice, std::string_view text);
   // For calls that someone else has found.
@@ -38,30 +40,8 @@ class ApiReply {
   std::string finish(std::size_t choice, bool ran_out_of_tokens, const TokenCounts& counts);
 
  private:
-  using Json = nlohmann::ordered_json;
-  struct Choice {
-    std::optional<ToolCallReader> reader;
-    std::string text;
-    std::vector<ToolCall> calls;
-    std::string finish_reason;
-    bool has_begun = false;
-  };
-
-  bool is_chat() const { return request_.endpoint == Endpoint::kChat; }
-  Json envelope(const Json& choices) const;
-  Json call_object(std::size_t choice, std::size_t number) const;
-  Json usage() const;
-  std::string event(std::size_t choice, const Json& content);
-  std::string show(std::size_t choice, std::string_view text);
-  std::string whole_body() const;
-
-  ApiRequest request_;
-  std::string model_;
-  std::string id_;
-  std::int64_t created_;
-  std::vector<Choice> choices_;
-  std::size_t finished_ = 0;
-  TokenCounts counts_;
+  class Writer;
+  std::unique_ptr<Writer> writer_;
 };
 
 }  // namespace headrace::internal

@@ -66,10 +66,10 @@ def serve(arguments: Arguments, output: TextIO) -> int:
 
     from headrace._native import engine
     from headrace.commands.models import Chosen
+    from headrace.commands.serving.app import Limits, Service, make_app
+    from headrace.commands.serving.preparing import Preparer
+    from headrace.commands.serving.worker import Worker
     from headrace.generating.runner import context_of
-    from headrace.serving.app import Limits, Service, make_app
-    from headrace.serving.preparing import Preparer
-    from headrace.serving.worker import Worker
 
     chosen = Chosen(arguments)
     own = context_of(chosen.model)

@@ -6,8 +6,8 @@ from typing import Any
 
 from headrace._native import engine
 from headrace.commands.models import Chosen
+from headrace.commands.serving.worker import Ticket
 from headrace.errors import ArgumentError
-from headrace.serving.worker import Ticket
 
 # OpenAI's default for /v1/completions.
 _COMPLETION_TOKENS = 16

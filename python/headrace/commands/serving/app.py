@@ -15,10 +15,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace._native import engine
+from headrace.commands.serving.preparing import Preparer, RefusedError, refuse_if
+from headrace.commands.serving.worker import ClosedError, Ticket, Worker
 from headrace.errors import ArgumentError, BudgetError
 from headrace.generating.requests import Result
-from headrace.serving.preparing import Preparer, RefusedError, refuse_if
-from headrace.serving.worker import ClosedError, Ticket, Worker
 
 _JSON = "application/json"
 _BODY_SECONDS = 60
