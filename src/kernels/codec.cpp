@@ -130,6 +130,15 @@ std::uint64_t Codec::convert(const EncodedRows& source, void* destination, Stora
   return clamped;
 }
 
+DeviceArray PlacedRows::plane(std::size_t number) const {
+  const Plane& grid = codec->encoding().planes[number];
+  const auto stride = static_cast<std::int64_t>(grid.stride(columns));
+  const auto bytes = static_cast<std::int64_t>(grid.bytes_of(first_row, rows, columns).bytes);
+  return DeviceArray::dense(planes[number], DType::kU8, {bytes / stride, stride});
+}
+
+bool Codec::decode_on_device(DeviceProgram&, const PlacedRows&, const DeviceArray&) const { return false; }
+
 std::uint64_t Codec::encode(std::span<const float> /*row*/, void* /*destination*/, Overflow /*overflow*/) const {
   throw ArgumentError(fmt::format("Weights can be read from {}, but not written in it. Choose a floating-point dtype.",
                                   encoding_.name));

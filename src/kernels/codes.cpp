@@ -8,19 +8,7 @@
 namespace headrace {
 namespace {
 
-// The two values of each byte.
-using PairTable = std::array<std::array<float, 2>, 256>;
-
-constexpr PairTable pairs_of(const FloatTable& values, bool high_first) {
-  PairTable pairs{};
-  for (std::size_t byte = 0; byte < pairs.size(); ++byte) {
-    pairs[byte][high_first ? 1 : 0] = values[byte % 16];
-    pairs[byte][high_first ? 0 : 1] = values[byte / 16];
-  }
-  return pairs;
-}
-
-constexpr PairTable kIntegerPairs = pairs_of({0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}, false);
+constexpr PairTable kIntegerPairs = pairs_of(FloatTable{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}, false);
 constexpr PairTable kE2M1Pairs = pairs_of(kE2M1Values, false);
 constexpr PairTable kNormalFloat4Pairs = pairs_of(kNormalFloat4Values, true);
 constexpr PairTable kFloat4Pairs = pairs_of(kFloat4Values, true);
@@ -57,6 +45,11 @@ float power_of_two(std::uint32_t exponent) {
 
 }  // namespace
 
+const PairTable& pairs_of(Codes codes) {
+  if (codes == Codes::kNormalFloat4) return kNormalFloat4Pairs;
+  return codes == Codes::kFloat4 ? kFloat4Pairs : kE2M1Pairs;
+}
+
 void widen_codes(Codes codes, int bits, const std::byte* row, std::int64_t first, std::int64_t count, float* values) {
   const std::byte* const bytes = row + first * bits / 8;
   switch (codes) {
@@ -68,11 +61,9 @@ void widen_codes(Codes codes, int bits, const std::byte* row, std::int64_t first
       return widen_integers<std::int8_t>(bytes, count, values);
     case Codes::kE2M1:
     case Codes::kE2M1Down:
-      return widen_pairs(kE2M1Pairs, bytes, count, values);
     case Codes::kNormalFloat4:
-      return widen_pairs(kNormalFloat4Pairs, bytes, count, values);
     case Codes::kFloat4:
-      return widen_pairs(kFloat4Pairs, bytes, count, values);
+      return widen_pairs(pairs_of(codes), bytes, count, values);
     case Codes::kPacked:
       if (bits == 4) return widen_pairs(kIntegerPairs, bytes, count, values);
       return bits == 8 ? widen_integers<std::uint8_t>(bytes, count, values)

@@ -31,6 +31,22 @@ inline constexpr FloatTable kNormalFloat4Values{-1.0F,
 inline constexpr FloatTable kFloat4Values{0, 0.0625F / 12,  8.0F / 12,  1,  4.0F / 12,  0.5,  2.0F / 12,  0.25,
                                           0, -0.0625F / 12, -8.0F / 12, -1, -4.0F / 12, -0.5, -2.0F / 12, -0.25};
 
+// The two values of each byte.
+using PairTable = std::array<std::array<float, 2>, 256>;
+
+template <typename Value>
+constexpr PairTable pairs_of(const std::array<Value, 16>& values, bool high_first) {
+  PairTable pairs{};
+  for (std::size_t byte = 0; byte < pairs.size(); ++byte) {
+    pairs[byte][high_first ? 1 : 0] = values[byte % 16];
+    pairs[byte][high_first ? 0 : 1] = values[byte / 16];
+  }
+  return pairs;
+}
+
+// For the floats of 4 bits.
+const PairTable& pairs_of(Codes codes);
+
 template <typename Value>
 Value value_at(const std::byte* values, std::int64_t index = 0) {
   Value value;

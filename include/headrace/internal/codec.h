@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <span>
 
+#include "headrace/internal/device_program.h"
 #include "headrace/internal/encoding.h"
 #include "headrace/kernels.h"
 
@@ -28,6 +29,18 @@ struct EncodedRows {
   // Both count from this block's own first row or column.
   EncodedRows with_rows(std::int64_t first, std::int64_t count) const;
   EncodedRows with_columns(std::int64_t first, std::int64_t count) const;
+};
+
+// Whole rows of a weight, in a device's block of memory and in their stored format.
+struct PlacedRows {
+  const Codec* codec = nullptr;
+  std::array<std::uint64_t, kMostPlanes> planes{};  // Each is the offset of the first row's grid row.
+  std::int64_t columns = 0;
+  std::int64_t first_row = 0;  // Counted from where the planes' grids begin.
+  std::int64_t rows = 0;
+
+  // The bytes of the grid rows that serve these rows, as a matrix.
+  DeviceArray plane(std::size_t number) const;
 };
 
 // What a codec's integer product takes.
@@ -68,6 +81,10 @@ class Codec {
   // Writes any block's values as rows that lie one after another in `format`. Returns how many were clamped.
   virtual std::uint64_t convert(const EncodedRows& source, void* destination, StorageFormat format, int threads,
                                 Overflow overflow) const;
+
+  // Adds the steps that write the rows' values, as `decode` gives them, to a matrix whose rows are each contiguous. By
+  // default it returns false, and the host then decodes what it sends to a device.
+  virtual bool decode_on_device(DeviceProgram& program, const PlacedRows& rows, const DeviceArray& values) const;
 
   // Writes one row in this format, and returns how many values were clamped. By default it throws ArgumentError.
   virtual std::uint64_t encode(std::span<const float> row, void* destination, Overflow overflow) const;

@@ -7,6 +7,7 @@
 #include "headrace/internal/formats.h"
 #include "kernels/block_tables.h"
 #include "kernels/codecs/block_encoding.h"
+#include "kernels/on_device/decoding.h"
 #include "kernels/simd.h"
 
 namespace headrace {
@@ -26,6 +27,11 @@ class BlockCodec final : public Codec {
     for (std::int64_t row = 0; row < tile.rows; ++row) {
       simd::decode_blocks(layout_.type, first + row * stride, blocks, values.data + row * values.row_stride);
     }
+  }
+
+  bool decode_on_device(DeviceProgram& program, const PlacedRows& rows, const DeviceArray& values) const override {
+    on_device::decode_blocks(program, layout_, rows, values);
+    return true;
   }
 
   bool has_integer_product() const override { return true; }

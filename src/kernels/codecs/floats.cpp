@@ -26,6 +26,13 @@ class FloatCodec final : public Codec {
     }
   }
 
+  // It serves the codecs that reorder rows, which take no scaled ones.
+  bool decode_on_device(DeviceProgram& program, const PlacedRows& rows, const DeviceArray& values) const override {
+    if (format().scaled) return false;
+    program.add(DeviceOperation::kCopy, values, {rows.plane(0).as(format().dtype)});
+    return true;
+  }
+
   void multiply_add(const ConstMatrix& x, const EncodedRows& weight, Orientation orientation,
                     const Matrix& y) const override {
     (orientation == Orientation::kOutIn ? simd::add_dot_products : simd::add_weighted_rows)(x, matrix_of(weight), y);

@@ -11,6 +11,7 @@
 #include "headrace/error.h"
 #include "kernels/codecs/interned.h"
 #include "kernels/codes.h"
+#include "kernels/on_device/decoding.h"
 #include "kernels/rounded_matrix.h"
 #include "kernels/simd.h"
 
@@ -155,6 +156,11 @@ class GroupedCodec final : public Codec {
     }
   }
 
+  bool decode_on_device(DeviceProgram& program, const PlacedRows& rows, const DeviceArray& values) const override {
+    on_device::decode_grouped(program, layout_, rows, values);
+    return true;
+  }
+
   // The kernels of plain fp8 serve where the scales can be moved to the outputs or to the inputs.
   void multiply_add(const ConstMatrix& x, const EncodedRows& weight, Orientation orientation,
                     const Matrix& y) const override {
@@ -221,7 +227,7 @@ class GroupedCodec final : public Codec {
 
 ScaleFactor scale_factor(const GroupedLayout& layout, const EncodedRows& weight) {
   if (!has_factor_plane(layout)) return {.divisor = layout.factor == Factor::kOver127 ? 127.0F : 1.0F};
-  const auto factor = value_at<float>(weight.planes[kZerosPlane + (layout.zeros == Zeros::kNone ? 0 : 1)]);
+  const auto factor = value_at<float>(weight.planes[factor_plane(layout)]);
   return layout.factor == Factor::kMultiplier ? ScaleFactor{.multiplier = factor} : ScaleFactor{.divisor = factor};
 }
 

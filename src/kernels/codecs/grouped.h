@@ -14,6 +14,11 @@ inline constexpr std::size_t kScalesPlane = 1;
 inline constexpr std::size_t kZerosPlane = 2;
 inline constexpr std::size_t kGroupsPlane = 3;  // Of a transposed format.
 
+// For a layout that has one.
+inline std::size_t factor_plane(const GroupedLayout& layout) {
+  return layout.zeros == Zeros::kNone ? kZerosPlane : kZerosPlane + 1;
+}
+
 struct ScaleFactor {
   float multiplier = 1;
   float divisor = 1;

@@ -48,6 +48,14 @@ class PairedCodec final : public Codec {
     });
   }
 
+  // The rows are put in order while they are still small.
+  bool decode_on_device(DeviceProgram& program, const PlacedRows& rows, const DeviceArray& values) const override {
+    const DeviceArray heads = rows.plane(0).split(1, {half_, 2, -1}).transposed(1, 2);
+    const std::uint64_t skipped = rows.first_row % (2 * half_) * heads.sizes[3];
+    const std::uint64_t first = program.copy(heads, DType::kU8).offset + skipped;
+    return inner_.decode_on_device(program, {&inner_, {first}, rows.columns, 0, rows.rows}, values);
+  }
+
   void multiply_add(const ConstMatrix& x, const EncodedRows& weight, Orientation orientation,
                     const Matrix& y) const override {
     for_each_half(weight, [&](std::int64_t row, const EncodedRows& half) {
@@ -128,6 +136,17 @@ class AlternatingCodec final : public Codec {
       const EncodedRows rows = every_second_row(tile, row);
       rows.codec->decode(rows, {values.data + row * values.row_stride, rows.rows, rows.columns, 2 * values.row_stride});
     }
+  }
+
+  bool decode_on_device(DeviceProgram& program, const PlacedRows& rows, const DeviceArray& values) const override {
+    for (std::int64_t row = 0; row < std::min<std::int64_t>(2, rows.rows); ++row) {
+      const std::int64_t at = rows.first_row % 2 + row;
+      const std::int64_t count = (rows.rows - row + 1) / 2;
+      const Codec& inner = *inner_[at % 2];
+      const PlacedRows own{&inner, {rows.plane(at % 2).slice(0, at / 2, count).offset}, rows.columns, 0, count};
+      if (!inner.decode_on_device(program, own, values.slice(0, row, count, 2))) return false;
+    }
+    return true;
   }
 
   bool has_integer_product() const override {

@@ -8,6 +8,7 @@
 #include "headrace/error.h"
 #include "kernels/codecs/grouped.h"
 #include "kernels/codecs/interned.h"
+#include "kernels/on_device/decoding.h"
 #include "kernels/rounded_matrix.h"
 #include "kernels/simd.h"
 
@@ -103,6 +104,11 @@ class TransposedCodec final : public Codec {
     }
   }
 
+  bool decode_on_device(DeviceProgram& program, const PlacedRows& rows, const DeviceArray& values) const override {
+    on_device::decode_transposed(program, layout_, rows, values);
+    return true;
+  }
+
   // Scattered groups allow no integer sums, so they have a kernel in floats. It serves GPTQ's other groups too, for
   // as many rows as leave decoding the larger cost.
   void multiply_add(const ConstMatrix& x, const EncodedRows& weight, Orientation orientation,
@@ -148,6 +154,16 @@ class SideBySideCodec final : public Codec {
     for_each_half(tile, [&](std::int64_t column, const EncodedRows& half) {
       half.codec->decode(half, {values.data + column, half.rows, half.columns, values.row_stride});
     });
+  }
+
+  bool decode_on_device(DeviceProgram& program, const PlacedRows& rows, const DeviceArray& values) const override {
+    const std::int64_t width = rows.columns / 2;
+    for (std::size_t plane = 0, side = 0; side < 2; plane += halves_[side++]->encoding().planes.size()) {
+      PlacedRows half{halves_[side], {}, width, rows.first_row, rows.rows};
+      std::copy_n(&rows.planes[plane], half.codec->encoding().planes.size(), half.planes.begin());
+      if (!half.codec->decode_on_device(program, half, values.slice(1, side == 0 ? 0 : width, width))) return false;
+    }
+    return true;
   }
 
   void multiply_add(const ConstMatrix& x, const EncodedRows& weight, Orientation orientation,
