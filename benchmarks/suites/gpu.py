@@ -81,13 +81,15 @@ def next_token(folder, resident, device, bus):
     budget = weight_bytes(resident) // 2
     models = {"resident": resident, "half": headrace.load(folder, budget=budget), "fits": headrace.load(folder)}
     models["fp8"] = headrace.load(folder, budget=3 * budget, storage_dtype="fp8")
+    models["int4"] = headrace.load(folder, budget=budget, storage_dtype="int4")
+    models["int4 half"] = headrace.load(folder, budget="50%", storage_dtype="int4")
     if not IS_REHEARSAL:  # accelerate knows only real kinds of device.
         models["accelerate"], models["pinned"] = offloaded_by_accelerate(folder, budget)
         places = models["accelerate"].hf_device_map
         models["hooks"] = compatible.dispatch_model(plain(folder), places, skip_keys="past_key_values")
     steps = {name: NextToken(model, device) for name, model in models.items()}
     for name, step in steps.items():
-        check_agreement(name, step(), steps["resident"](), 0.4 if name == "fp8" else 0.05)
+        check_agreement(name, step(), steps["resident"](), {"fp8": 0.4, "int4": 0.8, "int4 half": 0.8}.get(name, 0.05))
     slow = {name: steps.pop(name) for name in ("accelerate", "pinned", "hooks") if name in steps}
     copied, calls = headrace.stats(models["half"]).bytes_copied, steps["half"].calls
     ms = {name: 1e3 * each for name, each in (in_turns(steps, 5, 12) | in_turns(slow, 2, 4)).items()}
@@ -102,6 +104,7 @@ def next_token(folder, resident, device, bus):
     figure("Next token when it fits", f"{ms['fits']:.1f} ms; plain PyTorch {ms['resident']:.1f} ms")
     target("  time against plain PyTorch", ms["fits"] / ms["resident"], at_most=1.1)
     figure("  stored as fp8", f"{ms['fp8']:.1f} ms")
+    figure("Next token in 4 bits, decoded on the device", f"{ms['int4']:.1f} ms; at 50% {ms['int4 half']:.1f} ms")
 
 
 def against_resident(label, call, model, resident):

@@ -1,6 +1,7 @@
 // device.h, and the internal operations on a DeviceStore.
 #include "headrace/device.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -20,8 +21,30 @@ nb::tuple widening_arguments(const DeviceRows& source, std::uint64_t offset, DTy
   return nb::make_tuple(source.offset, StorageFormat(source.format), source.rows, source.columns, offset, dtype);
 }
 
+nb::tuple as_tuple(const Shape& numbers) { return nb::tuple(nb::cast(numbers)); }
+
+// The last item is None for an array in the device's block, and else a constant's bytes.
+nb::tuple described(const DeviceArray& array) {
+  const nb::object constant =
+      array.constant.empty() ? nb::none() : nb::object(nb::bytes(array.constant.data(), array.constant.size()));
+  return nb::make_tuple(array.offset, as_tuple(array.sizes), as_tuple(array.strides), array.dtype, constant);
+}
+
+// Python gets each step as its operation, its number, and its arrays with the output first.
+void start_steps_on(const nb::object& memory, std::span<const DeviceStep> steps) {
+  const nb::gil_scoped_acquire gil;
+  nb::list listed;
+  for (const DeviceStep& step : steps) {
+    nb::list arrays;
+    arrays.append(described(step.output));
+    for (const DeviceArray& input : step.inputs) arrays.append(described(input));
+    listed.append(nb::make_tuple(step.operation, step.number, arrays));
+  }
+  memory.attr("start_steps")(listed);
+}
+
 // Calls the methods of the same names. A stream is passed as whether it is the copying one.
-class PythonDevice final : public Device {
+class PythonDevice final : public internal::DecodingDevice {
  public:
   explicit PythonDevice(nb::object device) : device_(shared_object(std::move(device))) {}
 
@@ -36,6 +59,7 @@ class PythonDevice final : public Device {
     const nb::gil_scoped_acquire gil;
     device_->attr("start_widening")(*widening_arguments(source, offset, dtype));
   }
+  void start_steps(std::span<const DeviceStep> steps) override { start_steps_on(*device_, steps); }
   Event record(Stream stream) override {
     const nb::gil_scoped_acquire gil;
     return shared_object(device_->attr("record")(stream == Stream::kCopy));
@@ -79,6 +103,7 @@ class TorchCudaDevice final : public internal::CudaDevice {
     const nb::gil_scoped_acquire gil;
     memory_->attr("start_widening")(*widening_arguments(source, offset, dtype));
   }
+  void start_steps(std::span<const DeviceStep> steps) override { start_steps_on(*memory_, steps); }
 
  private:
   std::uint64_t allocate_block(std::uint64_t bytes) override {
@@ -95,14 +120,14 @@ class TorchCudaDevice final : public internal::CudaDevice {
   std::shared_ptr<nb::object> memory_;
 };
 
-void multiply(DeviceStore& store, const Weight& weight, const View& view, DType dtype, int threads,
-              const nb::callable& launch) {
+std::optional<internal::Router> multiply(DeviceStore& store, const Weight& weight, const View& view, DType dtype,
+                                         int threads, const nb::callable& launch) {
   const auto launch_part = [&](const DevicePart& part, const std::optional<internal::Widening>& widening) {
     const nb::gil_scoped_acquire gil;
     launch(part.offset, part.rows, part.columns, part.row_stride, part.first, part.orientation == Orientation::kOutIn,
            widening ? nb::object(widening_arguments(widening->source, widening->offset, dtype)) : nb::none());
   };
-  internal::multiply_as_stored(store, weight, view, dtype, on(threads), launch_part);
+  return internal::multiply_as_stored(store, weight, view, dtype, on(threads), launch_part);
 }
 
 void choose_experts(DeviceStore& store, const Weight& weight,
@@ -143,6 +168,18 @@ void bind_device(nb::module_& module) {
       .def_ro("bytes_copied", &DeviceStats::bytes_copied)
       .def_ro("prefetch_hits", &DeviceStats::prefetch_hits)
       .def_ro("prefetch_misses", &DeviceStats::prefetch_misses);
+  nb::enum_<DeviceOperation>(module, "DeviceOperation")
+      .value("copy", DeviceOperation::kCopy)
+      .value("shift", DeviceOperation::kShift)
+      .value("mask", DeviceOperation::kMask)
+      .value("add_number", DeviceOperation::kAddNumber)
+      .value("add", DeviceOperation::kAdd)
+      .value("multiply", DeviceOperation::kMultiply)
+      .value("divide", DeviceOperation::kDivide)
+      .value("multiply_add", DeviceOperation::kMultiplyAdd)
+      .value("clamp", DeviceOperation::kClamp)
+      .value("select", DeviceOperation::kSelect);
+  nb::class_<internal::Router>(module, "Router").def_ro("next", &internal::Router::next);
   nb::class_<DeviceStore>(module, "DeviceStore")
       .def(
           "__init__",
@@ -161,6 +198,12 @@ void bind_device(nb::module_& module) {
           "load_resident", [](DeviceStore& store, int threads) { store.load_resident(on(threads)); }, "threads"_a,
           WithoutGil())
       .def("multiply", &multiply, "weight"_a, "view"_a, "dtype"_a, "threads"_a, "launch"_a, WithoutGil())
+      .def(
+          "guess_experts",
+          [](DeviceStore& store, const Weight& router, const std::vector<float>& scores,
+             const std::vector<float>& next_scores,
+             int threads) { internal::guess_experts(store, router, scores, next_scores, on(threads)); },
+          "router"_a, "scores"_a, "next_scores"_a, "threads"_a, WithoutGil())
       .def("choose_experts", &choose_experts, "weight"_a, "experts"_a, "threads"_a, WithoutGil())
       .def(
           "settle",

@@ -46,10 +46,8 @@ void DeviceCache::place(Piece& piece, DeviceBlock block) {
 bool DeviceCache::copy(Piece& piece, bool may_wait, const Execution& execution) {
   const auto host = piece.weight->host.lock();
   if (!host || piece.is_copied()) return true;
-  const std::int64_t row = piece.progress.row;
-  piece.weight->model.uplink->copy(device_, host, piece.progress, piece.end_row,
-                                   piece.block.offset + (row - piece.first_row) * host->row_bytes, may_wait, execution);
-  counters_.bytes_copied += (piece.progress.row - row) * host->row_bytes;
+  counters_.bytes_copied +=
+      piece.weight->model.uplink->copy(device_, host, piece, piece.block.offset, piece.progress, may_wait, execution);
   return piece.is_copied();
 }
 

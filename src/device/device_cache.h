@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "device/piece.h"
+#include "headrace/internal/decoding_device.h"
 
 namespace headrace::detail {
 
@@ -18,6 +19,8 @@ class DeviceCache {
   ~DeviceCache();
 
   const std::shared_ptr<Device>& device() const { return device_; }
+  // Null unless the device can decode packed pieces.
+  internal::DecodingDevice* decoder() const { return dynamic_cast<internal::DecodingDevice*>(device_.get()); }
   DeviceArena& arena() { return arena_; }
   // Without the budget's size.
   DeviceStats stats() const;

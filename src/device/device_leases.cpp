@@ -24,7 +24,9 @@ struct Leased {
   std::span<Piece> pieces() const { return weight->pieces_of(first_row, end_row); }
   bool is_in_place() const { return !is_writable && detail::is_in_place(*weight, dtype, first_row, end_row); }
   // Whether it can be used in the one piece that has it, once that has been copied.
-  bool is_lent() const { return !is_writable && weight->layout.format == StorageFormat{dtype} && pieces().size() == 1; }
+  bool is_lent() const {
+    return !is_writable && pieces().size() == 1 && pieces().front().format == StorageFormat{dtype};
+  }
   std::uint64_t bytes() const {
     return is_lent() ? pieces().front().bytes : (end_row - first_row) * weight->columns * element_bytes(dtype);
   }
@@ -113,7 +115,7 @@ bool with_residents(DeviceStore& store, std::span<const WholeWeight> weights,
   std::vector<DeviceWeight*> placed;
   for (const auto& [weight, dtype] : weights) {
     DeviceWeight* const each = placed.emplace_back(state.plan.find(detail::StoreAccess::state(weight)));
-    if (each == nullptr || each->rows == 0 || !state.plan.is_current(*each) ||
+    if (each == nullptr || each->rows == 0 || !state.plan.is_current(*each) || state.plan.router_after(*each) ||
         !is_in_place(*each, dtype, 0, each->rows)) {
       return false;
     }

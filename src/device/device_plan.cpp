@@ -1,12 +1,7 @@
 #include "device/device_plan.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <set>
-
-#include "headrace/error.h"
-#include "headrace/text.h"
 
 namespace headrace::detail {
 namespace {
@@ -25,29 +20,15 @@ void tell_host(const Piece& piece, bool is_resident) {
   }
 }
 
-std::int64_t row_alignment(std::uint64_t most_rows) {
-  if (most_rows >= 1024) return 256;
-  if (most_rows >= 64) return 64;
-  return most_rows >= 8 ? 8 : 1;
-}
-
-// The rows of a weight, or of one expert, are cut into aligned pieces of about equal size.
-std::int64_t end_of_piece(const BudgetSplit& split, const DeviceWeight& weight, std::int64_t row) {
-  const WeightLayout& layout = weight.layout;
-  const bool is_stack = layout.use == WeightUse::kRouted && layout.shape.size() == 3;
-  const std::int64_t matrix_rows = is_stack ? weight.rows / layout.shape[0] : weight.rows;
-  const std::int64_t rows_left = matrix_rows - row % matrix_rows;
-  const std::int64_t room = split.panel_rows(stored_row_bytes(layout.format, weight.columns));
-  if (rows_left <= room) return row + rows_left;
-  const std::uint64_t count = divide_up(rows_left, aligned_rows(room));
-  return row + static_cast<std::int64_t>(round_up(divide_up(rows_left, count), row_alignment(room)));
+bool needs_widening(const DeviceWeight& weight) {
+  const StorageFormat wide{weight.layout.compute_dtype};
+  return std::ranges::any_of(weight.pieces, [&](const Piece& piece) { return piece.format != wide; });
 }
 
 bool can_stay_widened(const DeviceWeight& weight) {
   const WeightLayout& layout = weight.layout;
-  return layout.format != StorageFormat{layout.compute_dtype} && !weight.is_used_in_other_dtypes &&
-         !weight.pieces.empty() && std::ranges::all_of(weight.pieces, &Piece::is_resident) &&
-         can_cast(layout.format.dtype, layout.compute_dtype);
+  return needs_widening(weight) && !weight.is_used_in_other_dtypes &&
+         std::ranges::all_of(weight.pieces, &Piece::is_resident) && can_cast(layout.format.dtype, layout.compute_dtype);
 }
 
 // Adds the pieces of these rows that need a copy. It returns false once `upcoming` reaches far enough ahead.
@@ -63,10 +44,6 @@ bool is_settled(const CatalogEntry& weight) {
 }
 
 }  // namespace
-
-std::int64_t aligned_rows(std::uint64_t most_rows) {
-  return static_cast<std::int64_t>(std::max<std::uint64_t>(1, round_down(most_rows, row_alignment(most_rows))));
-}
 
 BudgetSplit split_for_device(std::uint64_t budget_bytes) {
   if (budget_bytes < kLeastBudget) throw_budget_error(budget_bytes, "", kLeastBudget);
@@ -88,19 +65,20 @@ DevicePlan::~DevicePlan() {
 }
 
 // A weight may be leased beside its bias.
-std::uint64_t DevicePlan::working_bytes(const WeightLayout& layout) const {
-  const StorageFormat wide{layout.compute_dtype};
-  return std::max(whole_bytes(layout, split_.budget_bytes) + 2 * DeviceArena::kAlignment,
-                  layout.format != wide ? std::min(stored_bytes(wide, layout.shape), split_.scratch_bytes) : 0);
+std::uint64_t DevicePlan::working_bytes(const DeviceWeight& weight) const {
+  const WeightLayout& layout = weight.layout;
+  const std::uint64_t wide_bytes = needs_widening(weight) ? stored_bytes({layout.compute_dtype}, layout.shape) : 0;
+  const auto packed = std::ranges::find_if(weight.pieces, &Piece::is_packed);
+  const std::uint64_t decoding_bytes =
+      packed == weight.pieces.end() ? 0 : packed->decoding_bytes(packed->first_row, packed->end_row);
+  return std::min(decoding_bytes, split_.scratch_bytes) +
+         std::max(whole_bytes(layout, split_.budget_bytes) + 2 * DeviceArena::kAlignment,
+                  std::min(wide_bytes, split_.scratch_bytes));
 }
 
 DeviceWeight& DevicePlan::adopt(const std::shared_ptr<WeightState>& host) {
   if (const auto known = weights_.find(host); known != weights_.end()) return known->second;
   const WeightLayout& layout = host->layout;
-  if (layout.format.codec != nullptr) {
-    throw ArgumentError(fmt::format("{} rests as {}, which cannot be decoded on a device. Run it on the CPU.",
-                                    in_quotes(layout.name), encoding_of(layout.format).name));
-  }
   const auto [entry, is_new] = models_.try_emplace(host->store);
   DeviceModel& model = entry->second;
   if (is_new) {
@@ -108,12 +86,11 @@ DeviceWeight& DevicePlan::adopt(const std::shared_ptr<WeightState>& host) {
     residents_.add(model.residency);
   }
   DeviceWeight& weight = weights_.try_emplace(host, host, model).first->second;
-  for (std::int64_t row = 0; row < weight.rows; row = weight.pieces.back().end_row) {
+  for (const PieceLayout& rows : cut_into_pieces(*host, split_, cache_.decoder() != nullptr)) {
     Piece& piece = weight.pieces.emplace_back();
+    static_cast<PieceLayout&>(piece) = rows;
     piece.weight = &weight;
-    piece.first_row = row;
-    piece.end_row = end_of_piece(split_, weight, row);
-    piece.bytes = (piece.end_row - row) * host->row_bytes;
+    piece.bytes = rows.stored_bytes();
     piece.use = layout.use;
   }
   weight.widened.weight = &weight;
@@ -125,7 +102,8 @@ DeviceWeight& DevicePlan::adopt(const std::shared_ptr<WeightState>& host) {
     piece.number = number++;
     residents_.add(model.residency, piece);
   }
-  ResidentSet::add_working_bytes(model.residency, working_bytes(layout));
+  weight.working_bytes = working_bytes(weight);
+  ResidentSet::add_working_bytes(model.residency, weight.working_bytes);
   return weight;
 }
 
@@ -158,7 +136,8 @@ void DevicePlan::forget_the_dead() {
     }
     cache_.remove(weight);
     for (Piece& piece : weight.pieces) residents_.remove(piece);
-    ResidentSet::remove_working_bytes(weight.model.residency, working_bytes(weight.layout));
+    ResidentSet::remove_working_bytes(weight.model.residency, weight.working_bytes);
+    std::erase_if(weight.model.likely_experts, [&](const RowRange& rows) { return rows.weight == &weight; });
     weight.model.lookahead.forget(weight);
     weight.model.catalog.remove(weight);
     each = weights_.erase(each);
@@ -194,7 +173,8 @@ std::uint64_t DevicePlan::plan_widening(std::uint64_t spare_bytes) {
   std::set<const DeviceWeight*> chosen;
   for (const DeviceWeight* weight : weights_in_order()) {
     if (spare_bytes == 0 || !can_stay_widened(*weight)) continue;
-    const std::uint64_t stored = stored_bytes(weight->layout.format, weight->layout.shape);
+    std::uint64_t stored = 0;
+    for (const Piece& piece : weight->pieces) stored += piece.bytes;
     const std::uint64_t extra = extra_bytes + minus_or_zero(split_.cost(weight->widened.bytes), stored);
     const std::uint64_t passing = std::max(passing_bytes, 2 * split_.cost(weight->pieces.front().bytes));
     if (extra + passing > spare_bytes) continue;
@@ -229,7 +209,8 @@ void DevicePlan::start_afresh(std::uint64_t bytes) {
 }
 
 void DevicePlan::check_fit(const WeightLayout& layout, std::uint64_t leased_bytes) const {
-  const std::uint64_t row_bytes = stored_row_bytes(layout.format, row_length(layout.shape));
+  const StorageFormat widest = layout.format.codec == nullptr ? layout.format : StorageFormat{DType::kF32};
+  const std::uint64_t row_bytes = stored_row_bytes(widest, row_length(layout.format, layout.shape));
   // A device's piece may be larger than any panel, and then needs more room than the host's rule leaves.
   const std::uint64_t needed =
       std::max(budget_needed(leased_bytes, row_bytes), leased_bytes + leased_bytes / (kPiecesPerBudget - 2));
@@ -258,15 +239,45 @@ void DevicePlan::foresee(DeviceWeight& weight, std::int64_t first_row, std::int6
   std::deque<Piece*> upcoming;
   add_unsettled(use, upcoming);
   weight.model.lookahead.observe(use, kind, !upcoming.empty());
-  expect_after(weight.model, use, std::move(upcoming));
+  if (weight.layout.use == WeightUse::kRouted) {
+    weight.model.routing.note_use(use);
+    std::erase_if(weight.model.likely_experts, [&](const RowRange& rows) { return overlap(rows, use); });
+  }
+  expect_after(use, std::move(upcoming));
 }
 
-void DevicePlan::expect_after(DeviceModel& model, const RowRange& use, std::deque<Piece*> upcoming) {
-  for (const RowRange& rows : model.lookahead.chosen()) add_unsettled(rows, upcoming);
+std::optional<DeviceWeight*> DevicePlan::router_after(const DeviceWeight& weight) {
+  DeviceModel& model = weight.model;
+  const auto next = model.residency.streamed_bytes() == 0 ? std::nullopt : model.routing.router_after(weight);
+  return next ? std::optional(static_cast<DeviceWeight*>(*next)) : std::nullopt;
+}
+
+void DevicePlan::guess_experts(DeviceWeight& router, std::span<const float> scores, std::span<const float> next_scores,
+                               std::int64_t rows) {
+  router.model.likely_experts = router.model.routing.guess(router, scores, next_scores, rows).likely;
+  expect_after({&router, 0, router.rows}, {});
+}
+
+void DevicePlan::expect_after(const RowRange& use, std::deque<Piece*> upcoming) {
+  DeviceModel& model = static_cast<DeviceWeight*>(use.weight)->model;
+  const std::span<const RowRange> chosen = model.lookahead.chosen();
+  for (const RowRange& rows : chosen) add_unsettled(rows, upcoming);
   const std::size_t sure_to_be_used = upcoming.size();
-  if (sure_to_be_used == 0) return;
-  model.lookahead.foresee(is_settled,
-                          [&](const RowRange& rows) { return rows != use && add_unsettled(rows, upcoming); });
+  if (sure_to_be_used == 0 && model.likely_experts.empty()) return;
+  // No learned order has the experts in it, so they take their places by the declared one.
+  const std::size_t count = model.catalog.size();
+  const auto distance = [&](const RowRange& rows) { return (rows.weight->id + count - use.weight->id) % count; };
+  auto likely = model.likely_experts.begin();
+  const auto add_likely_before = [&](std::size_t limit) {
+    for (; likely != model.likely_experts.end() && distance(*likely) < limit; ++likely) {
+      if (std::ranges::find(chosen, *likely) == chosen.end()) add_unsettled(*likely, upcoming);
+    }
+  };
+  model.lookahead.foresee(is_settled, [&](const RowRange& rows) {
+    add_likely_before(distance(rows));
+    return rows != use && add_unsettled(rows, upcoming);
+  });
+  add_likely_before(count);
   cache_.expect(std::move(upcoming), sure_to_be_used);
 }
 

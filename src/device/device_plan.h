@@ -12,10 +12,6 @@ namespace headrace::detail {
 // Throws BudgetError if that is too little.
 BudgetSplit split_for_device(std::uint64_t budget_bytes);
 
-// The most rows, up to `most_rows` and at least one, that make a fast product. Tensor cores need a matrix's sizes to be
-// multiples of 8, and work in tiles of up to 256 rows.
-std::int64_t aligned_rows(std::uint64_t most_rows);
-
 class DevicePlan {
  public:
   DevicePlan(const BudgetSplit& split, DeviceCache& cache) : split_(split), cache_(cache), residents_(split, true) {}
@@ -39,8 +35,13 @@ class DevicePlan {
 
   // These rows are about to be used. Tells the cache of them, and of what is expected after them.
   void foresee(DeviceWeight& weight, std::int64_t first_row, std::int64_t end_row, UseKind kind);
-  // Tells the cache of the experts that have been chosen, and of what is expected after them.
-  void foresee_chosen(DeviceModel& model) { expect_after(model, {}, {}); }
+  // Tells the cache of the weight's experts that have been chosen, and of what is expected after them.
+  void foresee_chosen(DeviceWeight& weight) { expect_after({&weight, 0, 0}, {}); }
+  // Empty unless the weight is a router whose experts may need copies. Else the router that follows it, or null.
+  std::optional<DeviceWeight*> router_after(const DeviceWeight& weight);
+  // As Routing::guess. The likely experts are then expected, each where it comes among the other weights.
+  void guess_experts(DeviceWeight& router, std::span<const float> scores, std::span<const float> next_scores,
+                     std::int64_t rows);
   void note_use(Piece& piece) { residents_.note_use(piece); }
 
   // Throws BudgetError unless `leased_bytes` fit beside a piece of the weight.
@@ -49,13 +50,13 @@ class DevicePlan {
   void start_afresh(std::uint64_t bytes);
 
  private:
-  std::uint64_t working_bytes(const WeightLayout& layout) const;
+  std::uint64_t working_bytes(const DeviceWeight& weight) const;
   void forget_the_dead();
   void replan();
   // Chooses the weights that stay widened, and returns how much of `spare_bytes` that takes.
   std::uint64_t plan_widening(std::uint64_t spare_bytes);
   void set_stays_widened(DeviceWeight& weight, bool stays_widened);
-  void expect_after(DeviceModel& model, const RowRange& use, std::deque<Piece*> upcoming);
+  void expect_after(const RowRange& use, std::deque<Piece*> upcoming);
 
   const BudgetSplit split_;
   DeviceCache& cache_;

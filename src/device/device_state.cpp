@@ -27,6 +27,16 @@ std::optional<std::uint64_t> Claims::scratch(std::uint64_t bytes) {
   return block ? std::optional(blocks_.emplace_back(block).offset) : std::nullopt;
 }
 
+std::optional<ByteRange> Claims::decoding_scratch(const Piece& piece, std::int64_t first_row, std::int64_t end_row) {
+  if (!piece.is_packed()) return ByteRange{};
+  const std::uint64_t least = std::max(piece.least_decoding_bytes(), DeviceArena::kAlignment);
+  const std::uint64_t wanted = std::min(piece.decoding_bytes(first_row, end_row), state_.split.scratch_bytes);
+  for (const std::uint64_t bytes : {std::max(wanted, least), least}) {
+    if (const auto offset = scratch(bytes)) return ByteRange{*offset, bytes};
+  }
+  return std::nullopt;
+}
+
 std::uint64_t Claims::in_place(DeviceWeight& weight, std::int64_t first_row, std::int64_t end_row) {
   const std::span<Piece> pieces = weight.pieces_of(first_row, end_row);
   const bool is_widened = weight.widened.is_copied();
@@ -55,19 +65,35 @@ void Claims::release() {
 
 std::int64_t end_in_place(DeviceWeight& weight, DType dtype, std::int64_t first_row, std::int64_t end_row) {
   if (weight.widened.is_copied()) return dtype == weight.layout.compute_dtype ? end_row : first_row;
-  if (weight.layout.format != StorageFormat{dtype}) return first_row;
   const Piece* last = nullptr;
   for (const Piece& piece : weight.pieces_of(first_row, end_row)) {
-    if (!piece.is_settled() || (last != nullptr && piece.block.offset != last->block.offset + last->bytes)) break;
+    if (piece.format != StorageFormat{dtype} || !piece.is_settled()) break;
+    if (last != nullptr && piece.block.offset != last->block.offset + last->bytes) break;
     last = &piece;
   }
   return last == nullptr ? first_row : std::min(end_row, last->end_row);
 }
 
 DeviceRows rows_of(const Piece& piece, std::int64_t first_row, std::int64_t end_row) {
-  const std::uint64_t row_bytes = piece.bytes / (piece.end_row - piece.first_row);
-  return {piece.block.offset + (first_row - piece.first_row) * row_bytes, piece.weight->layout.format,
-          end_row - first_row, piece.weight->columns};
+  return {piece.block.offset + piece.range_of(0, first_row, end_row).offset, piece.format, end_row - first_row,
+          piece.columns};
+}
+
+void decode_rows(DeviceState& state, const Piece& piece, std::int64_t first_row, std::int64_t end_row,
+                 std::uint64_t offset, DType dtype, ByteRange scratch) {
+  const DeviceArray values = DeviceArray::dense(offset, dtype, {end_row - first_row, piece.columns});
+  for (std::int64_t row = first_row, step = end_row - first_row; row < end_row;) {
+    const std::int64_t count = std::min(step, end_row - row);
+    DeviceProgram program(scratch.offset);
+    piece.format.codec->decode_on_device(program, piece.placed_at(piece.block.offset, row, row + count),
+                                         values.slice(0, row - first_row, count));
+    if (program.scratch_bytes() > scratch.bytes) {
+      step = aligned_rows(count * scratch.bytes / program.scratch_bytes());
+      continue;
+    }
+    state.cache.decoder()->start_steps(program.steps());
+    row += count;
+  }
 }
 
 void with_room(DeviceState& state, const WeightLayout& layout, std::uint64_t leased_bytes,
@@ -85,10 +111,16 @@ bool widen_rows(DeviceState& state, DeviceWeight& weight, std::int64_t first_row
   const std::uint64_t wide_row_bytes = weight.columns * element_bytes(dtype);
   for (Piece& piece : weight.pieces_of(first_row, end_row)) {
     Claims claims(state, execution);
-    if (!claims.piece(piece)) return false;
     const std::int64_t row = std::max(first_row, piece.first_row);
-    state.cache.device()->start_widening(rows_of(piece, row, std::min(end_row, piece.end_row)),
-                                         offset + (row - first_row) * wide_row_bytes, dtype);
+    const std::int64_t stop = std::min(end_row, piece.end_row);
+    const std::optional<ByteRange> scratch = claims.decoding_scratch(piece, row, stop);
+    if (!scratch || !claims.piece(piece)) return false;
+    const std::uint64_t target = offset + (row - first_row) * wide_row_bytes;
+    if (piece.is_packed()) {
+      decode_rows(state, piece, row, stop, target, dtype, *scratch);
+    } else {
+      state.cache.device()->start_widening(rows_of(piece, row, stop), target, dtype);
+    }
     claims.release();
     state.cache.prefetch(execution);
   }

@@ -33,6 +33,9 @@ class Claims {
   // False or nothing if there is no room.
   bool piece(Piece& piece);
   std::optional<std::uint64_t> scratch(std::uint64_t bytes);
+  // The same for decoding these rows of a piece: the scratch for all at once, or for fewer if room is short. It is
+  // empty for a piece that is not packed.
+  std::optional<ByteRange> decoding_scratch(const Piece& piece, std::int64_t first_row, std::int64_t end_row);
   // Claims rows that `is_in_place`, and returns the offset of the first.
   std::uint64_t in_place(DeviceWeight& weight, std::int64_t first_row, std::int64_t end_row);
   // Hands the caller the scratch that was taken last.
@@ -54,8 +57,12 @@ inline bool is_in_place(DeviceWeight& weight, DType dtype, std::int64_t first_ro
   return end_in_place(weight, dtype, first_row, end_row) == end_row;
 }
 
-// These are among the rows of a piece that has a block.
+// These are among the rows of a piece that has a block and is not packed.
 DeviceRows rows_of(const Piece& piece, std::int64_t first_row, std::int64_t end_row);
+
+// Queues the decoding of these rows of a packed piece to `offset`, as many at a time as `scratch` allows.
+void decode_rows(DeviceState& state, const Piece& piece, std::int64_t first_row, std::int64_t end_row,
+                 std::uint64_t offset, DType dtype, ByteRange scratch);
 
 // Runs `attempt`, and if what is in place leaves it no gap, once more on an empty arena.
 void with_room(DeviceState& state, const WeightLayout& layout, std::uint64_t leased_bytes,

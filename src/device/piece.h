@@ -10,12 +10,13 @@
 #include "device/uplink.h"
 #include "plan/lookahead.h"
 #include "plan/resident_set.h"
+#include "plan/routing.h"
 
 namespace headrace::detail {
 
 struct DeviceWeight;
 
-struct Piece : ResidentSet::Item {
+struct Piece : ResidentSet::Item, PieceLayout {
   bool is_copied() const { return block && progress.row == end_row; }
   // Whether it keeps its block after a use.
   bool stays() const;
@@ -23,9 +24,6 @@ struct Piece : ResidentSet::Item {
   bool is_settled() const;
 
   DeviceWeight* weight = nullptr;
-  std::int64_t first_row = 0;
-  std::int64_t end_row = 0;
-
   DeviceBlock block;
   Uplink::Progress progress;
   int pins = 0;
@@ -36,6 +34,8 @@ struct Piece : ResidentSet::Item {
 struct DeviceModel {
   Catalog catalog;
   Lookahead lookahead{catalog};
+  Routing routing{catalog};
+  std::vector<RowRange> likely_experts;  // By the last router's guess, in order, until each is used.
   ResidentSet::Model residency;
   std::shared_ptr<Uplink> uplink;
 };
@@ -54,6 +54,7 @@ struct DeviceWeight : CatalogEntry {
   const std::weak_ptr<WeightState> host;
   DeviceModel& model;
   std::vector<Piece> pieces;
+  std::uint64_t working_bytes = 0;  // What an operation on it needs beside its pieces.
 
   // Where there is room, a weight that is stored in another format stays on the device in its compute dtype, so that it
   // is widened once. Its pieces then only pass through. `widened` is in no ResidentSet.

@@ -68,7 +68,7 @@ void Uplink::release_copied(bool waits) {
       return;
     }
     for (Hold& hold : batch.holds) {
-      bytes_held_ -= hold.bytes.size();
+      bytes_held_ -= hold.bytes;
       ring_bytes_held_ -= hold.ring_bytes;
       release_hold(*batch.weight, hold);
     }
@@ -89,15 +89,17 @@ void Uplink::start_copy(Device& device, std::span<const std::byte> bytes, std::u
   }
 }
 
-void Uplink::copy(const std::shared_ptr<Device>& device, const std::shared_ptr<WeightState>& weight, Progress& progress,
-                  std::int64_t end_row, std::uint64_t offset, bool may_wait, const Execution& execution) {
+std::uint64_t Uplink::copy(const std::shared_ptr<Device>& device, const std::shared_ptr<WeightState>& weight,
+                           const PieceLayout& piece, std::uint64_t offset, Progress& progress, bool may_wait,
+                           const Execution& execution) {
   const std::lock_guard lock(mutex_);
   const auto is_open = [&] { return !batches_.empty() && !batches_.back().done; };
   const auto close = [&] {
     if (is_open()) progress.copied = batches_.back().done = device->record(Device::Stream::kCopy);
   };
   release_copied(false);
-  while (progress.row < end_row) {
+  std::uint64_t bytes = 0;
+  while (progress.row < piece.end_row) {
     // The other half of the ring is for the reads that follow, and for whoever else uses the store. Residents that
     // are held cannot make room for those either, so they are limited too.
     const BudgetSplit& split = budget_->memory.split();
@@ -109,7 +111,7 @@ void Uplink::copy(const std::shared_ptr<Device>& device, const std::shared_ptr<W
     }
     std::optional<Hold> hold;
     try {
-      hold = hold_rows(*weight, progress.row, end_row, may_wait, execution);
+      hold = hold_rows(*weight, piece.format, progress.row, piece.end_row, may_wait, execution);
     } catch (...) {
       close();
       throw;
@@ -117,13 +119,20 @@ void Uplink::copy(const std::shared_ptr<Device>& device, const std::shared_ptr<W
     if (!hold) break;
     if (!is_open()) batches_.push_back({device, weight});
     batches_.back().holds.push_back(*hold);
-    bytes_held_ += hold->bytes.size();
+    bytes_held_ += hold->bytes;
     ring_bytes_held_ += hold->ring_bytes;
-    start_copy(*device, hold->bytes, offset);
-    offset += hold->bytes.size();
-    progress.row += static_cast<std::int64_t>(hold->bytes.size() / weight->row_bytes);
+    for (std::size_t plane = 0; plane < encoding_of(piece.format).planes.size(); ++plane) {
+      // Earlier rows have brought the bytes that they share with these.
+      const ByteRange sent = piece.range_of(plane, piece.first_row, progress.row);
+      const ByteRange own = piece.range_of(plane, progress.row, progress.row + hold->rows.rows);
+      const std::uint64_t shared = sent.offset + sent.bytes - own.offset;
+      start_copy(*device, {hold->rows.planes[plane] + shared, own.bytes - shared}, offset + own.offset + shared);
+      bytes += own.bytes - shared;
+    }
+    progress.row += hold->rows.rows;
   }
   close();
+  return bytes;
 }
 
 }  // namespace headrace::detail

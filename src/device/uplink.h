@@ -6,6 +6,7 @@
 #include <mutex>
 #include <set>
 
+#include "device/piece_layout.h"
 #include "headrace/device.h"
 #include "stream/holds.h"
 
@@ -25,10 +26,11 @@ class Uplink {
     std::int64_t row = 0;  // The first whose copy has not begun.
     Device::Event copied;  // Follows the copies that have.
   };
-  // Starts copying the rows from `progress.row` to `end_row`, the first of them to `offset`. Unless it `may_wait`, it
-  // stops at rows that are not in memory yet.
-  void copy(const std::shared_ptr<Device>& device, const std::shared_ptr<WeightState>& weight, Progress& progress,
-            std::int64_t end_row, std::uint64_t offset, bool may_wait, const Execution& execution);
+  // Starts copying the rows of the piece at `offset`, from `progress.row` on. Unless it `may_wait`, it stops at rows
+  // that are not in memory yet. Returns how many bytes that is.
+  std::uint64_t copy(const std::shared_ptr<Device>& device, const std::shared_ptr<WeightState>& weight,
+                     const PieceLayout& piece, std::uint64_t offset, Progress& progress, bool may_wait,
+                     const Execution& execution);
   // Waits for every copy.
   void finish();
 

@@ -17,10 +17,6 @@ constexpr std::size_t kMostUsedExperts = 1024;
 // No learned order can foresee an expert, since the data chooses it.
 bool is_routed(const CatalogEntry& weight) { return weight.layout.use == WeightUse::kRouted; }
 
-bool overlap(const RowRange& a, const RowRange& b) {
-  return a.weight == b.weight && a.first_row < b.end_row && b.first_row < a.end_row;
-}
-
 }  // namespace
 
 void Lookahead::observe(const RowRange& use, UseKind kind, bool may_need_reads) {

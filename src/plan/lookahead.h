@@ -18,6 +18,10 @@ enum class UseKind : std::uint8_t {
   kCopy,  // Reading values out, as a save or an edit does. Such uses often pick a few weights here and there.
 };
 
+inline bool overlap(const RowRange& a, const RowRange& b) {
+  return a.weight == b.weight && a.first_row < b.end_row && b.first_row < a.end_row;
+}
+
 class Lookahead {
  public:
   explicit Lookahead(const Catalog& catalog) : catalog_(catalog) {}

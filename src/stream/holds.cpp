@@ -1,6 +1,7 @@
 #include "stream/holds.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace headrace::detail {
 namespace {
@@ -30,15 +31,34 @@ void unpin(BudgetState& budget, Panel& panel) {
   budget.monitor.notify();
 }
 
+// Copies the rows into `target`, which has room for them in `format`, and describes them there.
+EncodedRows copy_rows(EncodedRows rows, StorageFormat format, std::byte* target, int threads) {
+  if (encoding_of(format).is_row_by_row()) {
+    rows.codec->convert(rows, target, format, threads, Overflow::kAsPyTorch);
+    return encoded_rows(target, format, rows.rows, rows.columns);
+  }
+  for (std::size_t number = 0; const Plane& plane : rows.codec->encoding().planes) {
+    const std::uint64_t bytes = plane.bytes_of(rows.first_row, rows.rows, rows.columns).bytes;
+    std::memcpy(target, rows.planes[number], bytes);
+    rows.planes[number++] = std::exchange(target, target + bytes);
+  }
+  return rows;
+}
+
 }  // namespace
 
-std::optional<Hold> hold_rows(WeightState& weight, std::int64_t first_row, std::int64_t end_row, bool may_wait,
-                              const Execution& execution) {
+std::optional<Hold> hold_rows(WeightState& weight, StorageFormat format, std::int64_t first_row, std::int64_t end_row,
+                              bool may_wait, const Execution& execution) {
   Panel& panel = weight.panel_of(first_row);
   Account& account = panel.owner.account;
   BudgetState& budget = weight.store->budget();
-  end_row = std::min({end_row, panel.end_row(), first_row + budget.memory.split().panel_rows(weight.row_bytes)});
-  const std::uint64_t bytes = (end_row - first_row) * weight.row_bytes;
+  // Borrowed memory is not pinned for the device's copies.
+  const bool needs_copy = panel.is_borrowed || panel.format != format;
+  const std::uint64_t row_bytes = stored_row_bytes(format, weight.columns);
+  end_row = std::min(end_row, panel.end_row());
+  if (needs_copy) end_row = std::min(end_row, first_row + budget.memory.split().panel_rows(row_bytes));
+  const std::uint64_t bytes = encoding_of(format).is_row_by_row() ? (end_row - first_row) * row_bytes
+                                                                  : panel.home_of(first_row, end_row).stored_bytes();
   Interrupts interrupts(execution.check_interrupt);
   Lock lock = budget.monitor.lock();
   if (may_wait) budget.monitor.wait_for_turn(lock, interrupts);
@@ -46,8 +66,7 @@ std::optional<Hold> hold_rows(WeightState& weight, std::int64_t first_row, std::
 
   Block copy;
   const Monitor::Task task(budget.monitor, lock, Role::kIdle, [&](bool) { budget.memory.give_back(account, copy); });
-  // Borrowed memory is not pinned for the device's copies.
-  if (panel.is_borrowed || panel.format != weight.layout.format) {
+  if (needs_copy) {
     copy = budget.memory.take_from_ring(account, bytes);
     if (copy.empty() && !may_wait) return std::nullopt;
     if (copy.empty()) copy = budget.cache.take_room(lock, interrupts, panel, bytes);
@@ -55,19 +74,19 @@ std::optional<Hold> hold_rows(WeightState& weight, std::int64_t first_row, std::
   if (!pin_when_ready(budget, lock, interrupts, panel, may_wait)) return std::nullopt;
   if (first_row == panel.first_row && !panel.is_borrowed) budget.residents.note_use(panel);
   if (end_row == panel.end_row()) weight.store->prefetcher.stop_expecting(panel);
-  const EncodedRows rows = panel.contents_of(first_row, end_row);
+  EncodedRows rows = panel.contents_of(first_row, end_row);
   // A panel that several pieces share counts once.
   if (copy.empty()) {
     ++panel.holds;
-    return Hold{{rows.planes[0], bytes}, &panel, {}, panel.is_resident() || panel.pins > 1 ? 0 : panel.slot.size()};
+    return Hold{rows, bytes, &panel, {}, panel.is_resident() || panel.pins > 1 ? 0 : panel.slot.size()};
   }
   {
     const Monitor::Task step(budget.monitor, lock, Role::kStep, [&](bool) { unpin(budget, panel); });
     lock.unlock();
-    rows.codec->convert(rows, copy.data(), weight.layout.format, execution.threads, Overflow::kAsPyTorch);
+    rows = copy_rows(rows, format, copy.data(), execution.threads);
   }
   const Block held = std::exchange(copy, {});
-  return Hold{held.first(bytes), nullptr, held, held.size()};
+  return Hold{rows, bytes, nullptr, held, held.size()};
 }
 
 void release_hold(WeightState& weight, Hold& hold) {

@@ -8,17 +8,19 @@
 
 namespace headrace::detail {
 
-// Rows in the weight's own format, which stay in the budget's memory until they are released.
+// Rows that stay in the budget's memory until they are released.
 struct Hold {
-  std::span<const std::byte> bytes;
+  EncodedRows rows;
+  std::uint64_t bytes = 0;
   Panel* pinned = nullptr;
   Block copy;                    // Where the rows did not lie in the budget's memory in that format.
   std::uint64_t ring_bytes = 0;  // How much of the ring it keeps from other use.
 };
 
-// Holds the first of these rows, up to a panel's worth. Unless it may wait, it does so only if they are at hand.
-std::optional<Hold> hold_rows(WeightState& weight, std::int64_t first_row, std::int64_t end_row, bool may_wait,
-                              const Execution& execution);
+// Holds the first of these rows, up to a panel's worth. `format` is their panel's, or one that is stored row by row.
+// Unless it may wait, it does so only if they are at hand.
+std::optional<Hold> hold_rows(WeightState& weight, StorageFormat format, std::int64_t first_row, std::int64_t end_row,
+                              bool may_wait, const Execution& execution);
 void release_hold(WeightState& weight, Hold& hold);
 
 // Reads rows of the store's weights ahead, in place of its own guess.

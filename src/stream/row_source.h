@@ -19,6 +19,8 @@ class RowSource {
   explicit operator bool() const { return stored_ != nullptr; }
   StorageFormat format() const { return stored_->format; }
   std::int64_t rows() const { return rows_; }
+  // Counted from where the planes' grids begin.
+  std::int64_t first_row() const { return first_row_; }
   // That of the first plane. Null if it rests in none.
   std::shared_ptr<const File> file() const { return stored_->planes.front().source->file(); }
   // `first` counts from this source's own first row.

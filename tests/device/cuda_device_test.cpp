@@ -90,6 +90,7 @@ class FrontEnd final : public internal::CudaDevice {
   void start_widening(const DeviceRows& source, std::uint64_t offset, DType dtype) override {
     state.device->start_widening(source, offset, dtype);
   }
+  void start_steps(std::span<const DeviceStep> /*steps*/) override { FAIL() << "No weight here is quantized."; }
 
  private:
   std::uint64_t allocate_block(std::uint64_t bytes) override {

@@ -32,6 +32,45 @@ bool holds(Rig& rig, std::uint64_t offset, const TestWeight& weight) {
                     [](double a, double b) { return std::abs(a - b) < 1e-6; });
 }
 
+TEST(DeviceOperations, TheNextLayersLikelyExpertIsFetchedBeforeItsRouterRuns) {
+  constexpr int kExperts = 64;
+  Rig rig(1, 1 << 20, 16 << 20);
+  const auto add = [&](const std::string& name, const Shape& shape, WeightUse use) {
+    rig.store.add(rig.weights.emplace_back(rig.host, WeightLayout{name, shape, {}, use}).weight);
+  };
+  for (const std::string layer : {"layers.0.", "layers.1."}) {
+    add(layer + "gate.weight", {kExperts, 16}, WeightUse::kProduct);
+    for (int expert = 0; expert < kExperts; ++expert) {
+      add(layer + "experts." + std::to_string(expert) + ".up.weight", {64, 64}, WeightUse::kRouted);
+    }
+  }
+  rig.store.load_resident({});
+  rig.host.load_resident();
+  // The bytes whose copies begin after the first layer.
+  const auto copied_late = [&](int expert, bool runs_early) {
+    std::vector<float> scores(kExperts);
+    scores[expert] = 1;
+    const TestWeight& router = rig.weights.front();
+    const auto found = internal::multiply_as_stored(rig.store, router.weight, router.as_linear(), DType::kF32, {},
+                                                    [](const auto&, const auto&) {});
+    EXPECT_TRUE(found && found->next && found->next->layout().name == "layers.1.gate.weight");
+    internal::guess_experts(rig.store, router.weight, scores, runs_early ? scores : std::vector<float>(), {});
+    rig.multiply(rig.weights[1 + expert]);
+    const std::uint64_t before = rig.store.stats().bytes_copied;
+    internal::guess_experts(rig.store, rig.weights[kExperts + 1].weight, scores, {}, {});
+    const std::uint64_t late = rig.store.stats().bytes_copied - before;
+    rig.multiply(rig.weights[kExperts + 2 + expert]);
+    return late;
+  };
+  std::uint64_t late[2] = {};
+  for (int expert = 0; expert < kExperts; ++expert) {
+    const std::uint64_t bytes = copied_late(expert, expert < kExperts / 2);
+    if (expert >= 8) late[expert < kExperts / 2 ? 0 : 1] += bytes;
+  }
+  EXPECT_LT(4 * late[0], late[1]);
+  EXPECT_EQ(rig.wrong_results(), 0);
+}
+
 TEST(DeviceOperations, StreamedPartsAreAlignedAndAboutEqual) {
   // A piece has room for 341 rows.
   Rig rig(1, 1 << 20, 8 << 20);

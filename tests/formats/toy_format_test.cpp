@@ -5,6 +5,7 @@
 #include "headrace/internal/codec.h"
 #include "headrace/internal/records.h"
 #include "support/errors.h"
+#include "support/fake_device.h"
 #include "support/scratch_folder.h"
 #include "support/test_weight.h"
 
@@ -173,6 +174,19 @@ TEST(ToyFormat, AnEditedRowLeavesTheOthersEncoded) {
   EXPECT_EQ(all_values(toy.weight), toy.values);
   EXPECT_LT(toy.error_of(toy.as_linear(), 2), 1e-3);
   EXPECT_LT(store.stats().bytes_written, 2000 * 203 * sizeof(float) / 10);
+}
+
+TEST(ToyFormat, IsDecodedByTheHostForADevice) {
+  WeightStore store({64 << 10});
+  const ToyWeight toy(store, 100, 203);
+  const auto device = std::make_shared<FakeDevice>(1);
+  DeviceStore on_device(device, 128 << 10);
+  const LeaseRequest request{&toy.weight, DType::kF32};
+  on_device.with_leases({&request, 1}, {}, [&](const std::vector<std::uint64_t>& offsets) {
+    device->synchronize();
+    EXPECT_TRUE(
+        std::equal(toy.values.begin(), toy.values.end(), reinterpret_cast<float*>(&device->memory[offsets[0]])));
+  });
 }
 
 TEST(ToyFormat, RefusesPlanesOfTheWrongSizeAndBeingWritten) {

@@ -214,7 +214,7 @@ def test_the_devices_allocator_agrees_with_the_budget(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama-biases", "gpt2", "gpt-oss", "qwen3moe"])
-def test_a_gguf_file_is_read_in_place_and_decoded_on_its_way(family, tmp_path):
+def test_a_gguf_file_is_read_in_place_and_decoded_there(family, tmp_path):
     pytest.importorskip("gguf")
     from support.gguf_families import inputs, make
 

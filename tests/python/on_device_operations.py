@@ -17,6 +17,7 @@ import headrace
 from headrace.commands.doctor import doctor
 from headrace.commands.entry import Arguments
 from headrace.streaming import device_product, first_use
+from headrace.streaming.pipeline import Pipeline
 from support.accelerator import DEVICE, needs_accelerator, stand_in
 from support.models import assert_agrees, mlp, own_functions_called, tokens, transformers_model
 
@@ -134,10 +135,10 @@ def test_narrow_weights_are_widened_once_where_there_is_room():
             assert headrace.stats(model).bytes_copied == copied
 
 
-def mixture(experts_implementation):
+def mixture(experts_implementation, layers=2):
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = tf.MixtralConfig(num_hidden_layers=2, vocab_size=300, **sizes)
+    config = tf.MixtralConfig(num_hidden_layers=layers, vocab_size=300, **sizes)
     model = tf.MixtralForCausalLM(config).eval()
     model.set_experts_implementation(experts_implementation)
     return model
@@ -183,6 +184,30 @@ def test_chosen_experts_are_on_their_way_before_they_are_needed():
             model(torch.tensor([[token]]).to(DEVICE))
     after = headrace.stats(model)
     assert after.prefetch_hits - before.prefetch_hits > 10 * (after.prefetch_misses - before.prefetch_misses) >= 0
+
+
+@pytest.mark.parametrize("implementation", ["batched_mm", "eager"])
+def test_running_routers_early_changes_no_value_and_copies_little_more(implementation, monkeypatch):
+    """The embeddings are so large that no layer changes its input much, so the early guesses are right."""
+
+    def build(experts):
+        model = mixture(experts, 3)
+        model.model.embed_tokens.weight.data *= 100
+        return model
+
+    def copied_by_tokens():
+        plain, model = build("eager"), headrace.stream(build(implementation), budget="3MB")
+        before, layers = headrace.stats(model).bytes_copied, []
+        for ids in torch.arange(2, 10).view(-1, 1, 1):
+            output, entered = own_functions_called(lambda ids=ids: model(ids.to(DEVICE)))
+            assert_agrees(output.logits.cpu(), plain(ids).logits, 2e-3)
+            layers.append(entered.count("_follow_router"))
+        return headrace.stats(model).bytes_copied - before, layers
+
+    with torch.no_grad():
+        early, layers = copied_by_tokens()
+        monkeypatch.setattr(Pipeline, "_follow_router", lambda *_: None)
+        assert (layers, early < 1.25 * copied_by_tokens()[0]) == ([3] * 8, True)
 
 
 def test_experts_that_are_gathered_whole_come_from_the_device_and_take_gradients():
@@ -269,6 +294,12 @@ def test_a_device_that_copies_wrongly_is_refused_at_its_first_use(monkeypatch):
         headrace.stream(mlp(), budget="128KB")
 
 
+def test_a_device_that_decodes_wrongly_is_refused_at_its_first_use(monkeypatch):
+    monkeypatch.setattr(torch, "bitwise_right_shift", torch.bitwise_left_shift)
+    with pytest.raises(headrace.HeadraceError, match="decodes quantized weights"):
+        first_use.check_first_use.__wrapped__(DEVICE)
+
+
 def test_the_first_use_leaves_the_random_numbers_alone():
     model, state = mlp(), torch.get_rng_state()
     first_use.check_first_use.cache_clear()
@@ -286,7 +317,7 @@ def test_the_doctor_passes_a_sound_device(one_device, capsys):
     assert doctor(Arguments(["json=true"]), sys.stdout) == 0
     (report,) = json.loads(capsys.readouterr().out)["accelerators"]
     assert (report["device"], report["warnings"]) == (str(DEVICE), [])
-    assert list(report["faults"].values()) == [None] * 11
+    assert list(report["faults"].values()) == [None] * 13
     assert report["streamed_bytes_per_second"] > 0
 
 

@@ -8,21 +8,23 @@ from torch import nn
 import headrace
 from headrace.compat.accelerate import load_checkpoint_and_dispatch
 from support.accelerator import DEVICE, needs_accelerator
-from support.models import assert_agrees
-from support.quantized_checkpoints import write_module
+from support.generating import assert_generates_as, clocks, random_prompts, rows_of_passes
+from support.models import assert_agrees, mlp, own_functions_called
+from support.quantized_checkpoints import tiny_model, write_module
 from support.quantized_models import IDS, checkpoint
 
 pytestmark = needs_accelerator
 
 
-@pytest.mark.parametrize("name", ["llama fp8-block", "mixtral gptq-act-order"])
-def test_the_host_decodes_what_it_sends(name, tmp_path):
+@pytest.mark.parametrize("name", ["llama fp8-block", "mixtral gptq-act-order", "gpt_oss mxfp4"])
+def test_a_quantized_model_crosses_packed(name, tmp_path):
     plain = checkpoint(name, tmp_path)
     assert headrace.load(tmp_path, device=DEVICE).dtype == torch.bfloat16
     model = headrace.load(tmp_path, device=DEVICE, dtype="float32", budget="1MB", host_budget="1MB")
     with torch.no_grad():
         assert_agrees(model(IDS.to(DEVICE)).logits.cpu(), plain(IDS).logits, 2e-4)
     assert headrace.stats(model).bytes_written == 0
+    assert headrace.stats(model).bytes_copied < 0.6 * sum(x.nbytes for x in plain.parameters())
     model.save_pretrained(tmp_path / "saved")
     saved, source = (load_file(folder / "model.safetensors") for folder in (tmp_path / "saved", tmp_path))
     assert {name: x.dtype for name, x in saved.items()} == {name: x.dtype for name, x in source.items()}
@@ -39,3 +41,30 @@ def test_offloaded_layers_are_sent_from_the_checkpoint(layout, tmp_path):
     load_checkpoint_and_dispatch(model, tmp_path, {"0": 0, "1": "disk"})
     for _ in range(2):
         assert_agrees(model(x.to(DEVICE)).cpu(), plain(x))
+
+
+@pytest.mark.parametrize("storage", ["int8", "int4"])
+def test_a_model_is_quantized_for_the_device_and_takes_gradients_and_edits(storage):
+    def run(device):
+        model = headrace.stream(mlp(256, 3), budget="300KB", storage_dtype=storage, device=device, exact=True)
+        with torch.no_grad():
+            model[0][0].weight[100:110] *= 2
+        x = torch.linspace(-1, 1, 512).view(2, 256).to(device).requires_grad_()
+        (y := model(x)).square().sum().backward()
+        return torch.cat([y.detach(), x.grad]).cpu()
+
+    assert_agrees(run(DEVICE), run("cpu"), 2e-3)
+
+
+def test_a_quantized_model_that_fits_widened_is_decoded_once():
+    model, x = headrace.stream(mlp(256, 3), budget="20MB", storage_dtype="int4"), torch.ones(1, 256).to(DEVICE)
+    with torch.no_grad():
+        assert "start_steps" not in own_functions_called(lambda: model(x))[1]
+
+
+def test_a_model_is_its_own_draft_in_4_bits(tmp_path):
+    (plain := tiny_model()).save_pretrained(tmp_path)
+    model = headrace.load(tmp_path, budget="1MB")
+    with clocks(), rows_of_passes(model) as rows:
+        assert_generates_as(plain, model, random_prompts(6), 10, tolerance=2e-3, draft="self")
+    assert len(rows) < 8

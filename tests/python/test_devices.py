@@ -21,6 +21,10 @@ def test_operations_on_stand_in_devices():
     assert "2 skipped" in run_tests("on_device_operations.py", env=os.environ | {"HEADRACE_TEST_DEVICE": "toy"})
 
 
+def test_decoding_on_stand_in_devices():
+    assert "skipped" not in run_tests("on_device_decoding.py", env=os.environ | {"HEADRACE_TEST_DEVICE": "toy"})
+
+
 def test_unedited_programs_on_stand_in_devices():
     assert "skipped" not in run_tests("on_device_programs.py", env=os.environ | {"HEADRACE_TEST_DEVICE": "toy"})
 

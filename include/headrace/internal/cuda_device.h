@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "headrace/device.h"
+#include "headrace/internal/decoding_device.h"
 
 namespace headrace::internal {
 
@@ -39,8 +39,8 @@ struct CudaDriver {
 };
 
 // It works in the device's primary context, which is the CUDA runtime's too, and leaves the calling thread's current
-// device as it is. The front end supplies the memory, its stream and the widening. A failure throws HeadraceError.
-class CudaDevice : public Device {
+// device as it is. The front end supplies the memory, its stream and the kernels. A failure throws HeadraceError.
+class CudaDevice : public DecodingDevice {
  public:
   // The front end has started the driver already.
   CudaDevice(const CudaDriver& driver, int index);

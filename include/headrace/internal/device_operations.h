@@ -16,10 +16,21 @@ struct Widening {
   std::uint64_t offset = 0;
 };
 
-// As DeviceStore::multiply, but `launch` does any widening itself, so that it can fold some of it into the product.
-void multiply_as_stored(DeviceStore& store, const Weight& weight, const View& view, DType dtype,
-                        const Execution& execution,
-                        const std::function<void(const DevicePart&, const std::optional<Widening>&)>& launch);
+// A weight whose product chooses among experts that may need copies.
+struct Router {
+  std::optional<Weight> next;  // The next layer's, which names most of its experts when it is given the same input.
+};
+
+// As DeviceStore::multiply, but `launch` does the widening of plain and row-scaled weights itself, so that it can fold
+// some of it into the product. If the weight is a router, the caller should go on to `guess_experts`.
+std::optional<Router> multiply_as_stored(
+    DeviceStore& store, const Weight& weight, const View& view, DType dtype, const Execution& execution,
+    const std::function<void(const DevicePart&, const std::optional<Widening>&)>& launch);
+
+// Starts to fetch the experts that are likely in a router's layer and in the next. It takes whole rows of both
+// routers' scores for the same inputs.
+void guess_experts(DeviceStore& store, const Weight& router, std::span<const float> scores,
+                   std::span<const float> next_scores, const Execution& execution);
 
 // Values [first, end) of a weight.
 struct ValueRange {
@@ -37,7 +48,8 @@ struct WholeWeight {
 };
 
 // If each weight rests on the device in one block and in that dtype, passes their offsets to `launch`. Otherwise, or if
-// another thread is using the store, it returns false. It never waits, and calls nothing that takes a host's lock.
+// another thread is using the store or one of them is a Router, it returns false. It never waits, and calls nothing
+// that takes a host's lock.
 bool with_residents(DeviceStore& store, std::span<const WholeWeight> weights,
                     const std::function<void(std::span<const std::uint64_t>)>& launch);
 

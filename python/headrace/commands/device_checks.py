@@ -74,6 +74,8 @@ CHECKS: dict[str, Callable[[torch.device], None]] = {
     "bfloat16, resident": lambda device: _products(device, "bf16", "bf16", "200%", 0.05),
     "fp8, streamed": lambda device: _products(device, "bf16", "fp8", "50%", 0.15),
     "fp8, resident": lambda device: _products(device, "bf16", "fp8", "400%", 0.15),
+    "int8, streamed": lambda device: _products(device, "bf16", "int8", "50%", 0.05),
+    "int4, streamed": lambda device: _products(device, "bf16", "int4", "50%", 0.3),
     "float32 gradients": lambda device: _gradients(device, torch.float32, 0.01),
     "bfloat16 gradients": lambda device: _gradients(device, torch.bfloat16, 0.05),
     "look-ups": _lookups,

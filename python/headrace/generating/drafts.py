@@ -23,13 +23,18 @@ from headrace.loading.tokenizers import home_of, tokenizer_of
 from headrace.origins import is_quantized
 from headrace.regions.compiling import compile_report
 from headrace.streaming.install import Settings, Slot, install, layout_for
+from headrace.streaming.pipeline import Pipeline
 from headrace.streaming.views import CellView, origin_of
+
+
+def _pipeline_of(model: Any) -> Pipeline | None:
+    cells = (each._cell for each in model.parameters() if isinstance(each, CellView))
+    return next((cell.pipeline for cell in cells if cell.pipeline), None)
 
 
 def _settings_beside(model: Any, store: engine.WeightStore, storage_dtype: str | None = None) -> Settings:
     budget = Budget._sharing(store.budget)
-    cells = (each._cell for each in model.parameters() if isinstance(each, CellView))
-    if pipeline := next((cell.pipeline for cell in cells if cell.pipeline), None):
+    if pipeline := _pipeline_of(model):
         budget._on_devices[pipeline.device] = pipeline
     settings = Settings.of(budget, budget, model.dtype, storage_dtype, model.device)
     return dataclasses.replace(settings, io=store.io, offload_dir=store.offload_dir)
@@ -47,7 +52,7 @@ def find_draft(name: Any, model: Any, store: engine.WeightStore) -> Callable[[],
         raise CheckpointError(
             f'The draft is none of "auto", "lookup" and "self", and cannot be opened as a model: {error}'
         ) from error
-    # In 8 bits it guesses as well, and leaves more of the budget to the model.
+    # In 8 bits it guesses as well, and leaves more of the budget to the model. A device would decode it at each step.
     settings = _settings_beside(model, store, "int8" if model.device.type == "cpu" else None)
 
     def load() -> Any:
@@ -76,8 +81,6 @@ def make_own_draft(model: Any, store: engine.WeightStore) -> Any:
 
     if not can_draft(model, model):
         return None
-    if model.device.type != "cpu":
-        return refuse(f"{model.device} computes with no quantized blocks")
     settings = _settings_beside(model, store, "int4")
     names: dict[torch.Tensor, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -95,7 +98,9 @@ def make_own_draft(model: Any, store: engine.WeightStore) -> Any:
         return refuse(
             "the model is quantized already" if is_narrow else "4 bits would not make this model much smaller"
         )
-    if after > (room := engine.budget_room(store).most_bytes):
+    # On a device a quarter of the budget is for the ring and for decoding.
+    room = pipeline.budget_bytes * 3 // 4 if (pipeline := _pipeline_of(model)) else engine.budget_room(store).most_bytes
+    if after > room:
         size = engine.format_size
         return refuse(f"the model takes {size(after)} in 4 bits, and the budget has room for {size(room)}")
     # Until they are replaced, the copy has the very same parameters. The model's hooks are not for its draft.

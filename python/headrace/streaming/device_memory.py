@@ -21,6 +21,28 @@ def _view(block: torch.Tensor, offset: int, sizes: Sizes, strides: Sizes, dtype:
         return block.view(dtype).as_strided(sizes, strides, offset // dtype.itemsize)
 
 
+def _constant(
+    device: torch.device, offset: int, sizes: Sizes, strides: Sizes, dtype: torch.dtype, data: bytes
+) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return _view(torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device), offset, sizes, strides, dtype)
+
+
+# Each takes a step's number, its output and its inputs.
+_OPERATIONS: dict[engine.DeviceOperation, Callable[..., object]] = {
+    engine.DeviceOperation.copy: lambda _, out, a: out.copy_(a),
+    engine.DeviceOperation.shift: lambda _, out, a, b: torch.bitwise_right_shift(a, b, out=out),
+    engine.DeviceOperation.mask: lambda number, out, a: torch.bitwise_and(a, number, out=out),
+    engine.DeviceOperation.add_number: lambda number, out, a: torch.add(a, number, out=out),
+    engine.DeviceOperation.add: lambda number, out, a, b: torch.add(a, b, alpha=number, out=out),
+    engine.DeviceOperation.multiply: lambda _, out, a, b: torch.mul(a, b, out=out),
+    engine.DeviceOperation.divide: lambda _, out, a, b: torch.div(a, b, out=out),
+    engine.DeviceOperation.multiply_add: lambda _, out, a, b, c: torch.addcmul(c, a, b, out=out),
+    engine.DeviceOperation.clamp: lambda number, out, a: torch.clamp(a, 0, number, out=out),
+    engine.DeviceOperation.select: lambda number, out, a, b: torch.index_select(a, number, b, out=out),
+}
+
+
 class DeviceMemory:
     # Takes an offset in bytes, sizes, strides and a dtype. Callers share the tensor, so none may reshape it in place.
     view: Callable[[int, Sizes, Sizes, torch.dtype], torch.Tensor]
@@ -30,6 +52,7 @@ class DeviceMemory:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._memory: Any = None
+        self._constant = functools.cache(functools.partial(_constant, device))  # A few tables of up to 2 KB.
 
     def allocate(self, size: int) -> None:
         if self._memory is not None:
@@ -70,6 +93,18 @@ class DeviceMemory:
             return wide, self.view(source + columns, (rows,), (stride // 4,), torch.float32)
         unaligned = self.view(source + columns, (rows, 4), (stride, 1), torch.uint8)
         return wide, unaligned.reshape(-1).clone().view(torch.float32)
+
+    def start_steps(self, steps: list[tuple[engine.DeviceOperation, int, list[tuple[Any, ...]]]]) -> None:
+        """Launches the steps that decode some quantized rows."""
+        for operation, number, arrays in steps:
+            _OPERATIONS[operation](number, *(self._array(*each) for each in arrays))
+
+    def _array(
+        self, offset: int, sizes: Sizes, strides: Sizes, dtype: engine.DType, data: bytes | None
+    ) -> torch.Tensor:
+        if data is None:
+            return self.view(offset, sizes, strides, torch_dtype(dtype))
+        return self._constant(offset, sizes, strides, torch_dtype(dtype), data)
 
     def warn_of_no_pinning(self) -> None:
         if not DeviceMemory._has_warned:

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,7 @@ from headrace.streaming.cells import Cell
 from headrace.streaming.empty import registering_as
 from headrace.streaming.handle import Handle
 from headrace.streaming.pipeline import CPU, Pipeline, device_argument, open_pipeline
-from headrace.streaming.placing import ModelStore, for_a_device, new_cell
+from headrace.streaming.placing import ModelStore, new_cell
 
 COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -71,13 +70,6 @@ class Settings:
             engine.check_compute_dtype(engine_dtype(compute))
         folder = None if offload_dir is None else path_argument(offload_dir).absolute()
         storage, place = storage_argument(storage_dtype), device_argument(device)
-        if engine.quantizes(storage) and place != CPU:
-            warnings.warn(
-                f"storage_dtype={storage_dtype!r} is ignored, since {place} computes with no quantized blocks. Use "
-                'storage_dtype="fp8" there, or device="cpu".',
-                stacklevel=3,
-            )
-            storage = None
         return Settings(
             budget,
             compute,
@@ -194,9 +186,8 @@ def _open_stores(
 ) -> tuple[engine.WeightStore, Pipeline | None]:
     size, pipeline = settings.budget, None
     if settings.device != CPU:
-        on_device = list(map(for_a_device, layouts))
-        pipeline = open_pipeline(settings.device, size, sum(engine.stored_bytes(x.format, x.shape) for x in on_device))
-        engine.check_budget(on_device, pipeline.budget_bytes)
+        pipeline = open_pipeline(settings.device, size, stored_bytes)
+        engine.check_budget(layouts, pipeline.budget_bytes)
         # Below a device, no weight is needed whole.
         layouts = [
             engine.WeightLayout(x.name, x.shape, x.format, engine.WeightUse.product, x.compute_dtype) for x in layouts

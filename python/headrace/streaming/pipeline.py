@@ -20,6 +20,8 @@ Request = tuple[engine.Weight, engine.DType, int, int, bool]
 
 # Fewer bytes cross as fast from pageable memory.
 _LEAST_PINNED_BYTES = 1 << 18
+# So many tokens use nearly all the experts that more would.
+_MOST_ROUTED_ROWS = 64
 
 
 class Pipeline:
@@ -43,8 +45,27 @@ class Pipeline:
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         product = DeviceProduct(self._memory, x, outputs, bias, out)
-        self.store.multiply(weight, view, engine_dtype(x.dtype), torch.get_num_threads(), product.add_part)
-        return product.result()
+        router = self.store.multiply(weight, view, engine_dtype(x.dtype), torch.get_num_threads(), product.add_part)
+        y = product.result()
+        if router is not None and y.numel():
+            self._follow_router(weight, router.next, x, y)
+        return y
+
+    def _follow_router(
+        self, router: engine.Weight, after: engine.Weight | None, x: torch.Tensor, scores: torch.Tensor
+    ) -> None:
+        """Runs the next layer's router on the same input. The host was about to wait for this one's choice anyway."""
+        x, scores = (each.reshape(-1, each.shape[-1])[-_MOST_ROUTED_ROWS:] for each in (x, scores))
+        next_scores = []
+        if after is not None:
+            rows, columns = after.layout.shape
+            view, product = (
+                engine.View((columns, rows), (1, columns), 0),
+                DeviceProduct(self._memory, x, rows, None, None),
+            )
+            self.store.multiply(after, view, engine_dtype(x.dtype), torch.get_num_threads(), product.add_part)
+            next_scores = product.result().flatten().tolist()
+        self.store.guess_experts(router, scores.flatten().tolist(), next_scores, torch.get_num_threads())
 
     def with_leases(self, requests: list[Request], use: Callable[[list[torch.Tensor]], Any]) -> Any:
         def launch(offsets: list[int]) -> Any:

@@ -7,7 +7,7 @@ import torch
 
 from headrace._native import engine, warn_of_clamping
 from headrace.budget import Budget
-from headrace.origins import Origin, is_quantized
+from headrace.origins import Origin
 from headrace.streaming.cells import Cell, new_id
 from headrace.streaming.pipeline import CPU, Pipeline, device_argument, open_pipeline
 from headrace.streaming.views import CellView
@@ -34,19 +34,8 @@ class ModelStore(engine.WeightStore):
         return self.pipelines.get(device) or self.pipelines.setdefault(device, open_pipeline(device, self.on_devices))
 
 
-def for_a_device(layout: engine.WeightLayout) -> engine.WeightLayout:
-    """A device decodes no blocks, so the host does as it sends them."""
-    if not is_quantized(layout.format):
-        return layout
-    wide = engine.StorageFormat(layout.compute_dtype)
-    return engine.WeightLayout(layout.name, layout.shape, wide, layout.use, layout.compute_dtype)
-
-
 def new_cell(store: engine.WeightStore, layout: engine.WeightLayout, origin: Origin, pipeline: Pipeline | None) -> Cell:
-    stays = layout.format == origin.format
-    if pipeline and (wide := for_a_device(layout)) is not layout:
-        layout, stays = wide, stays and engine.row_length(layout.shape) == layout.shape[-1]
-    if stays and origin.record is not None:
+    if layout.format == origin.format and origin.record is not None:
         return Cell(store, store.add(layout, origin.record), origin.record, pipeline)
     weight, clamped = store.add_converted(layout, origin.open_for(store), torch.get_num_threads())
     warn_of_clamping(layout.name, clamped, layout.format.dtype)
@@ -59,9 +48,6 @@ def moved(handle: CellView, device: torch.device) -> CellView | None:
     if old.is_traced or not isinstance(old.store, ModelStore) or old.is_bound_to_source:
         return None
     pipeline, twin = old.store.pipeline_on(device_argument(device)), old.fork()
-    if pipeline and is_quantized(twin.layout.format):
-        cell = new_cell(old.store, twin.layout, twin.origin(), pipeline)
-    else:
-        cell = Cell(old.store, twin.native, twin.record, pipeline)
+    cell = Cell(old.store, twin.native, twin.record, pipeline)
     cell.mark = twin.mark
     return handle.make(new_id(cell), cell, handle._sizes, handle._strides, handle._offset, handle._dtype)

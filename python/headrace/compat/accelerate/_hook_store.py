@@ -16,7 +16,6 @@ from headrace.origins import Origin
 from headrace.streaming.cells import Cell, new_id
 from headrace.streaming.handle import Handle
 from headrace.streaming.pipeline import Pipeline, device_argument
-from headrace.streaming.placing import new_cell
 from headrace.streaming.views import CellView
 
 WeightsMap = Mapping[str, torch.Tensor]
@@ -57,10 +56,7 @@ class HookStore:
         device, cell = device_argument(device), handle._cell
         if device not in self.pipelines:
             self.pipelines[device] = Pipeline(device, self._device_budget)
-        if cell.layout.format.is_plain or cell.layout.format.scaled:
-            twin = Cell(cell.store, cell.current_weight(), cell.record, self.pipelines[device])
-        else:
-            twin = new_cell(cell.store, cell.layout, cell.origin(), self.pipelines[device])
+        twin = Cell(cell.store, cell.current_weight(), cell.record, self.pipelines[device])
         return Handle.make(new_id(twin), twin, handle._sizes, handle._strides, handle._offset, handle._dtype)
 
     def handle(self, name: str, source: torch.Tensor | Origin, dtype: torch.dtype) -> torch.Tensor | None:

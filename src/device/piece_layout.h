@@ -1,0 +1,41 @@
+// How a weight is cut into pieces for a device, and where each piece's bytes lie there. All are pure functions.
+#pragma once
+
+#include <vector>
+
+#include "headrace/internal/codec.h"
+#include "plan/budget.h"
+#include "stream/weight_state.h"
+
+namespace headrace::detail {
+
+// Some rows in one format. Its planes lie one after another, each with the grid rows that these rows need.
+struct PieceLayout {
+  // Whether the rows cross as they are stored in a format with a codec, and the device decodes them.
+  bool is_packed() const { return format.codec != nullptr; }
+  std::uint64_t stored_bytes() const;
+  // Where a plane's bytes for the weight's rows [first, end) lie, from the start of the piece.
+  ByteRange range_of(std::size_t plane, std::int64_t first, std::int64_t end) const;
+  // Those rows of a packed piece that lies at `offset`.
+  PlacedRows placed_at(std::uint64_t offset, std::int64_t first, std::int64_t end) const;
+
+  // The scratch that decoding those rows at once takes, and what is enough for any one row. Both are for packed pieces.
+  std::uint64_t decoding_bytes(std::int64_t first, std::int64_t end) const;
+  std::uint64_t least_decoding_bytes() const;
+
+  StorageFormat format;
+  std::int64_t columns = 0;
+  std::int64_t first_row = 0;
+  std::int64_t end_row = 0;
+  std::int64_t first_in_grid = 0;  // The number of its first row, counted from where the planes' grids begin.
+};
+
+// The most rows, up to `most_rows` and at least one, that make a fast product. Tensor cores need a matrix's sizes to be
+// multiples of 8, and work in tiles of up to 256 rows.
+std::int64_t aligned_rows(std::uint64_t most_rows);
+
+// Quantized rows stay packed if the device `can_decode` and the budget has room for that. Otherwise the host decodes
+// them as it sends them.
+std::vector<PieceLayout> cut_into_pieces(const WeightState& weight, const BudgetSplit& split, bool can_decode);
+
+}  // namespace headrace::detail
