@@ -44,6 +44,12 @@ DeviceBlock DeviceArena::take(std::uint64_t bytes, Device::Stream stream, std::o
   return {*offset, bytes};
 }
 
+bool DeviceArena::has_room_below(std::uint64_t bytes, std::uint64_t end) const {
+  bytes = round_up(bytes, kAlignment);
+  return std::ranges::any_of(free_.gaps(),
+                             [&](const auto& gap) { return gap.first + bytes <= std::min(gap.second, end); });
+}
+
 void DeviceArena::give_back(DeviceBlock& block, const Device::Event& fence) {
   if (!block) return;
   if (fence) fences_.emplace(block.offset, Fence{block.offset + block.bytes, fence});

@@ -28,6 +28,8 @@ class DeviceArena {
   // The block is for work on `stream`, which is held back until the last work on that range is done. With a zone, it
   // is taken from among the last `zone_bytes`.
   DeviceBlock take(std::uint64_t bytes, Device::Stream stream, std::optional<std::uint64_t> zone_bytes = std::nullopt);
+  // Whether `take` without a zone would give a block that ends by `end`.
+  bool has_room_below(std::uint64_t bytes, std::uint64_t end) const;
   // Empties `block`. `fence` follows the last work on it, and is null if that is known to be done.
   void give_back(DeviceBlock& block, const Device::Event& fence);
 

@@ -31,7 +31,8 @@ void DeviceCache::expect(std::deque<Piece*> upcoming, std::size_t in_use) {
   }
 }
 
-DeviceBlock DeviceCache::take_block(const Piece& piece) {
+DeviceBlock DeviceCache::take_block(Piece& piece) {
+  piece.is_displaced = residents_end_ && !arena_.has_room_below(piece.bytes, *residents_end_);
   return arena_.take(piece.bytes, Stream::kCopy, piece.stays() ? std::nullopt : std::optional(ring_bytes_));
 }
 
@@ -139,7 +140,7 @@ void DeviceCache::drop(Piece& piece, Device::Event fence) {
   placed_.erase(piece.block.offset);
   arena_.give_back(piece.block, fence);
   piece.progress = {};
-  piece.was_used = false;
+  piece.was_used = piece.is_displaced = false;
 }
 
 void DeviceCache::drop(DeviceWeight& weight) {

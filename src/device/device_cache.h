@@ -25,6 +25,10 @@ class DeviceCache {
   // Without the budget's size.
   DeviceStats stats() const;
 
+  // Residents lie below this offset from now on. Gaps among them then cannot take the room of the scratch, which would
+  // drop what has been prefetched at every operation.
+  void confine_residents(std::optional<std::uint64_t> end) { residents_end_ = end; }
+
   // These pieces will be used next, in order. The first `in_use` of them are sure to be.
   void expect(std::deque<Piece*> upcoming, std::size_t in_use);
   // Starts the copies of what is expected, as far as there is room and the host has the rows at hand.
@@ -49,7 +53,7 @@ class DeviceCache {
   void remove(DeviceWeight& weight);
 
  private:
-  DeviceBlock take_block(const Piece& piece);
+  DeviceBlock take_block(Piece& piece);
   void place(Piece& piece, DeviceBlock block);
   bool copy(Piece& piece, bool may_wait, const Execution& execution);
   DeviceBlock make_room(std::uint64_t bytes, Device::Stream stream);
@@ -57,6 +61,7 @@ class DeviceCache {
   const std::shared_ptr<Device> device_;
   const std::uint64_t ring_bytes_;
   DeviceArena arena_;
+  std::optional<std::uint64_t> residents_end_;
   DeviceStats counters_;
   std::deque<Piece*> upcoming_;
   std::map<std::uint64_t, Piece*> placed_;  // The pieces that have a block, by its offset.

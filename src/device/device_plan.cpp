@@ -156,6 +156,12 @@ void DevicePlan::keep_current(const DeviceWeight& in_use) {
   if (!is_current(in_use)) replan();
 }
 
+void DevicePlan::set_favoured(const std::shared_ptr<StoreState>& store, bool is_favoured) {
+  if (const auto model = models_.find(store); model != models_.end()) {
+    residents_.set_favoured(model->second.residency, is_favoured);
+  }
+}
+
 void DevicePlan::set_stays_widened(DeviceWeight& weight, bool stays_widened) {
   if (std::exchange(weight.stays_widened, stays_widened) != stays_widened) cache_.drop(weight);
 }
@@ -191,6 +197,19 @@ void DevicePlan::replan() {
   const std::vector<ResidentSet::Item*> changed = residents_.replan();
   for (ResidentSet::Item* item : changed) tell_host(static_cast<Piece&>(*item), item->is_resident());
   for (ResidentSet::Item* item : changed) cache_.drop(static_cast<Piece&>(*item));
+  for (auto& [store, model] : models_) model.streams_experts = false;
+  bool streams = false;
+  std::uint64_t resident_cost = 0;
+  for (const auto& [host, weight] : weights_) {
+    for (const Piece& piece : weight.pieces) {
+      resident_cost += piece.is_resident() ? split_.cost(piece.bytes) : 0;
+      if (piece.is_resident() || piece.use == WeightUse::kLookup) continue;
+      streams = true;
+      if (piece.use == WeightUse::kRouted) weight.model.streams_experts = true;
+    }
+  }
+  const std::uint64_t room = split_.room_for_some(residents_.working_bytes(false));
+  cache_.confine_residents(streams && resident_cost <= room ? std::optional(room) : std::nullopt);
   // A model that is smaller than its budget leaves the rest of the device alone.
   const std::uint64_t cost = residents_.cost_of_all();
   const std::uint64_t needed =
@@ -209,12 +228,15 @@ void DevicePlan::start_afresh(std::uint64_t bytes) {
 }
 
 void DevicePlan::check_fit(const WeightLayout& layout, std::uint64_t leased_bytes) const {
-  const StorageFormat widest = layout.format.codec == nullptr ? layout.format : StorageFormat{DType::kF32};
+  const StorageFormat widest = layout.format.codec == nullptr ? layout.format : StorageFormat{layout.compute_dtype};
   const std::uint64_t row_bytes = stored_row_bytes(widest, row_length(layout.format, layout.shape));
   // A device's piece may be larger than any panel, and then needs more room than the host's rule leaves.
   const std::uint64_t needed =
       std::max(budget_needed(leased_bytes, row_bytes), leased_bytes + leased_bytes / (kPiecesPerBudget - 2));
-  if (needed > split_.budget_bytes) throw_budget_error(split_.budget_bytes, layout.name, needed);
+  if (needed <= split_.budget_bytes) return;
+  // How much a packed piece and its decoding take depends on the budget, and is never more than this.
+  const std::uint64_t for_decoding = layout.format.codec == nullptr ? 0 : needed / 8;
+  throw_budget_error(split_.budget_bytes, layout.name, needed + for_decoding);
 }
 
 void DevicePlan::load_resident(const Execution& execution) {
@@ -248,7 +270,7 @@ void DevicePlan::foresee(DeviceWeight& weight, std::int64_t first_row, std::int6
 
 std::optional<DeviceWeight*> DevicePlan::router_after(const DeviceWeight& weight) {
   DeviceModel& model = weight.model;
-  const auto next = model.residency.streamed_bytes() == 0 ? std::nullopt : model.routing.router_after(weight);
+  const auto next = model.streams_experts ? model.routing.router_after(weight) : std::nullopt;
   return next ? std::optional(static_cast<DeviceWeight*>(*next)) : std::nullopt;
 }
 

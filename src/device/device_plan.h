@@ -24,6 +24,8 @@ class DevicePlan {
   DeviceWeight* find(const std::shared_ptr<WeightState>& host);
   bool is_current(const DeviceWeight& in_use) const;
   void keep_current(const DeviceWeight& in_use);
+  // As ResidentSet::set_favoured. It does nothing for a store with no weights here.
+  void set_favoured(const std::shared_ptr<StoreState>& store, bool is_favoured);
   // Copies the pieces that stay.
   void load_resident(const Execution& execution);
   // Each model's, in the order in which they were declared.

@@ -49,4 +49,10 @@ void DeviceStore::with_leases(std::span<const LeaseRequest> requests, const Exec
   detail::with_leases(*state_, requests, execution, launch);
 }
 
+void internal::set_favoured(DeviceStore& store, const WeightStore& host, bool is_favoured) {
+  detail::DeviceState& state = detail::DeviceState::of(store);
+  const std::lock_guard lock(state.mutex);
+  state.plan.set_favoured(detail::StoreAccess::state(host), is_favoured);
+}
+
 }  // namespace headrace

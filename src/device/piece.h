@@ -27,7 +27,8 @@ struct Piece : ResidentSet::Item, PieceLayout {
   DeviceBlock block;
   Uplink::Progress progress;
   int pins = 0;
-  bool was_used = false;  // Since it was copied, with no fence to say when that ended.
+  bool is_displaced = false;  // It is a resident that found no gap among the others, and passes through the ring.
+  bool was_used = false;      // Since it was copied, with no fence to say when that ended.
 };
 
 // The weights that come from one store.
@@ -35,6 +36,7 @@ struct DeviceModel {
   Catalog catalog;
   Lookahead lookahead{catalog};
   Routing routing{catalog};
+  bool streams_experts = false;
   std::vector<RowRange> likely_experts;  // By the last router's guess, in order, until each is used.
   ResidentSet::Model residency;
   std::shared_ptr<Uplink> uplink;
@@ -63,7 +65,9 @@ struct DeviceWeight : CatalogEntry {
   Piece widened;
 };
 
-inline bool Piece::stays() const { return this == &weight->widened || (is_resident() && !weight->stays_widened); }
+inline bool Piece::stays() const {
+  return this == &weight->widened || (is_resident() && !is_displaced && !weight->stays_widened);
+}
 
 inline bool Piece::is_settled() const { return weight->widened.is_copied() || (stays() && is_copied()); }
 

@@ -15,9 +15,16 @@ std::int64_t row_alignment(std::uint64_t most_rows) {
   return most_rows >= 8 ? 8 : 1;
 }
 
-// What a piece may take beyond its rows' share, since it has the blocks at both its ends whole.
+// What a piece may take beyond its rows' share: the planes that all rows need, and whole blocks at both its ends.
 std::uint64_t margin_bytes(StorageFormat format, std::int64_t columns) {
-  return encoding_of(format).is_row_by_row() ? 0 : 2 * PieceLayout{format, columns, 0, 1}.stored_bytes();
+  const Encoding& encoding = encoding_of(format);
+  if (encoding.is_row_by_row()) return 0;
+  return 2 * PieceLayout{format, columns, 0, 1}.stored_bytes() - encoding.shared_bytes(columns);
+}
+
+// A piece grows beyond the usual size where its margin would otherwise be most of it.
+std::uint64_t most_piece_bytes(const BudgetSplit& split, StorageFormat format, std::int64_t columns) {
+  return std::max(split.panel_bytes, 2 * margin_bytes(format, columns));
 }
 
 // None if the codec has no steps for a device.
@@ -28,7 +35,7 @@ std::optional<std::uint64_t> scratch_for(const PlacedRows& rows) {
 }
 
 PlacedRows fewest_rows(StorageFormat format, std::int64_t columns) {
-  return {format.codec, {}, columns, 0, encoding_of(format).row_step()};
+  return {format.codec, {}, columns, 0, encoding_of(format).planes[0].block_rows};
 }
 
 StorageFormat format_on_device(const WeightState& weight, StorageFormat stored, const BudgetSplit& split,
@@ -36,10 +43,11 @@ StorageFormat format_on_device(const WeightState& weight, StorageFormat stored, 
   const bool is_quantized = weight.layout.format.codec != nullptr;
   if (stored.codec == nullptr) return is_quantized ? stored : weight.layout.format;
   const auto scratch = can_decode ? scratch_for(fewest_rows(stored, weight.columns)) : std::nullopt;
-  if (scratch && *scratch <= split.scratch_bytes && 2 * margin_bytes(stored, weight.columns) <= split.panel_bytes) {
+  if (scratch && *scratch <= split.scratch_bytes &&
+      most_piece_bytes(split, stored, weight.columns) <= split.ring_bytes / 3) {
     return stored;
   }
-  return is_quantized ? StorageFormat{DType::kF32} : weight.layout.format;
+  return is_quantized ? StorageFormat{weight.layout.compute_dtype} : weight.layout.format;
 }
 
 // The longest runs of rows that could each be one piece. Each part of a record has grids of its own.
@@ -69,8 +77,8 @@ std::int64_t end_of_piece(const BudgetSplit& split, const WeightState& weight, c
   const std::int64_t matrix_rows = is_stack ? weight.rows / layout.shape[0] : weight.rows;
   const std::int64_t rows_left = std::min(matrix_rows - row % matrix_rows, run.end_row - row);
   const std::uint64_t row_bytes = std::max<std::uint64_t>(stored_row_bytes(run.format, run.columns), 1);
-  const std::uint64_t room =
-      std::max<std::uint64_t>((split.panel_bytes - margin_bytes(run.format, run.columns)) / row_bytes, 1);
+  const std::uint64_t room = std::max<std::uint64_t>(
+      (most_piece_bytes(split, run.format, run.columns) - margin_bytes(run.format, run.columns)) / row_bytes, 1);
   if (std::cmp_less_equal(rows_left, room)) return row + rows_left;
   const std::uint64_t count = divide_up(rows_left, aligned_rows(room));
   return row + static_cast<std::int64_t>(round_up(divide_up(rows_left, count), row_alignment(room)));

@@ -1,5 +1,7 @@
 """Quantized checkpoints on an accelerator. test_quantized_doors.py runs this on stand-in devices."""
 
+import re
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -8,7 +10,7 @@ from torch import nn
 import headrace
 from headrace.compat.accelerate import load_checkpoint_and_dispatch
 from support.accelerator import DEVICE, needs_accelerator
-from support.generating import assert_generates_as, clocks, random_prompts, rows_of_passes
+from support.generating import assert_generates_as, clocks, random_prompts
 from support.models import assert_agrees, mlp, own_functions_called
 from support.quantized_checkpoints import tiny_model, write_module
 from support.quantized_models import IDS, checkpoint
@@ -62,9 +64,32 @@ def test_a_quantized_model_that_fits_widened_is_decoded_once():
         assert "start_steps" not in own_functions_called(lambda: model(x))[1]
 
 
-def test_a_model_is_its_own_draft_in_4_bits(tmp_path):
-    (plain := tiny_model()).save_pretrained(tmp_path)
-    model = headrace.load(tmp_path, budget="1MB")
-    with clocks(), rows_of_passes(model) as rows:
-        assert_generates_as(plain, model, random_prompts(6), 10, tolerance=2e-3, draft="self")
-    assert len(rows) < 8
+def test_a_model_is_its_own_draft_in_4_bits_and_that_stays_there(tmp_path):
+    (plain := tiny_model(width=256, hidden=512, layers=3)).save_pretrained(tmp_path)
+
+    def copied(draft):
+        model = headrace.load(tmp_path, budget="2500KB")
+        for _ in range(2):
+            before = headrace.stats(model).bytes_copied
+            with clocks():
+                assert_generates_as(plain, model, random_prompts(4), 16, tolerance=2e-3, draft=draft)
+        return headrace.stats(model).bytes_copied - before
+
+    assert copied("self") < 0.8 * copied(None)
+
+
+@pytest.mark.parametrize("layout", ["awq-g128", "gptq-g128", "fp8-block"])
+def test_the_budget_that_an_error_names_has_room_for_decoding(layout, tmp_path):
+    def build():
+        return nn.Sequential(nn.Linear(2048, 256))
+
+    def flipped(budget):
+        with headrace.init_empty_weights():
+            model = build()
+        return headrace.stream(model, tmp_path, budget=budget, dtype="float32")[0].weight.flip((0, 1)).cpu()
+
+    plain = write_module(build(), layout, tmp_path)
+    with torch.no_grad():
+        with pytest.raises(headrace.BudgetError) as refusal:
+            flipped("1MB")
+        assert_agrees(flipped(int(re.search(r"\((\d+) bytes", str(refusal.value))[1])), plain[0].weight.flip((0, 1)))

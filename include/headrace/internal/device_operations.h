@@ -53,6 +53,9 @@ struct WholeWeight {
 bool with_residents(DeviceStore& store, std::span<const WholeWeight> weights,
                     const std::function<void(std::span<const std::uint64_t>)>& launch);
 
+// As the host's `set_favoured`, for the weights of `host` on this device.
+void set_favoured(DeviceStore& store, const WeightStore& host, bool is_favoured);
+
 // Copies a weight to the device if all of it is meant to stay there and is not there yet.
 void settle(DeviceStore& store, const Weight& weight, DType dtype, const Execution& execution);
 

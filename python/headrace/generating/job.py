@@ -12,6 +12,7 @@ from headrace.generating.drafting import Drafter
 from headrace.generating.requests import FinishReason, Request, Result
 from headrace.generating.runner import FREE_ACTIVATION_BYTES, Runner
 from headrace.regions.compiling import graphs_made
+from headrace.streaming.placing import ModelStore
 
 _REASONS: dict[engine.Verdict, FinishReason] = {engine.Verdict.end_token: "stop", engine.Verdict.full_length: "length"}
 
@@ -73,6 +74,9 @@ class Job:
     def _favour_draft(self, is_favoured: bool) -> None:
         if self.draft_store is not None:
             engine.set_favoured(self.draft_store, is_favoured)
+        if isinstance(self.draft_store, ModelStore):
+            for pipeline in self.draft_store.pipelines.values():
+                pipeline.store.set_favoured(self.draft_store, is_favoured)
 
     def _resume(self, index: int, text: Sequence[int]) -> int:
         is_alone = not self.scheduler.waiting and len(self.scheduler.running) == 1

@@ -85,8 +85,7 @@ DeviceArray transposed_codes(DeviceProgram& program, const TransposedLayout& lay
                   kCodesPlane);
 }
 
-DeviceArray transposed_zeros(DeviceProgram& program, const TransposedLayout& layout, const PlacedRows& rows) {
-  DeviceArray bytes = as_matrix(rows.plane(kZerosPlane), rows.columns * layout.bits / 8);
+DeviceArray transposed_zeros(DeviceProgram& program, const TransposedLayout& layout, DeviceArray bytes) {
   if (layout.packing == Packing::kAwq) return unpack_awq(program, bytes);
   if (layout.packing == Packing::kGptqV2) return unpack_stream(program, bytes, layout.bits);
   if (layout.bits == 3) {
@@ -119,13 +118,16 @@ void decode_transposed(DeviceProgram& program, const TransposedLayout& layout, c
                        const DeviceArray& values) {
   const bool is_scattered = layout.scattered_groups > 0;
   const Groups groups{rows.first_row, is_scattered ? 1 : layout.group_rows, 1};
-  const auto spread = [&](const DeviceArray& entries) {
-    return is_scattered ? select_groups(program, entries, 0, rows.plane(kGroupsPlane)) : entries;
+  // Each row takes its group's entries while those are still packed, since the rows may be fewer than the groups.
+  const auto entries = [&](std::size_t plane, int bits) {
+    const DeviceArray bytes = as_matrix(rows.plane(plane), rows.columns * bits / 8);
+    return is_scattered ? select_groups(program, bytes, 0, rows.plane(kGroupsPlane)) : bytes;
   };
-  const DeviceArray zeros = spread(program.copy(transposed_zeros(program, layout, rows), DType::kF32));
-  const DeviceArray scales = as_matrix(widen_scales(program, rows.plane(kScalesPlane), layout.scale), rows.columns);
+  const DeviceArray zeros =
+      program.copy(transposed_zeros(program, layout, entries(kZerosPlane, layout.bits)), DType::kF32);
+  const DeviceArray scales = widen_scales(program, entries(kScalesPlane, element_bits(layout.scale)), layout.scale);
   const DeviceArray codes = subtract_zeros(program, transposed_codes(program, layout, rows), zeros, groups);
-  apply_scales(program, codes, spread(scales), groups, values);
+  apply_scales(program, codes, scales, groups, values);
 }
 
 }  // namespace headrace::on_device
