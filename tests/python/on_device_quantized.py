@@ -26,7 +26,10 @@ def test_a_quantized_model_crosses_packed(name, tmp_path):
     with torch.no_grad():
         assert_agrees(model(IDS.to(DEVICE)).logits.cpu(), plain(IDS).logits, 2e-4)
     assert headrace.stats(model).bytes_written == 0
-    assert headrace.stats(model).bytes_copied < 0.6 * sum(x.nbytes for x in plain.parameters())
+    roomy = headrace.load(tmp_path, device=DEVICE, dtype="float32", budget="12MB")
+    assert 0 < headrace.stats(roomy).bytes_copied < 1.2 * (tmp_path / "model.safetensors").stat().st_size
+    with torch.no_grad():
+        assert_agrees(roomy(IDS.to(DEVICE)).logits.cpu(), plain(IDS).logits, 2e-4)
     model.save_pretrained(tmp_path / "saved")
     saved, source = (load_file(folder / "model.safetensors") for folder in (tmp_path / "saved", tmp_path))
     assert {name: x.dtype for name, x in saved.items()} == {name: x.dtype for name, x in source.items()}
