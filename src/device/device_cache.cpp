@@ -32,7 +32,7 @@ void DeviceCache::expect(std::deque<Piece*> upcoming, std::size_t in_use) {
 }
 
 DeviceBlock DeviceCache::take_block(Piece& piece) {
-  piece.is_displaced = residents_end_ && !arena_.has_room_below(piece.bytes, *residents_end_);
+  piece.is_displaced = piece.is_resident() && residents_end_ && !arena_.has_room_below(piece.bytes, *residents_end_);
   return arena_.take(piece.bytes, Stream::kCopy, piece.stays() ? std::nullopt : std::optional(ring_bytes_));
 }
 

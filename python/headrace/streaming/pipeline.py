@@ -44,12 +44,23 @@ class Pipeline:
         bias: torch.Tensor | None,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        product = DeviceProduct(self._memory, x, outputs, bias, out)
-        router = self.store.multiply(weight, view, engine_dtype(x.dtype), torch.get_num_threads(), product.add_part)
-        y = product.result()
+        y, router = self._product(weight, view, x, outputs, bias, out)
         if router is not None and y.numel():
             self._follow_router(weight, router.next, x, y)
         return y
+
+    def _product(
+        self,
+        weight: engine.Weight,
+        view: engine.View,
+        x: torch.Tensor,
+        outputs: int,
+        bias: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, engine.Router | None]:
+        product = DeviceProduct(self._memory, x, outputs, bias, out)
+        router = self.store.multiply(weight, view, engine_dtype(x.dtype), torch.get_num_threads(), product.add_part)
+        return product.result(), router
 
     def _follow_router(
         self, router: engine.Weight, after: engine.Weight | None, x: torch.Tensor, scores: torch.Tensor
@@ -59,12 +70,8 @@ class Pipeline:
         next_scores = []
         if after is not None:
             rows, columns = after.layout.shape
-            view, product = (
-                engine.View((columns, rows), (1, columns), 0),
-                DeviceProduct(self._memory, x, rows, None, None),
-            )
-            self.store.multiply(after, view, engine_dtype(x.dtype), torch.get_num_threads(), product.add_part)
-            next_scores = product.result().flatten().tolist()
+            y, _ = self._product(after, engine.View((columns, rows), (1, columns), 0), x, rows)
+            next_scores = y.flatten().tolist()
         self.store.guess_experts(router, scores.flatten().tolist(), next_scores, torch.get_num_threads())
 
     def with_leases(self, requests: list[Request], use: Callable[[list[torch.Tensor]], Any]) -> Any:
