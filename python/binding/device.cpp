@@ -10,6 +10,7 @@
 #include "convert.h"
 #include "headrace/internal/cuda_device.h"
 #include "headrace/internal/device_operations.h"
+#include "tensors.h"
 
 namespace headrace::binding {
 namespace {
@@ -21,13 +22,11 @@ nb::tuple widening_arguments(const DeviceRows& source, std::uint64_t offset, DTy
   return nb::make_tuple(source.offset, StorageFormat(source.format), source.rows, source.columns, offset, dtype);
 }
 
-nb::tuple as_tuple(const Shape& numbers) { return nb::tuple(nb::cast(numbers)); }
-
 // The last item is None for an array in the device's block, and else a constant's bytes.
 nb::tuple described(const DeviceArray& array) {
   const nb::object constant =
       array.constant.empty() ? nb::none() : nb::object(nb::bytes(array.constant.data(), array.constant.size()));
-  return nb::make_tuple(array.offset, as_tuple(array.sizes), as_tuple(array.strides), array.dtype, constant);
+  return nb::make_tuple(array.offset, tuple_of(array.sizes), tuple_of(array.strides), array.dtype, constant);
 }
 
 // Python gets each step as its operation, its number, and its arrays with the output first.

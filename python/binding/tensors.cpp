@@ -35,13 +35,13 @@ nb::dlpack::dtype exchanged(nb::dlpack::dtype_code code, std::uint8_t bits) {
   return {static_cast<std::uint8_t>(code), bits, 1};
 }
 
+}  // namespace
+
 nb::object tuple_of(const Shape& values) {
   nb::object tuple = owned(PyTuple_New(std::ssize(values)));
   for (std::size_t i = 0; i < values.size(); ++i) PyTuple_SET_ITEM(tuple.ptr(), i, nb::int_(values[i]).release().ptr());
   return tuple;
 }
-
-}  // namespace
 
 nb::object interned(const char* name) { return owned(PyUnicode_InternFromString(name)); }
 

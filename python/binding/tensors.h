@@ -69,4 +69,6 @@ class Tensors {
   int (*describe_)(void* object, nb::dlpack::dltensor* description) = nullptr;
 };
 
+nb::object tuple_of(const Shape& values);
+
 }  // namespace headrace::binding
