@@ -24,6 +24,10 @@ std::shared_ptr<Uplink> Uplink::of(StoreState& store, const std::shared_ptr<Devi
   budget->finish_copies = [weak = budget->uplink] {
     if (const auto alive = weak.lock()) alive->finish();
   };
+  budget->cache.set_copy_ender([weak = budget->uplink] {
+    const auto alive = weak.lock();
+    return alive && alive->try_to_finish();
+  });
   return uplink;
 }
 
@@ -57,10 +61,18 @@ void Uplink::finish() {
   while (!batches_.empty()) release_copied(true);
 }
 
+bool Uplink::try_to_finish() {
+  // Another thread that is copying may be waiting for this one's search for room to end.
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || batches_.empty()) return false;
+  finish();
+  return true;
+}
+
 void Uplink::release_copied(bool waits) {
   for (; !batches_.empty(); waits = false) {
     Batch& batch = batches_.front();
-    if (!batch.done) {  // Queuing it failed part of the way.
+    if (!batch.done) {  // Queuing it failed, or ran out of room, part of the way.
       batch.device->synchronize();
     } else if (waits) {
       batch.device->wait(batch.done);

@@ -43,6 +43,8 @@ class Uplink {
     Device::Event done;
   };
 
+  // Returns whether it ended any copies.
+  bool try_to_finish();
   void pin(std::uint64_t segment);
   void start_copy(Device& device, std::span<const std::byte> bytes, std::uint64_t offset);
   // Releases the rows of the batches that are done. With `waits`, it first waits for the oldest.
@@ -50,7 +52,7 @@ class Uplink {
 
   const std::shared_ptr<BudgetState> budget_;
   const std::shared_ptr<Device> pinner_;
-  std::mutex mutex_;
+  std::recursive_mutex mutex_;  // A copy that seeks room may end those before it.
   std::deque<Batch> batches_;
   std::uint64_t bytes_held_ = 0;
   std::uint64_t ring_bytes_held_ = 0;  // Those of them that are not resident.

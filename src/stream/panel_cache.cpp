@@ -82,7 +82,12 @@ bool PanelCache::make_room(Lock& lock, Interrupts& interrupts, const std::functi
     } else if (Panel* const unspilled = find_unspilled()) {
       evict(lock, *unspilled);
     } else {
-      return false;
+      const std::function<bool()> end_copies = end_copies_;
+      if (!end_copies) return false;
+      lock.unlock();
+      const bool has_freed = end_copies();
+      lock.lock();
+      if (!has_freed) return attempt();
     }
   } while (!attempt());
   return true;

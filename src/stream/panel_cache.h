@@ -26,6 +26,9 @@ class PanelCache {
   bool make_room(Lock& lock, Interrupts& interrupts, const std::function<bool()>& attempt);
   // A block anywhere, for work on `panel`. Throws BudgetError.
   Block take_room(Lock& lock, Interrupts& interrupts, const Panel& panel, std::uint64_t bytes);
+  // The last resort for room: it waits for copies to a device, and says whether that freed any panels. It is called
+  // without the mutex.
+  void set_copy_ender(std::function<bool()> end_copies) { end_copies_ = std::move(end_copies); }
 
   // The panel has no place yet, and takes over the slot.
   void start_read(Panel& panel, Block slot);
@@ -76,6 +79,7 @@ class PanelCache {
   std::vector<PanelOwner*> streaming_;
   std::uint64_t streamed_bytes_ = 0;  // The clock by which owners count as streaming.
   ReadQueue reads_;
+  std::function<bool()> end_copies_;
 };
 
 }  // namespace headrace::detail

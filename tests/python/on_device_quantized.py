@@ -96,3 +96,21 @@ def test_the_budget_that_an_error_names_has_room_for_decoding(layout, tmp_path):
         with pytest.raises(headrace.BudgetError) as refusal:
             flipped("1MB")
         assert_agrees(flipped(int(re.search(r"\((\d+) bytes", str(refusal.value))[1])), plain[0].weight.flip((0, 1)))
+
+
+@pytest.mark.parametrize(
+    ("layout", "host_budget"), [("gptq-int8", 100_000), ("gptq-int8", 200_000), ("awq-g128", 80_000)]
+)
+def test_copies_in_flight_give_way_to_a_panel_that_fills_most_of_the_host(layout, host_budget, tmp_path):
+    def build():
+        return nn.Sequential(nn.Linear(512, 256), nn.Linear(256, 512))
+
+    plain, x = write_module(build(), layout, tmp_path), torch.randn(2, 512)
+    with headrace.init_empty_weights():
+        model = build()
+    model = headrace.stream(model, tmp_path, dtype="float32", budget="2MB", host_budget=host_budget)
+    with torch.no_grad():
+        for layer in (0, 1, 0):
+            assert_agrees(model(x.to(DEVICE)).cpu(), plain(x), 2e-3)
+            for each in (model, plain):
+                each[layer].weight.mul_(2)
