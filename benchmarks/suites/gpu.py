@@ -11,6 +11,7 @@ from benchmarks.on_accelerator import IS_REHEARSAL, accelerator, bus_bandwidth, 
 PROMPTS, PROMPT_TOKENS = (2, 16) if IS_REHEARSAL else (4, 2048)
 IMAGES, IMAGE_TOKENS, TEXT_TOKENS = (1, 16, 8) if IS_REHEARSAL else (4, 4096, 512)
 TINY = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4}
+NARROW = ("fp8", "int4", "int4 half")
 VOCABULARY = 300 if IS_REHEARSAL else 32000
 
 
@@ -43,6 +44,14 @@ def plain(folder, **options):
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **options)
+
+
+def with_values_of(model, folder):
+    """The plain model with another's weights, as that one decodes them."""
+    twin = plain(folder).to(model.device)
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        theirs.copy_(ours)
+    return twin
 
 
 def weight_bytes(model):
@@ -89,7 +98,8 @@ def next_token(folder, resident, device, bus):
         models["hooks"] = compatible.dispatch_model(plain(folder), places, skip_keys="past_key_values")
     steps = {name: NextToken(model, device) for name, model in models.items()}
     for name, step in steps.items():
-        check_agreement(name, step(), steps["resident"](), {"fp8": 0.4, "int4": 0.8, "int4 half": 0.8}.get(name, 0.05))
+        reference = NextToken(with_values_of(models[name], folder), device) if name in NARROW else steps["resident"]
+        check_agreement(name, step(), reference(), 0.05)
     slow = {name: steps.pop(name) for name in ("accelerate", "pinned", "hooks") if name in steps}
     copied, calls = headrace.stats(models["half"]).bytes_copied, steps["half"].calls
     ms = {name: 1e3 * each for name, each in (in_turns(steps, 5, 12) | in_turns(slow, 2, 4)).items()}

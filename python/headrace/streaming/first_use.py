@@ -31,21 +31,23 @@ def check_first_use(device: torch.device) -> None:
             layout = engine.WeightLayout("check", matrix.shape, format, engine.WeightUse.product, _FLOAT)
             return host.add_converted(layout, Origin.of_tensor(matrix.float()).open(), 1)[0]
 
-        def arrives(weight: engine.Weight, count: int) -> bool:
-            expected = torch.empty(count, dtype=torch.float32, device="cpu")
-            weight.read(0, buffer(expected), _FLOAT, 1)
+        def arrives(weight: engine.Weight, expected: torch.Tensor) -> bool:
+            count = len(expected)
             request = (weight, _FLOAT, 0, count, False)
             arrived = store.with_leases([request], 1, lambda at: memory.flat(at[0], count, torch.float32).cpu())
             return torch.equal(arrived, expected)  # type: ignore[arg-type]
 
         weight = stored(values, engine.StorageFormat(_FLOAT))
-        if not arrives(weight, x.numel()):
+        if not arrives(weight, x.view(-1)):
             raise _refusal(device, "Values that were copied to it came back changed")
         product = DeviceProduct(memory, x.to(device), _ROWS, None, None)
         store.multiply(weight, engine.View((_COLUMNS, _ROWS), (1, _COLUMNS), 0), _FLOAT, 1, product.add_part)
         if not torch.equal(product.result().cpu(), (values[:2] @ values.T).float()):
             raise _refusal(device, "A product with streamed weights differs from the host's")
-        if not arrives(stored(values.view(-1, 256), engine.StorageFormat.named("Q4_K")), 1024):
+        packed = stored(values.view(-1, 256), engine.StorageFormat.named("Q4_K"))
+        decoded = torch.empty(1024, dtype=torch.float32, device="cpu")
+        packed.read(0, buffer(decoded), _FLOAT, 1)
+        if not arrives(packed, decoded):
             raise _refusal(device, "It decodes quantized weights to other values than the host does")
 
 
