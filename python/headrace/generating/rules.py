@@ -1,8 +1,10 @@
 """A model's generation configuration, as transformers' own `generate` would apply it."""
 
+import contextlib
 import dataclasses
 import math
 import numbers
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -31,9 +33,13 @@ def prepare(model: Any, ids: torch.Tensor, **options: Any) -> Prepared:
 
     # One text is made for each prompt, its cache grows as needed, and its length and stop strings are watched here.
     fixed = {"num_beams": 1, "num_return_sequences": 1, "cache_implementation": None, "max_length": None}
-    prepared: Prepared = GenerationMixin.generate(
-        model, ids, custom_generate=capture, **fixed, stop_strings=None, **options
-    )
+    with contextlib.ExitStack() as stack:
+        if ids.device != model.device:  # Logits processors work on the host, of which transformers 5.17 warns.
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "You are calling .generate.. with the `input_ids`")
+        prepared: Prepared = GenerationMixin.generate(
+            model, ids, custom_generate=capture, **fixed, stop_strings=None, **options
+        )
     return prepared
 
 
