@@ -210,6 +210,7 @@ void bind_device(nb::module_& module) {
             internal::settle(store, weight, dtype, on(threads));
           },
           "weight"_a, "dtype"_a, "threads"_a, WithoutGil())
+      .def("resident_room", &internal::resident_room)
       .def("set_favoured", &internal::set_favoured, "host"_a, "is_favoured"_a, WithoutGil())
       .def("with_resident", &with_resident, "weight"_a, "dtype"_a, "launch"_a)
       .def("with_leases", &with_leases, "requests"_a, "threads"_a, "launch"_a)

@@ -69,8 +69,7 @@ std::uint64_t DevicePlan::working_bytes(const DeviceWeight& weight) const {
   const WeightLayout& layout = weight.layout;
   const std::uint64_t wide_bytes = needs_widening(weight) ? stored_bytes({layout.compute_dtype}, layout.shape) : 0;
   const auto packed = std::ranges::find_if(weight.pieces, &Piece::is_packed);
-  const std::uint64_t decoding_bytes =
-      packed == weight.pieces.end() ? 0 : packed->decoding_bytes(packed->first_row, packed->end_row);
+  const std::uint64_t decoding_bytes = packed == weight.pieces.end() ? 0 : packed->decoding_bytes;
   return std::min(decoding_bytes, split_.scratch_bytes) +
          std::max(whole_bytes(layout, split_.budget_bytes) + 2 * DeviceArena::kAlignment,
                   std::min(wide_bytes, split_.scratch_bytes));
@@ -199,17 +198,15 @@ void DevicePlan::replan() {
   for (ResidentSet::Item* item : changed) cache_.drop(static_cast<Piece&>(*item));
   for (auto& [store, model] : models_) model.streams_experts = false;
   bool streams = false;
-  std::uint64_t resident_cost = 0;
   for (const auto& [host, weight] : weights_) {
     for (const Piece& piece : weight.pieces) {
-      resident_cost += piece.is_resident() ? split_.cost(piece.bytes) : 0;
       if (piece.is_resident() || piece.use == WeightUse::kLookup) continue;
       streams = true;
       if (piece.use == WeightUse::kRouted) weight.model.streams_experts = true;
     }
   }
   const std::uint64_t room = split_.room_for_some(residents_.working_bytes(false));
-  cache_.confine_residents(streams && resident_cost <= room ? std::optional(room) : std::nullopt);
+  cache_.confine_residents(streams && residents_.resident_cost() <= room ? std::optional(room) : std::nullopt);
   // A model that is smaller than its budget leaves the rest of the device alone.
   const std::uint64_t cost = residents_.cost_of_all();
   const std::uint64_t needed =

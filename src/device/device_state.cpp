@@ -29,8 +29,10 @@ std::optional<std::uint64_t> Claims::scratch(std::uint64_t bytes) {
 
 std::optional<ByteRange> Claims::decoding_scratch(const Piece& piece, std::int64_t first_row, std::int64_t end_row) {
   if (!piece.is_packed()) return ByteRange{};
-  const std::uint64_t least = std::max(piece.least_decoding_bytes(), DeviceArena::kAlignment);
-  const std::uint64_t wanted = std::min(piece.decoding_bytes(first_row, end_row), state_.split.scratch_bytes);
+  const std::uint64_t least = std::max(piece.least_decoding_bytes, DeviceArena::kAlignment);
+  // Fewer rows take their share, and what does not shrink with them is no more than the least.
+  const std::uint64_t share = divide_up(piece.decoding_bytes, piece.end_row - piece.first_row) * (end_row - first_row);
+  const std::uint64_t wanted = std::min({share + least, piece.decoding_bytes, state_.split.scratch_bytes});
   for (const std::uint64_t bytes : {std::max(wanted, least), least}) {
     if (const auto offset = scratch(bytes)) return ByteRange{*offset, bytes};
   }

@@ -49,6 +49,12 @@ void DeviceStore::with_leases(std::span<const LeaseRequest> requests, const Exec
   detail::with_leases(*state_, requests, execution, launch);
 }
 
+std::uint64_t internal::resident_room(DeviceStore& store) {
+  // A product decodes in one scratch, into another.
+  const BudgetSplit& split = detail::DeviceState::of(store).split;
+  return split.room_for_some(2 * split.scratch_bytes);
+}
+
 void internal::set_favoured(DeviceStore& store, const WeightStore& host, bool is_favoured) {
   detail::DeviceState& state = detail::DeviceState::of(store);
   const std::lock_guard lock(state.mutex);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <optional>
 
+#include "plan/catalog.h"
+
 namespace headrace::detail {
 namespace {
 
@@ -73,8 +75,8 @@ std::vector<PieceLayout> runs_of(const WeightState& weight, const BudgetSplit& s
 std::int64_t end_of_piece(const BudgetSplit& split, const WeightState& weight, const PieceLayout& run,
                           std::int64_t row) {
   const WeightLayout& layout = weight.layout;
-  const bool is_stack = layout.use == WeightUse::kRouted && layout.shape.size() == 3;
-  const std::int64_t matrix_rows = is_stack ? weight.rows / layout.shape[0] : weight.rows;
+  const bool has_experts = layout.use == WeightUse::kRouted && is_stack(layout);
+  const std::int64_t matrix_rows = has_experts ? weight.rows / layout.shape[0] : weight.rows;
   const std::int64_t rows_left = std::min(matrix_rows - row % matrix_rows, run.end_row - row);
   const std::uint64_t row_bytes = std::max<std::uint64_t>(stored_row_bytes(run.format, run.columns), 1);
   const std::uint64_t room = std::max<std::uint64_t>(
@@ -111,14 +113,6 @@ PlacedRows PieceLayout::placed_at(std::uint64_t offset, std::int64_t first, std:
   return rows;
 }
 
-std::uint64_t PieceLayout::decoding_bytes(std::int64_t first, std::int64_t end) const {
-  return scratch_for(placed_at(0, first, end)).value_or(0);
-}
-
-std::uint64_t PieceLayout::least_decoding_bytes() const {
-  return scratch_for(fewest_rows(format, columns)).value_or(0);
-}
-
 std::int64_t aligned_rows(std::uint64_t most_rows) {
   return static_cast<std::int64_t>(std::max<std::uint64_t>(1, round_down(most_rows, row_alignment(most_rows))));
 }
@@ -127,8 +121,13 @@ std::vector<PieceLayout> cut_into_pieces(const WeightState& weight, const Budget
   std::vector<PieceLayout> pieces;
   for (const PieceLayout& run : runs_of(weight, split, can_decode)) {
     for (std::int64_t row = run.first_row; row < run.end_row; row = pieces.back().end_row) {
-      pieces.push_back({run.format, run.columns, row, end_of_piece(split, weight, run, row),
-                        run.first_in_grid + row - run.first_row});
+      PieceLayout piece{run.format, run.columns, row, end_of_piece(split, weight, run, row),
+                        run.first_in_grid + row - run.first_row};
+      if (piece.is_packed()) {
+        piece.decoding_bytes = scratch_for(piece.placed_at(0, row, piece.end_row)).value_or(0);
+        piece.least_decoding_bytes = scratch_for(fewest_rows(run.format, run.columns)).value_or(0);
+      }
+      pieces.push_back(piece);
     }
   }
   return pieces;

@@ -19,15 +19,14 @@ struct PieceLayout {
   // Those rows of a packed piece that lies at `offset`.
   PlacedRows placed_at(std::uint64_t offset, std::int64_t first, std::int64_t end) const;
 
-  // The scratch that decoding those rows at once takes, and what is enough for any one row. Both are for packed pieces.
-  std::uint64_t decoding_bytes(std::int64_t first, std::int64_t end) const;
-  std::uint64_t least_decoding_bytes() const;
-
   StorageFormat format;
   std::int64_t columns = 0;
   std::int64_t first_row = 0;
   std::int64_t end_row = 0;
   std::int64_t first_in_grid = 0;  // The number of its first row, counted from where the planes' grids begin.
+  // For a packed piece: the scratch that decoding all its rows at once takes, and what is enough for any one row.
+  std::uint64_t decoding_bytes = 0;
+  std::uint64_t least_decoding_bytes = 0;
 };
 
 // The most rows, up to `most_rows` and at least one, that make a fast product. Tensor cores need a matrix's sizes to be

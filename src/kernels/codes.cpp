@@ -1,8 +1,5 @@
 #include "kernels/codes.h"
 
-#include <bit>
-#include <limits>
-
 #include "kernels/simd.h"
 
 namespace headrace {
@@ -36,11 +33,6 @@ void widen_bit_stream(int bits, const std::byte* bytes, std::int64_t count, floa
     }
     values[at] = static_cast<float>(waiting & ((1U << bits) - 1));
   }
-}
-
-float power_of_two(std::uint32_t exponent) {
-  if (exponent == 255) return std::numeric_limits<float>::quiet_NaN();
-  return std::bit_cast<float>(exponent == 0 ? 1U << 22 : exponent << 23);
 }
 
 }  // namespace
@@ -91,7 +83,7 @@ void widen_awq_codes(const std::byte* row, std::int64_t first, std::int64_t coun
 
 void widen_scales(DType dtype, const std::byte* row, std::int64_t first, std::int64_t count, float* values) {
   if (dtype != DType::kF8E8M0) return simd::widen(row + first * element_bytes(dtype), dtype, 1, values, count);
-  for (std::int64_t at = 0; at < count; ++at) values[at] = power_of_two(value_at<std::uint8_t>(row, first + at));
+  for (std::int64_t at = 0; at < count; ++at) values[at] = kE8M0Values[value_at<std::uint8_t>(row, first + at)];
 }
 
 }  // namespace headrace

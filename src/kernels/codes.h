@@ -2,9 +2,11 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 
 #include "headrace/internal/grouped_formats.h"
 
@@ -30,6 +32,22 @@ inline constexpr FloatTable kNormalFloat4Values{-1.0F,
                                                 1.0F};
 inline constexpr FloatTable kFloat4Values{0, 0.0625F / 12,  8.0F / 12,  1,  4.0F / 12,  0.5,  2.0F / 12,  0.25,
                                           0, -0.0625F / 12, -8.0F / 12, -1, -4.0F / 12, -0.5, -2.0F / 12, -0.25};
+
+// 2^(byte - bias), for a bias of 127 or 128.
+constexpr std::array<float, 256> powers_of_two(std::uint32_t bias) {
+  std::array<float, 256> powers{};
+  for (std::uint32_t byte = 0; byte < powers.size(); ++byte) {
+    const bool is_subnormal = byte + 127 <= bias;
+    powers[byte] = std::bit_cast<float>(is_subnormal ? 1U << (byte + 149 - bias) : (byte + 127 - bias) << 23);
+  }
+  return powers;
+}
+
+inline constexpr std::array<float, 256> kE8M0Values = [] {
+  std::array<float, 256> values = powers_of_two(127);
+  values.back() = std::numeric_limits<float>::quiet_NaN();
+  return values;
+}();
 
 // The two values of each byte.
 using PairTable = std::array<std::array<float, 2>, 256>;

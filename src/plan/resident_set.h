@@ -76,7 +76,8 @@ class ResidentSet {
   void demote(Item& panel) { set_resident(panel, false); }
   // A favoured model comes first, and counts as in use.
   void set_favoured(Model& model, bool is_favoured);
-  // What the favoured models' residents cost.
+  // What all residents cost, and those of the favoured models.
+  std::uint64_t resident_cost() const { return resident_cost_; }
   std::uint64_t favoured_cost() const;
   // Whether a new plan could give the model memory that others have now.
   bool outranks_residents(const Model& model) const;

@@ -53,6 +53,9 @@ struct WholeWeight {
 bool with_residents(DeviceStore& store, std::span<const WholeWeight> weights,
                     const std::function<void(std::span<const std::uint64_t>)>& launch);
 
+// How many bytes of quantized weights can stay on the device while others stream.
+std::uint64_t resident_room(DeviceStore& store);
+
 // As the host's `set_favoured`, for the weights of `host` on this device.
 void set_favoured(DeviceStore& store, const WeightStore& host, bool is_favoured);
 

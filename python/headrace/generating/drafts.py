@@ -98,8 +98,7 @@ def make_own_draft(model: Any, store: engine.WeightStore) -> Any:
         return refuse(
             "the model is quantized already" if is_narrow else "4 bits would not make this model much smaller"
         )
-    # On a device a quarter of the budget is for the ring and for decoding.
-    room = pipeline.budget_bytes * 3 // 4 if (pipeline := _pipeline_of(model)) else engine.budget_room(store).most_bytes
+    room = pipeline.store.resident_room() if (pipeline := _pipeline_of(model)) else engine.budget_room(store).most_bytes
     if after > room:
         size = engine.format_size
         return refuse(f"the model takes {size(after)} in 4 bits, and the budget has room for {size(room)}")

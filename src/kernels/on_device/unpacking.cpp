@@ -1,7 +1,6 @@
 #include "kernels/on_device/unpacking.h"
 
 #include <algorithm>
-#include <limits>
 
 namespace headrace::on_device {
 namespace {
@@ -13,12 +12,6 @@ constexpr std::array<Integer, kCount> kCounting = [] {
   std::array<Integer, kCount> numbers{};
   for (std::size_t at = 0; at < kCount; ++at) numbers[at] = static_cast<Integer>(at);
   return numbers;
-}();
-
-constexpr std::array<float, 256> kE8M0Values = [] {
-  std::array<float, 256> values = powers_of_two(127);
-  values.back() = std::numeric_limits<float>::quiet_NaN();
-  return values;
 }();
 
 // Consecutive rows or columns that fall in `groups` groups, `size` in each.

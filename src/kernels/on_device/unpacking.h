@@ -3,7 +3,6 @@
 #pragma once
 
 #include <array>
-#include <bit>
 
 #include "headrace/internal/device_program.h"
 #include "kernels/codes.h"
@@ -51,16 +50,6 @@ void apply_scales(DeviceProgram& program, const DeviceArray& codes, const Device
 template <typename Values>
 DeviceArray constant(const Values& values, DType dtype) {
   return DeviceArray::of_constant(std::as_bytes(std::span(values)), dtype);
-}
-
-// 2^(byte - bias), for a bias of 127 or 128.
-constexpr std::array<float, 256> powers_of_two(std::uint32_t bias) {
-  std::array<float, 256> powers{};
-  for (std::uint32_t byte = 0; byte < powers.size(); ++byte) {
-    const bool is_subnormal = byte + 127 <= bias;
-    powers[byte] = std::bit_cast<float>(is_subnormal ? 1U << (byte + 149 - bias) : (byte + 127 - bias) << 23);
-  }
-  return powers;
 }
 
 }  // namespace headrace::on_device
