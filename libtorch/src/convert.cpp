@@ -1,10 +1,14 @@
 #include "convert.h"
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/mm.h>
 
 #include "headrace/error.h"
+#include "headrace/internal/blas.h"
 #include "headrace/internal/messages.h"
 #include "headrace/model.h"
 #include "headrace/text.h"
@@ -32,19 +36,38 @@ constexpr std::pair<DType, at::ScalarType> kDTypes[] = {{DType::kF32, at::kFloat
                                                         {DType::kF8E5M2Fnuz, at::kFloat8_e5m2fnuz},
                                                         {DType::kF8E8M0, at::kFloat8_e8m0fnu}};
 
-class TorchGemm final : public Gemm {
+class TorchGemm final : public internal::Blas {
  public:
+  bool is_faster_in(DType dtype) override {
+    const bool has_onednn = at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
+    return internal::torch_blas_is_faster_in(dtype) && (dtype != DType::kBF16 || has_onednn);
+  }
+
   void multiply_add(const ConstMatrix& x, const ConstMatrix& weight, Orientation orientation,
                     const Matrix& y) override {
-    const at::Tensor wide = wrap(weight);
-    wrap(y).addmm_(wrap(x), orientation == Orientation::kOutIn ? wide.t() : wide);
+    wrap(y).addmm_(wrap(x), oriented(wrap(weight), orientation));
+  }
+
+  void multiply(const internal::ConstBfloat16Matrix& x, const internal::ConstBfloat16Matrix& weight,
+                Orientation orientation, const std::uint16_t* bias, const internal::Bfloat16Matrix& y) override {
+    at::Tensor outputs = wrap(y);
+    const at::Tensor matrix = oriented(wrap(weight), orientation);
+    if (bias == nullptr) {
+      at::mm_out(outputs, wrap(x), matrix);
+    } else {
+      at::addmm_out(outputs, wrap(internal::ConstBfloat16Matrix{bias, 1, y.columns, 0}), wrap(x), matrix);
+    }
   }
 
  private:
-  template <typename Float>
-  static at::Tensor wrap(const BasicMatrix<Float>& matrix) {
-    return at::from_blob(const_cast<float*>(matrix.data), {matrix.rows, matrix.columns}, {matrix.row_stride, 1},
-                         at::kFloat);
+  static at::Tensor oriented(const at::Tensor& weight, Orientation orientation) {
+    return orientation == Orientation::kOutIn ? weight.t() : weight;
+  }
+
+  template <typename Element>
+  static at::Tensor wrap(const BasicMatrix<Element>& matrix) {
+    return at::from_blob(const_cast<std::remove_const_t<Element>*>(matrix.data), {matrix.rows, matrix.columns},
+                         {matrix.row_stride, 1}, std::is_floating_point_v<Element> ? at::kFloat : at::kBFloat16);
   }
 };
 

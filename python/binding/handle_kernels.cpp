@@ -23,8 +23,8 @@ nb::object call_exactly(const nb::callable& function) {
 
 }  // namespace
 
-HandleKernels::HandleKernels(nb::handle torch, nb::type_object handle_type, nb::callable gemm)
-    : tensors_(torch), handle_type_(std::move(handle_type)), gemm_(std::move(gemm)) {}
+HandleKernels::HandleKernels(nb::handle torch, nb::type_object handle_type, nb::object blas)
+    : tensors_(torch), handle_type_(std::move(handle_type)), blas_(std::move(blas)) {}
 
 bool HandleKernels::is_handle(nb::handle object) const {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(handle_type_.ptr())) != 0;
@@ -74,7 +74,7 @@ nb::object HandleKernels::multiply(nb::handle x, const HostView& matrix, nb::han
   const std::int64_t rows = element_count(shape) / inputs;
   shape.back() = outputs;
   auto [y, sums] = tensors_.empty(shape, matrix.dtype);
-  PythonGemm gemm(gemm_);
+  PythonGemm gemm(blas_);
   const Execution execution = for_product(gemm);
   bool is_taken = false;
   {
@@ -98,7 +98,7 @@ nb::object HandleKernels::multiply_groups(nb::handle x, nb::handle stack, nb::ha
   const Shape group_ends = shape_of(ends.attr("tolist")());
   const std::int64_t rows = input->shape[0];
   auto [y, sums] = tensors_.empty({rows, sizes[2]}, input->dtype);
-  PythonGemm gemm(gemm_);
+  PythonGemm gemm(blas_);
   const Execution execution = for_product(gemm);
   bool is_taken = false;
   {
@@ -145,7 +145,7 @@ void bind_handle_kernels(nb::module_& module) {
   using namespace nb::literals;
   module.def("call_exactly", &call_exactly, "function"_a);
   nb::class_<HandleKernels>(module, "HandleKernels")
-      .def(nb::init<nb::handle, nb::type_object, nb::callable>(), "torch"_a, "handle_type"_a, "gemm"_a)
+      .def(nb::init<nb::handle, nb::type_object, nb::object>(), "torch"_a, "handle_type"_a, "blas"_a)
       .def("multiply",
            nb::overload_cast<nb::handle, nb::handle, nb::handle, bool>(&HandleKernels::multiply, nb::const_),
            "x"_a.none(), "weight"_a.none(), "bias"_a.none(), "transposed"_a)

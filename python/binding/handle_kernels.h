@@ -30,7 +30,7 @@ struct HandleAttributes {
 // route. Nothing here records a gradient. All methods need the GIL, and release it while the engine works.
 class HandleKernels {
  public:
-  HandleKernels(nb::handle torch, nb::type_object handle_type, nb::callable gemm);
+  HandleKernels(nb::handle torch, nb::type_object handle_type, nb::object blas);
 
   const Tensors& tensors() const { return tensors_; }
   bool is_handle(nb::handle object) const;
@@ -56,7 +56,7 @@ class HandleKernels {
 
   Tensors tensors_;
   nb::object handle_type_;
-  nb::callable gemm_;
+  nb::object blas_;
   HandleAttributes attributes_;
   nb::object on_host_ = interned("on_host");  // An attribute of a cell.
 };

@@ -28,11 +28,11 @@ void* data_for(const Buffer& buffer, std::int64_t count, DType dtype) {
 }
 
 void multiply(const Weight& weight, const Buffer& x, const View& view, const std::optional<Buffer>& bias,
-              const Buffer& y, DType dtype, int threads, nb::handle gemm_callback) {
+              const Buffer& y, DType dtype, int threads, nb::handle blas) {
   const std::int64_t inputs = view.sizes.at(0);
   const std::int64_t outputs = view.sizes.at(1);
   const auto rows = static_cast<std::int64_t>(y.size()) / std::max<std::int64_t>(outputs, 1);
-  PythonGemm gemm(gemm_callback);
+  PythonGemm gemm(blas);
   const nb::gil_scoped_release released;
   weight.multiply({data_for(x, rows * inputs, dtype), dtype, rows, inputs}, view,
                   {bias ? data_for(*bias, outputs, dtype) : nullptr, dtype, 1, outputs},
@@ -125,7 +125,7 @@ void bind_weight_store(nb::module_& module) {
   nb::class_<Weight>(module, "Weight")
       .def_prop_ro("layout", &Weight::layout, nb::rv_policy::copy)
       .def("can_multiply", &Weight::can_multiply, "view"_a)
-      .def("multiply", &multiply, "x"_a, "view"_a, "bias"_a.none(), "y"_a, "dtype"_a, "threads"_a, "gemm"_a)
+      .def("multiply", &multiply, "x"_a, "view"_a, "bias"_a.none(), "y"_a, "dtype"_a, "threads"_a, "blas"_a)
       .def("gather", &gather, "indices"_a, "destination"_a, "dtype"_a, "threads"_a)
       .def(
           "read",

@@ -31,6 +31,8 @@ constexpr std::int64_t kTileWidth = kTileVectors * kLanes;
 constexpr std::int64_t kWidth = 64;
 constexpr std::int64_t kDepth = 96;
 constexpr std::int64_t kRowsPerTurn = 4;
+// The pages of this many rows of x and of y stay in the address translation cache.
+constexpr std::int64_t kSlabRows = 264;
 
 // Stands in for the last few columns of y, as rows of kColumns, and writes them back when it goes.
 template <int kRows, std::int64_t kColumns>
@@ -193,10 +195,17 @@ void multiply_through_blocks(const ConstMatrix& x, const StoredMatrix& weight, c
 }  // namespace
 
 void add_weighted_rows(const ConstMatrix& x, const StoredMatrix& weight, const Matrix& y) {
-  if (x.rows > kMostDirectRows) return multiply_through_blocks(x, weight, y);
-  with_format(weight.dtype, [&]<typename Format>(Format) {
-    with_constant<kMostDirectRows>(x.rows, [&](auto rows) { multiply_direct<Format, rows>(x, weight, y); });
-  });
+  if (x.rows <= kMostDirectRows) {
+    return with_format(weight.dtype, [&]<typename Format>(Format) {
+      with_constant<kMostDirectRows>(x.rows, [&](auto rows) { multiply_direct<Format, rows>(x, weight, y); });
+    });
+  }
+  const std::int64_t slab = pieces(pieces(x.rows, pieces(x.rows, kSlabRows)), kTileRows) * kTileRows;
+  for (std::int64_t i = 0; i < x.rows; i += slab) {
+    const std::int64_t rows = std::min(slab, x.rows - i);
+    multiply_through_blocks({x.data + i * x.row_stride, rows, x.columns, x.row_stride}, weight,
+                            {y.data + i * y.row_stride, rows, y.columns, y.row_stride});
+  }
 }
 
 }  // namespace headrace::simd::HWY_NAMESPACE

@@ -6,9 +6,11 @@
 #include <memory>
 
 #include "headrace/error.h"
+#include "headrace/internal/blas.h"
 #include "headrace/text.h"
 #include "kernels/rounded_matrix.h"
 #include "kernels/stored_matrix.h"
+#include "stream/bfloat16_product.h"
 #include "stream/region.h"
 #include "stream/walk.h"
 
@@ -61,12 +63,17 @@ void add_share(const ConstMatrix& x, std::int64_t offset, std::int64_t rows, Ori
   }
 }
 
-// False if the rows need widening and the scratch cannot hold one.
+// False if the rows need widening and the scratch cannot hold one. Without a BLAS, the engine multiplies them widened.
 bool add_by_gemm(const ConstMatrix& x, const EncodedRows& part, const Rows& rows, Orientation orientation,
-                 const Matrix& y, Gemm& gemm) {
+                 const Matrix& y, Gemm* gemm) {
+  const auto add = [&](const ConstMatrix& inputs, const ConstMatrix& wide, const Matrix& outputs) {
+    if (gemm != nullptr) return gemm->multiply_add(inputs, wide, orientation, outputs);
+    multiply_add(inputs, {wide.data, DType::kF32, wide.rows, wide.columns, wide.row_stride}, orientation, outputs,
+                 rows.threads);
+  };
   if (part.codec->format() == StorageFormat{DType::kF32}) {
     const float* const values = reinterpret_cast<const float*>(part.planes[0]) + part.first_column;
-    gemm.multiply_add(x, {values, part.rows, part.columns, part.row_length}, orientation, y);
+    add(x, {values, part.rows, part.columns, part.row_length}, y);
     return true;
   }
   const auto step = static_cast<std::int64_t>(rows.scratch.size() / (part.columns * sizeof(float)));
@@ -76,7 +83,7 @@ bool add_by_gemm(const ConstMatrix& x, const EncodedRows& part, const Rows& rows
     const std::int64_t count = std::min(step, part.rows - row);
     part.codec->convert(part.with_rows(row, count), wide, {DType::kF32}, rows.threads, Overflow::kAsPyTorch);
     add_share(x, row, count, orientation, y, [&](const ConstMatrix& inputs, const Matrix& outputs) {
-      gemm.multiply_add(inputs, {wide, count, part.columns, part.columns}, orientation, outputs);
+      add(inputs, {wide, count, part.columns, part.columns}, outputs);
     });
   }
   return true;
@@ -94,14 +101,22 @@ std::optional<IntegerInputs> rounding_for(WeightState& weight, const Region& reg
   return std::nullopt;
 }
 
+bool is_faster_in_float32(Gemm& gemm) {
+  auto* const blas = dynamic_cast<internal::Blas*>(&gemm);
+  return blas == nullptr || blas->is_faster_in(DType::kF32);
+}
+
 void add_product(WeightState& weight, const ConstMatrix& x, const Region& region, const Matrix& y,
                  const Execution& execution, bool is_counted = true) {
   const std::int64_t end_row = region.first_row + region.rows;
   const std::int64_t panel_rows =
       std::min(region.rows, weight.store->budget().memory.split().panel_rows(weight.row_bytes));
   const std::optional<IntegerInputs> rounding = rounding_for(weight, region, execution);
-  const bool by_gemm = !rounding && execution.gemm != nullptr &&
+  const bool is_long = !rounding && execution.gemm != nullptr &&
                        prefers_gemm(x.rows, {nullptr, weight.layout.format.dtype, panel_rows, region.columns});
+  Gemm* const gemm = is_long && is_faster_in_float32(*execution.gemm) ? execution.gemm : nullptr;
+  // Quantized rows are decoded once for all of a long x, whoever multiplies them.
+  const bool by_gemm = gemm != nullptr || (is_long && weight.layout.format.codec != nullptr);
   const auto needs_widening = [](const auto& panel) { return panel->format != StorageFormat{DType::kF32}; };
   const detail::WalkOptions options{
       .kind = UseKind::kProduct,
@@ -126,13 +141,18 @@ void add_product(WeightState& weight, const ConstMatrix& x, const Region& region
               [&](const ConstMatrix& inputs, const Matrix& outputs) {
                 if (rounded) return multiply_add(*rounded, parts, outputs, rows.threads);
                 if (rounding) return multiply_add_rounding(inputs, parts, outputs, rows.threads);
-                if (by_gemm && add_by_gemm(inputs, parts.front(), rows, region.orientation, outputs, *execution.gemm)) {
+                if (by_gemm && add_by_gemm(inputs, parts.front(), rows, region.orientation, outputs, gemm)) {
                   return;
                 }
                 multiply_add(inputs, parts, region.orientation, outputs, rows.threads);
               });
   };
   detail::walk(weight, region.first_row, end_row, options, execution, std::cref(visit));
+}
+
+bool is_followed_router(WeightState& weight) {
+  const detail::Lock lock = weight.store->budget().monitor.lock();
+  return weight.store->prefetcher.router_after(weight).has_value();
 }
 
 // If the product was a router's, this runs the next layer's router on the same input, and has both layers' likely
@@ -171,6 +191,10 @@ void Weight::multiply(const ConstActivations& x, const View& view, const ConstAc
   const Region region = detail::checked_region(*state_, view);
   check_shapes(*state_, x, view, bias, y);
   if (x.rows == 0) return;
+  if (x.dtype == DType::kBF16 && !rounding_for(*state_, region, execution) && !is_followed_router(*state_) &&
+      detail::try_to_multiply_in_bfloat16(*state_, x, region, bias, y, execution)) {
+    return;
+  }
 
   const auto x_count = static_cast<std::size_t>(x.rows * x.columns);
   const auto y_count = static_cast<std::size_t>(y.rows * y.columns);

@@ -1,4 +1,5 @@
 // What a store's operations compute, and what they refuse.
+#include "headrace/internal/blas.h"
 #include "support/errors.h"
 #include "support/scratch_folder.h"
 #include "support/test_weight.h"
@@ -57,6 +58,63 @@ TEST(Store, HandsManyRowsToTheGemm) {
   EXPECT_GT(gemm.calls, 0);
   const auto expected = reference_product({x.end() - 512, x.end()}, w.stored.values, 512, 600, {1, 512});
   EXPECT_LT(largest_difference({y.end() - 600, y.end()}, expected), 1e-3);
+}
+
+// It is faster in bfloat16 or in nothing, and sums in float32 as a real one does.
+struct NarrowBlas final : internal::Blas {
+  bool is_faster_in(DType dtype) override { return is_fast && dtype == DType::kBF16; }
+  void multiply_add(const ConstMatrix&, const ConstMatrix&, Orientation, const Matrix&) override {
+    ADD_FAILURE() << "The product went to a BLAS that is slower.";
+  }
+  void multiply(const internal::ConstBfloat16Matrix& x, const internal::ConstBfloat16Matrix& weight,
+                Orientation orientation, const std::uint16_t* bias, const internal::Bfloat16Matrix& y) override {
+    ++calls;
+    std::vector<float> inputs(x.rows * x.columns);
+    std::vector<float> sums(y.rows * y.columns);
+    convert_rows({x.data, DType::kBF16, x.rows, x.columns, x.row_stride}, inputs.data(), {DType::kF32}, 1);
+    if (bias != nullptr) convert_rows({bias, DType::kBF16, y.rows, y.columns, 0}, sums.data(), {DType::kF32}, 1);
+    headrace::multiply_add({inputs.data(), x.rows, x.columns, x.columns},
+                           {weight.data, DType::kBF16, weight.rows, weight.columns, weight.row_stride}, orientation,
+                           {sums.data(), y.rows, y.columns, y.columns}, 1);
+    for (std::int64_t row = 0; row < y.rows; ++row) {
+      cast(&sums[row * y.columns], DType::kF32, y.data + row * y.row_stride, DType::kBF16, y.columns, 1);
+    }
+  }
+  bool is_fast = true;
+  int calls = 0;
+};
+
+TEST(Store, HandsManyRowsOfBfloat16ToABlasThatIsFasterInIt) {
+  constexpr std::int64_t kRows = 400;
+  for (const StorageFormat format : {StorageFormat{DType::kBF16}, {DType::kF32}, {DType::kF8E4M3, true}}) {
+    WeightStore store({16 << 20});
+    const TestWeight w(store, {"w", {1100, 512}, format});
+    for (const View& view : {w.as_linear(), View{{1100, 512}, {512, 1}}, View{{500, 900}, {1, 512}, 512 * 7 + 4},
+                             View{{200, 500}, {512, 1}, 512 * 3 + 10}}) {
+      const auto [inputs, outputs] = std::pair(view.sizes[0], view.sizes[1]);
+      const RandomRows x({DType::kBF16}, kRows, inputs, 1);
+      const RandomRows bias({DType::kBF16}, 1, outputs, 2);
+      const auto expected = reference_product({x.values.end() - inputs, x.values.end()}, w.stored.values, inputs,
+                                              outputs, view.strides, view.offset);
+      for (const bool is_fast : {true, false}) {
+        std::vector<std::uint16_t> y(kRows * outputs);
+        NarrowBlas blas;
+        blas.is_fast = is_fast;
+        w.weight.multiply({x.bytes.data(), DType::kBF16, kRows, inputs}, view,
+                          {bias.bytes.data(), DType::kBF16, 1, outputs}, {y.data(), DType::kBF16, kRows, outputs},
+                          {2, &blas});
+        EXPECT_EQ(blas.calls > 0, is_fast);
+        double error = 0;
+        double size = 0;
+        for (std::int64_t i = 0; i < outputs; ++i) {
+          const double sum = expected[i] + bias.values[i];
+          error += std::pow(value_at(y.data(), DType::kBF16, (kRows - 1) * outputs + i) - sum, 2);
+          size += sum * sum;
+        }
+        EXPECT_LT(std::sqrt(error / size), 0x1p-8);
+      }
+    }
+  }
 }
 
 TEST(Store, AGemmThatFailsInMidProductLeavesNothingHeld) {

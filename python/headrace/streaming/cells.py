@@ -9,23 +9,13 @@ import torch
 
 from headrace._native import buffer, engine, engine_dtype, memory_of
 from headrace.origins import Origin, Record
+from headrace.streaming import blas
 from headrace.streaming.pipeline import CPU, Pipeline, open_pipeline
 from headrace.streaming.sources import Source, TensorSource
 
 ACTIVATION_DTYPES = {dtype: engine_dtype(dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)}
 
 _cells: weakref.WeakValueDictionary[int, "Cell"] = weakref.WeakValueDictionary()
-
-
-_Matrix = tuple[memoryview, int, int, int]
-
-
-def gemm(x: _Matrix, weight: _Matrix, y: _Matrix, out_in: bool) -> None:
-    inputs, wide, sums = (
-        torch.frombuffer(memory, dtype=torch.float32).as_strided((rows, columns), (stride, 1))
-        for memory, rows, columns, stride in (x, weight, y)
-    )
-    sums.addmm_(inputs, wide.t() if out_in else wide)
 
 
 class Range(NamedTuple):
@@ -201,7 +191,7 @@ class Cell(BaseCell):
         x = x.contiguous()
         y = x.new_empty((*x.shape[:-1], sizes[1]))
         addend = None if bias is None else buffer(bias.contiguous())
-        weight.multiply(buffer(x), view, addend, buffer(y), ACTIVATION_DTYPES[x.dtype], torch.get_num_threads(), gemm)
+        weight.multiply(buffer(x), view, addend, buffer(y), ACTIVATION_DTYPES[x.dtype], torch.get_num_threads(), blas)
         return y
 
     def tile_bytes(self) -> int:

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 
 from headrace._native import engine
-from headrace.streaming.cells import ACTIVATION_DTYPES, gemm
+from headrace.streaming import blas
+from headrace.streaming.cells import ACTIVATION_DTYPES
 from headrace.streaming.device_experts import multiply_experts
 from headrace.streaming.tiles import snapshot
 from headrace.streaming.views import CellView
 
 aten = torch.ops.aten
 
-kernels = engine.HandleKernels(torch, CellView, gemm)
+kernels = engine.HandleKernels(torch, CellView, blas)
 
 
 def is_ordinary(tensor: torch.Tensor, weight: CellView) -> bool:

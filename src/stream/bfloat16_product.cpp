@@ -1,0 +1,100 @@
+#include "stream/bfloat16_product.h"
+
+#include <algorithm>
+#include <bit>
+#include <memory>
+
+#include "headrace/internal/blas.h"
+#include "kernels/split.h"
+#include "stream/walk.h"
+
+namespace headrace::detail {
+namespace {
+
+using internal::Bfloat16Matrix;
+using internal::ConstBfloat16Matrix;
+
+// The BLAS first reorders the weight, which takes as long as the engine does to multiply so many rows.
+constexpr std::int64_t kFewestRowsOutIn = 16;
+constexpr std::int64_t kFewestRowsInOut = 64;
+// Fewer multiplications do not pay for a call.
+constexpr std::int64_t kLeastCost = 1 << 24;
+// A panel of fewer inputs does not pay for adding its result to the others'.
+constexpr std::int64_t kFewestInputs = 128;
+
+bool is_worthwhile(WeightState& weight, std::int64_t x_rows, const Region& region) {
+  const BudgetSplit& split = weight.store->budget().memory.split();
+  const std::int64_t rows = std::min(region.rows, split.panel_rows(weight.row_bytes));
+  if (x_rows * rows * region.columns < kLeastCost) return false;
+  if (region.orientation == Orientation::kOutIn) return x_rows >= kFewestRowsOutIn;
+  return x_rows >= kFewestRowsInOut && rows >= std::min(region.rows, kFewestInputs);
+}
+
+// Passes the region to `use` in parts, each with the number of its first row there. Other formats are converted.
+void for_each_part(WeightState& weight, const Region& region, const Execution& execution,
+                   const std::function<void(const ConstBfloat16Matrix&, std::int64_t)>& use) {
+  const StorageFormat wanted{DType::kBF16};
+  const std::int64_t end_row = region.first_row + region.rows;
+  const auto differs = [&](const auto& panel) { return panel->format != wanted; };
+  const WalkOptions options{.kind = UseKind::kProduct,
+                            .wants_scratch = std::ranges::any_of(weight.panels_of(region.first_row, end_row), differs)};
+  walk(weight, region.first_row, end_row, options, execution, [&](const Rows& rows) {
+    const EncodedRows part = rows.parts.front().with_columns(region.first_column, region.columns);
+    const std::int64_t first = rows.first_row - region.first_row;
+    if (part.codec->format() == wanted) {
+      const auto* const values = reinterpret_cast<const std::uint16_t*>(part.planes[0]) + part.first_column;
+      return use({values, part.rows, part.columns, part.row_length}, first);
+    }
+    std::span scratch(reinterpret_cast<std::uint16_t*>(rows.scratch.data()), rows.scratch.size() / 2);
+    // While other threads' leases fill the budget, the rows go one at a time.
+    std::vector<std::uint16_t> one_row(std::ssize(scratch) < part.columns ? part.columns : 0);
+    if (!one_row.empty()) scratch = one_row;
+    for (std::int64_t row = 0, step = std::ssize(scratch) / part.columns; row < part.rows; row += step) {
+      const std::int64_t count = std::min(step, part.rows - row);
+      part.codec->convert(part.with_rows(row, count), scratch.data(), wanted, rows.threads, Overflow::kAsPyTorch);
+      use({scratch.data(), count, part.columns, part.columns}, first + row);
+    }
+  });
+}
+
+void add_widened(const std::uint16_t* values, float* sums, std::int64_t count, int threads) {
+  split_over_threads(count, 64, 8 * count, threads, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t at = begin; at < end; ++at) sums[at] += std::bit_cast<float>(std::uint32_t{values[at]} << 16);
+  });
+}
+
+}  // namespace
+
+bool try_to_multiply_in_bfloat16(WeightState& weight, const ConstActivations& x, const Region& region,
+                                 const ConstActivations& bias, const Activations& y, const Execution& execution) {
+  const bool has_bias = bias.data != nullptr;
+  if (x.dtype != DType::kBF16 || y.dtype != DType::kBF16 || (has_bias && bias.dtype != DType::kBF16)) return false;
+  auto* const blas = dynamic_cast<internal::Blas*>(execution.gemm);
+  if (blas == nullptr || !is_worthwhile(weight, x.rows, region) || !blas->is_faster_in(DType::kBF16)) return false;
+
+  const auto* const inputs = static_cast<const std::uint16_t*>(x.data);
+  const auto* const addends = static_cast<const std::uint16_t*>(bias.data);
+  auto* const outputs = static_cast<std::uint16_t*>(y.data);
+  if (region.orientation == Orientation::kOutIn) {
+    for_each_part(weight, region, execution, [&](const ConstBfloat16Matrix& part, std::int64_t first) {
+      blas->multiply({inputs, x.rows, x.columns, x.columns}, part, region.orientation,
+                     has_bias ? addends + first : nullptr, {outputs + first, y.rows, part.rows, y.columns});
+    });
+    return true;
+  }
+  // Each part gives a share of every output. Shares are added in float32, so their errors come to about one rounding.
+  const std::int64_t count = y.rows * y.columns;
+  std::unique_ptr<float[]> sums;
+  for_each_part(weight, region, execution, [&](const ConstBfloat16Matrix& part, std::int64_t first) {
+    blas->multiply({inputs + first, x.rows, part.rows, x.columns}, part, region.orientation,
+                   first == 0 ? addends : nullptr, {outputs, y.rows, y.columns, y.columns});
+    if (sums) return add_widened(outputs, sums.get(), count, execution.threads);
+    if (part.rows == region.rows) return;
+    sums = std::make_unique_for_overwrite<float[]>(count);
+    cast(outputs, DType::kBF16, sums.get(), DType::kF32, count, execution.threads);
+  });
+  if (sums) cast(sums.get(), DType::kF32, outputs, DType::kBF16, count, execution.threads);
+  return true;
+}
+
+}  // namespace headrace::detail

@@ -1,0 +1,12 @@
+// A product in bfloat16 with many rows, which the front end's BLAS does a panel at a time with nothing widened.
+#pragma once
+
+#include "stream/region.h"
+
+namespace headrace::detail {
+
+// False, with nothing done, unless that is faster than the engine's kernels. The shapes have been checked.
+bool try_to_multiply_in_bfloat16(WeightState& weight, const ConstActivations& x, const Region& region,
+                                 const ConstActivations& bias, const Activations& y, const Execution& execution);
+
+}  // namespace headrace::detail
