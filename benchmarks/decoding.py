@@ -8,6 +8,8 @@ from pathlib import Path
 from benchmarks.harness import DATA, drop_from_page_cache, files_in, fill_page_cache
 
 CONTEXT, UNTIMED_STEPS, TIMED_STEPS = 8, 3, 9
+# Of logits against those of plain PyTorch in float32 with the same weights, by the dtype that a model computes in.
+TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1}
 
 
 def tokens(count, vocabulary=32000):
@@ -24,11 +26,10 @@ def error_of(values, reference):
     return float((values.float() - reference).norm() / reference.norm())
 
 
-def plain_model(folder):
-    import torch
+def plain_model(folder, dtype="float32"):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
 
 def accelerate_model(folder, budget_bytes, dtype, offload_folder):

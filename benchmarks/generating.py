@@ -1,9 +1,12 @@
 """Timing answers to real prompts, and checking their tokens. Rates count decoding alone, after the first token."""
 
+import itertools
+import tempfile
 import time
 from pathlib import Path
 
 from benchmarks import decoding
+from benchmarks.harness import DATA, drop_from_page_cache
 from benchmarks.prompts import chat
 
 NEW_TOKENS = 96
@@ -57,10 +60,10 @@ class Clock:
     """As the streamer of transformers' `generate`, it notes when tokens come. The first that it gets are the prompt."""
 
     def __init__(self):
-        self.arrivals = []
+        self.arrivals, self.untimed = [], 0
 
     def put(self, tokens):
-        self.arrivals.append((time.perf_counter(), tokens.flatten().tolist()))
+        self.arrivals.append((time.perf_counter() - self.untimed, tokens.flatten().tolist()))
 
     def end(self):
         pass
@@ -71,30 +74,64 @@ class Clock:
         return {"rate": len(tokens) / (later[-1][0] - first[0]), "answers": [[text, first[1] + tokens]]}
 
 
-def time_llama_cpp(path, budget, text, count):
-    """It has no budget. It runs from its map, and the file's end is dropped before each token, untimed."""
+def time_llama_cpp(path, budget, text, count, drafted=0):
+    """It has no budget. It runs from its map, and the file's end is dropped before each pass, untimed. Each pass checks
+    up to `drafted` tokens from llama-cpp-python's own look-up."""
+    import numpy
     import torch
+    from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
     from benchmarks.llama_cpp_model import LlamaCpp
 
-    runs, prompt = [], ids_of(tokenizer_beside(path), text)
-    for flash_attention in (True, False):
-        model = LlamaCpp(path, repack=False, flash_attention=flash_attention)
-        output, seconds = model(torch.tensor([prompt]), logits_to_keep=1), 0
-        tokens = [int(output.logits[0, -1].argmax())]
-        while len(tokens) < count:
-            model.keep_only(budget)
-            start = time.perf_counter()
-            output = model(torch.tensor([tokens[-1:]]), output.past_key_values)
-            tokens.append(int(output.logits[0, -1].argmax()))
-            seconds += time.perf_counter() - start
-        runs.append({"rate": (count - 1) / seconds, "answers": [[text, tokens]]})
-        model.close()
-    return max(runs, key=lambda run: run["rate"])
+    tokenizer, model = tokenizer_beside(path), LlamaCpp(path, repack=False)
+    look_up = LlamaPromptLookupDecoding(max_ngram_size=3, num_pred_tokens=drafted)
+    prompt, seconds = ids_of(tokenizer, text), 0
+    tokens = [int(model(torch.tensor([prompt]), logits_to_keep=1).logits[0, -1].argmax())]
+    while len(tokens) < count and tokens[-1] != tokenizer.eos_token_id:
+        model.keep_only(budget)
+        start = time.perf_counter()
+        guesses = look_up(numpy.array(prompt + tokens)).tolist()[: count - len(tokens) - 1]
+        chosen = model(torch.tensor([tokens[-1:] + guesses]), len(prompt) + len(tokens) - 1).logits[0].argmax(1)
+        for token, guess in zip(chosen.tolist(), [*guesses, None], strict=True):
+            tokens.append(token)
+            if token != guess or token == tokenizer.eos_token_id:
+                break
+        seconds += time.perf_counter() - start
+    model.close()
+    return {"rate": (len(tokens) - 1) / seconds, "answers": [[text, tokens]]}
+
+
+def llama_cpp_with_drafts(path, budget, text):
+    """At the better of two lengths of draft. The first is its default."""
+    return max((time_llama_cpp(path, budget, text, NEW_TOKENS, each) for each in (10, 24)), key=lambda run: run["rate"])
+
+
+def accelerate_with_draft(folder, draft, budget, texts):
+    """In bfloat16, with transformers' `assistant_model` inside the budget. Its files leave the page cache before each
+    pass, untimed."""
+    import torch
+
+    assistant, tokenizer, runs = decoding.plain_model(draft, "bfloat16"), tokenizer_beside(folder), {}
+    with tempfile.TemporaryDirectory(dir=DATA) as offload_folder:
+        model = decoding.accelerate_model(folder, budget - assistant.get_memory_footprint(), "bfloat16", offload_folder)
+        for kind, text in texts.items():
+            clock, ids = Clock(), torch.tensor([ids_of(tokenizer, text)])
+
+            def drop(*_, clock=clock):
+                start = time.perf_counter()
+                for each in (folder, offload_folder):
+                    drop_from_page_cache(each)
+                clock.untimed += time.perf_counter() - start
+
+            with torch.inference_mode(), model.register_forward_pre_hook(drop):
+                model.generate(ids, max_new_tokens=NEW_TOKENS, assistant_model=assistant, streamer=clock)
+            runs[kind] = clock.result(text)
+    return runs
 
 
 def check_answers(path, answers, tolerance):
-    """Each token's logit in plain PyTorch, in fp32, must be the highest but for `tolerance`."""
+    """Each token's logit in plain PyTorch, in fp32, must be the highest but for `tolerance`. An answer is a
+    question or a prompt's ids, and the tokens that followed."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -103,8 +140,8 @@ def check_answers(path, answers, tolerance):
         plain = decoding.plain_model(path)
     else:
         plain = AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
-    for text, tokens in {(text, tuple(tokens)) for text, tokens in answers}:
-        ids = torch.tensor([[*ids_of(tokenizer, text), *tokens[:-1]]])
+    for text, tokens in (each for each, _ in itertools.groupby(sorted(answers))):
+        ids = torch.tensor([[*(ids_of(tokenizer, text) if isinstance(text, str) else text), *tokens[:-1]]])
         with torch.no_grad():
             logits = plain(ids, logits_to_keep=len(tokens)).logits[0]
         if (gap := float((logits.amax(1) - logits[range(len(tokens)), tokens]).max())) > tolerance:

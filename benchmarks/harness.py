@@ -96,8 +96,13 @@ def memory_field(name):
     return int(fields[name].split()[0]) * 1024
 
 
+# The labels and texts of the figures of the run in progress.
+reported = []
+
+
 def figure(label, text):
-    print(f"{label:<64}{text}", flush=True)
+    reported.append((label, text))
+    print(f"{label:<63} {text}", flush=True)
 
 
 def target(label, measured, *, at_least=None, at_most=None, unit="x"):

@@ -19,7 +19,7 @@ def threads():
 class LlamaCpp:
     """With `repack`, it copies the weights into the order that its fastest kernels want. Otherwise it maps the file."""
 
-    def __init__(self, path, repack=True, flash_attention=True):
+    def __init__(self, path, repack=True, flash_attention=True, context=CONTEXT):
         import llama_cpp
 
         logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
@@ -31,22 +31,21 @@ class LlamaCpp:
         if not self.model:
             raise RuntimeError(f"llama.cpp cannot load {path}. Delete its folder, and the suite will make it again.")
         options = llama_cpp.llama_context_default_params()
-        options.n_ctx = options.n_batch = options.n_ubatch = CONTEXT
+        options.n_ctx, options.n_batch, options.n_ubatch = context, context, CONTEXT
         options.n_threads = options.n_threads_batch = threads()
         options.flash_attn_type = int(flash_attention)
         self.context = llama_cpp.llama_init_from_model(self.model, options)
-        self.batch = llama_cpp.llama_batch_init(CONTEXT, 0, 1)
+        self.batch = llama_cpp.llama_batch_init(context, 0, 1)
         vocabulary = llama_cpp.llama_model_get_vocab(self.model)
         self.config = SimpleNamespace(vocab_size=llama_cpp.llama_vocab_n_tokens(vocabulary))
 
     def __call__(self, ids, past_key_values=0, use_cache=True, logits_to_keep=0):
-        """`past_key_values` is the number of tokens so far. The logits last until the next call."""
+        """`past_key_values` is how many of the tokens so far stay. The logits last until the next call."""
         import llama_cpp
         import numpy
         import torch
 
-        if past_key_values == 0:
-            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), 0, past_key_values, -1)
         batch, count = self.batch, ids.shape[1]
         kept = logits_to_keep or count
         batch.n_tokens = count

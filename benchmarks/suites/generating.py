@@ -16,6 +16,7 @@ from benchmarks.generating import (
     check_answers,
     cold_model,
     ids_of,
+    llama_cpp_with_drafts,
     time_answers,
     time_llama_cpp,
     tokenizer_beside,
@@ -29,6 +30,9 @@ BUDGET = 1_200_000_000
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Every token of plain decoding costs the same, so fewer of them tell its rate.
 PLAIN_TOKENS = 16
+# How far below the best logit a chosen token's may be. We round activations to 8 bits in groups of 32. llama.cpp does
+# so in groups of 256, and accelerate computes in bfloat16.
+OUR_ROUNDING, PEERS_ROUNDING = 0.25, 0.75
 # A fixed five tokens at a time is a quarter slower than either.
 ASSISTANT_SETTINGS = {"its defaults": {}, "bolder": {"assistant_confidence_threshold": 0.2}}
 
@@ -149,10 +153,14 @@ def report_gguf():
     show("Its Q4_K_M in 512 MiB, plain decoding", plain)
     show('With draft="auto"', auto)
     theirs = in_new_process(time_llama_cpp, path, budget, KINDS["editing"], 2 * PLAIN_TOKENS)
-    figure("llama.cpp's plain decoding, on editing", f"{theirs['rate']:.2f} tokens/s")
-    target("  speed against it, on editing", auto["editing"]["rate"] / theirs["rate"], at_least=2.5)
-    # Both sides round their activations to 8 bits.
-    in_new_process(check_answers, path, answers_in(plain, auto) + theirs["answers"], 0.75)
+    figure("llama.cpp's plain decoding", f"{theirs['rate']:.2f} tokens/s")
+    target("  speed of our plain decoding against it", overall(plain) / theirs["rate"], at_least=1.5)
+    drafting = {kind: in_new_process(llama_cpp_with_drafts, path, budget, text) for kind, text in KINDS.items()}
+    show("llama.cpp with look-up drafts", drafting)
+    target('  speed of draft="auto" against it', overall(auto) / overall(drafting), at_least=1.5)
+    target("  on editing", auto["editing"]["rate"] / drafting["editing"]["rate"], at_least=1.5)
+    in_new_process(check_answers, path, answers_in(plain, auto), OUR_ROUNDING)
+    in_new_process(check_answers, path, answers_in(drafting) + theirs["answers"], PEERS_ROUNDING)
 
 
 def busy_share(events):

@@ -8,15 +8,22 @@ from pathlib import Path
 
 from benchmarks import decoding, ggml_products
 from benchmarks.decoding import TIMED_STEPS, UNTIMED_STEPS, Decoder, checked, error_of
+from benchmarks.generating import check_answers
 from benchmarks.harness import ROOT, disk_bandwidth, drop_from_page_cache, figure, in_new_process, memory_field, target
 from benchmarks.llama_cpp_files import q4_k_m_file
 from benchmarks.llama_cpp_model import CONTEXT, LlamaCpp, instruction_sets
+from benchmarks.suites.generating import OUR_ROUNDING, PEERS_ROUNDING
 from benchmarks.suites.kernels import native_speeds
 
 BUDGET = 512 << 20
 PROMPT_TOKENS, ROUNDS, WINDOWS = 128, 5, 6
-# Of timed logits against the dequantized model's. Both sides round their activations, and a wrong weight gives about 1.
-TOLERANCE = 0.2
+LONG_PROMPT_TOKENS, LONG_ANSWER_TOKENS = 2000, 17
+# Of timed logits against the dequantized model's. Both sides round their activations, the peer more coarsely.
+TOLERANCE, PEER_TOLERANCE = 0.05, 0.2
+
+
+def tolerance_for(model):
+    return PEER_TOLERANCE if isinstance(model, LlamaCpp) else TOLERANCE
 
 
 def windows_of_text(path):
@@ -63,7 +70,7 @@ def time_tokens(model, path, before=None, charge_before=False):
     decoder = Decoder(model)
     for _ in range(UNTIMED_STEPS + TIMED_STEPS):
         decoder.step(before, charge_before)
-    return checked(decoder.result(Path(path).parent), TOLERANCE)
+    return checked(decoder.result(Path(path).parent), tolerance_for(model))
 
 
 def time_prompt(model, path, before=lambda: None):
@@ -77,7 +84,7 @@ def time_prompt(model, path, before=lambda: None):
         logits = model(ids, use_cache=True, logits_to_keep=1).logits[0, -1]
     seconds = time.perf_counter() - start
     reference = torch.load(decoding.reference_file(Path(path).parent))["prompt"]
-    return checked({"seconds": seconds, "error": error_of(logits, reference)}, TOLERANCE)
+    return checked({"seconds": seconds, "error": error_of(logits, reference)}, tolerance_for(model))
 
 
 def resident(path):
@@ -96,6 +103,40 @@ def resident(path):
         results[kind] = ours | {"theirs": min(theirs.values()), "setting": min(theirs, key=theirs.get)}
     if fallbacks := [each.fallback for each in headrace.compile_report(models["compiled"]) if each.fallback]:
         raise RuntimeError(f"The model did not compile: {fallbacks}")
+    return results
+
+
+def long_context(path):
+    """Each side answers a long prompt greedily with the whole model in memory. We go through `generate`."""
+    import torch
+
+    import headrace
+
+    prompt, results = windows_of_text(path).flatten()[:LONG_PROMPT_TOKENS].tolist(), {}
+
+    def note(name, times, tokens):
+        later = statistics.median(after - before for before, after in itertools.pairwise(times[1:]))
+        results[name] = {"prompt": times[1] - times[0], "token": later, "tokens": tokens}
+
+    model, times = headrace.load(path), []
+    headrace.generate(model, [prompt[-8:]], max_new_tokens=2, draft=None)
+    times.append(time.perf_counter())
+    with model.register_forward_hook(lambda *_: times.append(time.perf_counter())):
+        tokens = headrace.generate(model, [prompt], max_new_tokens=LONG_ANSWER_TOKENS, draft=None)[0].token_ids
+    # The prompt may have taken several passes.
+    note("ours", times[:1] + times[-len(tokens) :], tokens)
+    for flash in (True, False):
+        model = LlamaCpp(path, flash_attention=flash, context=2048)
+        times, tokens, ids, length = [time.perf_counter()], [], prompt, 0
+        for _ in range(LONG_ANSWER_TOKENS):
+            output = model(torch.tensor([ids]), length, logits_to_keep=1)
+            ids, length = [int(output.logits.argmax())], output.past_key_values
+            tokens += ids
+            times.append(time.perf_counter())
+        note(f"flash {flash}", times, tokens)
+        model.close()
+    for name, result in results.items():
+        check_answers(path, [[prompt, result["tokens"]]], OUR_ROUNDING if name == "ours" else PEERS_ROUNDING)
     return results
 
 
@@ -145,6 +186,13 @@ def report_speed(path):
         figure(f"{label}, resident", f"{ours}; llama.cpp {times['theirs'] * 1e3:.1f} ms ({times['setting']})")
         target("  time against llama.cpp", times["eager"] / times["theirs"], at_most=1.25 if times is token else 1)
         target("  compiled", times["compiled"] / times["theirs"], at_most=1)
+
+    theirs = in_new_process(long_context, path)
+    ours = theirs.pop("ours")
+    for label, kind in ((f"{LONG_PROMPT_TOKENS}-token prompt", "prompt"), ("Next token after it", "token")):
+        best = min(each[kind] for each in theirs.values())
+        figure(f"{label}, resident", f"{ours[kind] * 1e3:.0f} ms; llama.cpp {best * 1e3:.0f} ms")
+        target("  time against llama.cpp", ours[kind] / best, at_most=1.25 if kind == "token" else 1)
 
     runs = [(in_new_process(ours_in_budget, path), in_new_process(theirs_in_budget, path, flash)) for flash in (1, 0)]
     ours = {name: min(run[name] for run, _ in runs) for name in ("token", "prompt")}

@@ -9,13 +9,11 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import decoding
-from benchmarks.decoding import checked, plain_model
+from benchmarks.decoding import TOLERANCES, checked, plain_model
 from benchmarks.harness import DATA, ROOT, figure, in_new_process, target
 from benchmarks.models import llama_config, llama_folder
 
 OURS, THEIRS = "headrace.compat.accelerate", "accelerate"
-# By the dtype that a model computes in. Each reference has the same rounded weights as the model that it checks.
-TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1}
 
 
 def layerwise(folder):
@@ -29,7 +27,7 @@ def layerwise(folder):
         )
         return model
 
-    models = {"ours": cast(OURS, torch.float32), "plain": plain_model(folder)}
+    models = {"ours": cast(OURS, torch.float32), "plain": plain_model(folder, "bfloat16")}
     models |= {"float32": cast(THEIRS, torch.float32), "bfloat16": cast(THEIRS, torch.bfloat16)}
     return decoding.time_in_turns(models, folder, dict.fromkeys(["ours", *TOLERANCES], "cast"))
 
@@ -87,10 +85,10 @@ def run():
     times = in_new_process(layerwise, folder)
     ours = checked(times["ours"], 1e-4)
     theirs, dtype = min((checked(times[dtype], tolerance), dtype) for dtype, tolerance in TOLERANCES.items())
-    plain = checked(times["plain"], 1e-4)
+    plain = checked(times["plain"], TOLERANCES["bfloat16"])
     figure("Next token, fp8 layerwise casting", f"{ours * 1e3:.0f} ms; accelerate ({dtype}) {theirs * 1e3:.0f} ms")
     target("  speed against accelerate", theirs / ours, at_least=25)
-    target(f"  speed against resident fp32 ({plain * 1e3:.0f} ms)", plain / ours, at_least=2)
+    target(f"  speed against resident bfloat16 ({plain * 1e3:.0f} ms)", plain / ours, at_least=1)
 
     ours = checked(in_new_process(narrow_and_cold, folder, size // 4), TOLERANCES["float32"])
     theirs, dtype = decoding.best_accelerate_offload(folder, size // 4)["cold"]

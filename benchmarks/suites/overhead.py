@@ -3,21 +3,24 @@
 import statistics
 
 from benchmarks import decoding
-from benchmarks.decoding import checked, error_of, plain_model, tokens
+from benchmarks.decoding import TOLERANCES, checked, error_of, plain_model, tokens
 from benchmarks.harness import figure, in_new_process, target
 from benchmarks.models import llama_folder, narrow_llama_folder, smollm_folder
 
-TOLERANCE = 1e-4
+TOLERANCE = TOLERANCES["float32"]
 
 
 def next_token(folder, compile, rounds):
+    """Plain PyTorch gets the faster of its dtypes, and when we compile it has its blocks compiled too."""
     import headrace
 
-    models = {"plain": plain_model(folder), "ours": headrace.load(folder, compile=compile)}
+    prepare = headrace.compile_regions if compile else lambda model: model
+    models = {dtype: prepare(plain_model(folder, dtype)) for dtype in TOLERANCES}
+    models["ours"] = headrace.load(folder, compile=compile)
     runs = [decoding.time_in_turns(models, folder) for _ in range(rounds)]
     if fallbacks := [each.fallback for each in headrace.compile_report(models["ours"]) if each.fallback]:
         raise RuntimeError(f"The model did not compile: {fallbacks}")
-    return {way: statistics.median(checked(run[way], TOLERANCE) for run in runs) for way in models}
+    return {way: statistics.median(checked(run[way], TOLERANCES.get(way, TOLERANCE)) for run in runs) for way in models}
 
 
 def with_lora(base):
@@ -52,14 +55,15 @@ def merge_lora(folder):
 def compare_tokens(label, folder, compile, rounds):
     in_new_process(decoding.write_reference, folder)
     seconds = in_new_process(next_token, folder, compile, rounds)
-    figure(label, f"{seconds['ours'] * 1e3:.1f} ms; eager PyTorch in fp32 {seconds['plain'] * 1e3:.1f} ms")
-    return seconds["ours"] / seconds["plain"]
+    plain, dtype = min((seconds[dtype], dtype) for dtype in TOLERANCES)
+    figure(label, f"{seconds['ours'] * 1e3:.1f} ms; PyTorch ({dtype}) {plain * 1e3:.1f} ms")
+    return seconds["ours"] / plain
 
 
 def run():
     ratio = compare_tokens("Next token, 24 layers of width 64", narrow_llama_folder(), False, 15)
     target("  time against PyTorch", ratio, at_most=1.1)
-    ratio = compare_tokens("Next token, SmolLM2-135M, resident and compiled", smollm_folder(), True, 7)
+    ratio = compare_tokens("Next token, SmolLM2-135M, resident, both compiled", smollm_folder(), True, 7)
     target("  speed against PyTorch", 1 / ratio, at_least=2)
     read_bytes, stored_bytes = in_new_process(merge_lora, llama_folder())
     figure("Merging LoRA, 1.1B, 256 MB budget", f"{read_bytes / 1e6:.0f} MB read to edit {stored_bytes / 1e6:.0f} MB")

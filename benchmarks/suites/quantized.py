@@ -22,7 +22,7 @@ from benchmarks.quantized_files import (
     original_folder,
     write_gguf_reference,
 )
-from benchmarks.suites.gguf import TOLERANCE, WINDOWS, windows_of_text
+from benchmarks.suites.gguf import PEER_TOLERANCE, TOLERANCE, WINDOWS, windows_of_text
 from benchmarks.suites.kernels import native_speeds
 from benchmarks.suites.tuning import ADAM, TOKENS, check_tracking, lora_steps_against
 
@@ -66,7 +66,8 @@ def next_token_times(name, folder, baseline):
             for decoder in decoders.values():
                 decoder.step()
         for label, decoder in decoders.items():
-            seconds[label].append(checked(decoder.result(references.get(label, folder)), TOLERANCE))
+            tolerance = PEER_TOLERANCE if label in peers else TOLERANCE
+            seconds[label].append(checked(decoder.result(references.get(label, folder)), tolerance))
     if any(headrace.stats(model).bytes_read != read_before[label] for label, model in models.items()):
         raise RuntimeError(f"{folder} and {baseline} were not both resident. Free some memory.")
     times = {label: statistics.median(each) for label, each in seconds.items()}

@@ -1,43 +1,52 @@
-"""A 1.1B Llama under a budget, against accelerate's disk offload and resident PyTorch."""
+"""A 1.1B Llama under a budget, against accelerate's disk offload."""
 
 import statistics
+import tempfile
 import time
 
 from benchmarks import decoding
-from benchmarks.decoding import checked, error_of, plain_model, tokens
-from benchmarks.harness import disk_bandwidth, drop_from_page_cache, figure, in_new_process, memory_field, target
+from benchmarks.decoding import TIMED_STEPS, TOLERANCES, checked, error_of, plain_model, tokens
+from benchmarks.harness import DATA, disk_bandwidth, drop_from_page_cache, figure, in_new_process, memory_field, target
 from benchmarks.models import llama_folder
 
-TOLERANCE = 1e-4
-ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64)
+TOLERANCE = TOLERANCES["float32"]
+PROMPTS = (128, 2000)
 
 
-def compare_forward(plain, ours, count, repeats, before=lambda: None):
+def cold_prompts(folder, budget_bytes):
+    """Both compute in bfloat16. We read directly, and accelerate's files leave the page cache before each call."""
     import torch
 
-    seconds = {plain: [], ours: []}
-    logits = {}
-    for _ in range(repeats):
-        for model in seconds:
-            start = time.perf_counter()
-            if model is ours:
-                before()
-            with torch.no_grad():
-                logits[model] = model(tokens(count), use_cache=False).logits
-            seconds[model].append(time.perf_counter() - start)
-    error = error_of(logits[ours], logits[plain])
-    return {"plain": statistics.median(seconds[plain]), "seconds": statistics.median(seconds[ours]), "error": error}
-
-
-def against_resident(folder):
     import headrace
 
-    plain, ours = plain_model(folder), headrace.load(folder)
-    result = decoding.time_in_turns({"plain": plain, "ours": ours}, folder)
-    result["rows"] = [compare_forward(plain, ours, count, 3) for count in ROWS]
-    ours = headrace.load(folder, budget="50%")
-    result["prompt"] = compare_forward(plain, ours, 128, 5, lambda: drop_from_page_cache(folder))
-    return result
+    torch.set_grad_enabled(False)
+    plain, results = plain_model(folder), []
+    with tempfile.TemporaryDirectory(dir=DATA) as offload_folder:
+        models = {
+            "ours": headrace.load(folder, budget=budget_bytes, dtype="bfloat16", io="direct"),
+            "accelerate": decoding.accelerate_model(folder, budget_bytes, "bfloat16", offload_folder),
+        }
+
+        def timed(name, ids, reference, **cache):
+            for each in (folder, offload_folder) if name == "accelerate" else ():
+                drop_from_page_cache(each)
+            start = time.perf_counter()
+            output = models[name](ids, logits_to_keep=1, **cache)
+            result = {"seconds": time.perf_counter() - start, "error": error_of(output.logits[0, -1], reference)}
+            return checked(result, TOLERANCES["bfloat16"]), output.past_key_values
+
+        for count in PROMPTS:
+            text = tokens(count + TIMED_STEPS)
+            logits, result = plain(text, logits_to_keep=1 + TIMED_STEPS).logits[0], {}
+            for name in models:
+                runs = [timed(name, text[:, :count], logits[0]) for _ in range(3 if count < 1000 else 1)]
+                steps = [
+                    timed(name, text[:, count + at, None], logits[1 + at], past_key_values=runs[-1][1])[0]
+                    for at in range(TIMED_STEPS)
+                ]
+                result[name] = statistics.median(seconds for seconds, _ in runs), statistics.median(steps)
+            results.append(result)
+    return results
 
 
 def memory_over_imports(folder):
@@ -71,16 +80,12 @@ def run():
             needed_bytes = decoding.bytes_beyond(folder, ours[cache]["budget"])
             target("  of the speed that the disk allows", 100 * needed_bytes / seconds / disk, at_least=85, unit="%")
 
-    resident = in_new_process(against_resident, folder)
-    seconds, plain = checked(resident["ours"], TOLERANCE), checked(resident["plain"], TOLERANCE)
-    figure("Next token, everything resident", f"{seconds * 1e3:.0f} ms; PyTorch in fp32 {plain * 1e3:.0f} ms")
-    target("  speed against PyTorch", plain / seconds, at_least=2)
-    prompt = resident["prompt"]
-    figure("128-token prompt, 50% budget, cold", f"{prompt['seconds']:.2f} s; resident fp32 {prompt['plain']:.2f} s")
-    target("  time against PyTorch", checked(prompt, TOLERANCE) / prompt["plain"], at_most=1.15)
-    ratios = {count: checked(row, TOLERANCE) / row["plain"] for count, row in zip(ROWS, resident["rows"], strict=True)}
-    figure("Time against resident fp32, by rows", " ".join(f"{count}:{ratio:.2f}" for count, ratio in ratios.items()))
-    target("  the worst", max(ratios.values()), at_most=1.15)
+    for count, result in zip(PROMPTS, in_new_process(cold_prompts, folder, ours["cold"]["budget"]), strict=True):
+        for label, mine, peer in zip(
+            (f"{count}-token prompt", f"Next token after {count}"), *result.values(), strict=True
+        ):
+            figure(f"{label}, 50% budget, cold, bfloat16", f"{mine * 1e3:.0f} ms; accelerate {peer * 1e3:.0f} ms")
+            target("  speed against accelerate", peer / mine, at_least=1)
 
     memory = in_new_process(memory_over_imports, folder)
     checked(memory, TOLERANCE)

@@ -100,13 +100,10 @@ def run():
     if any(abs(each["loss"] / results["ddp"]["loss"] - 1) > 1e-3 for each in results.values()):
         raise RuntimeError("The losses differ.")
     seconds, ours = {way: each["seconds"] for way, each in results.items()}, results["ours"]
-    target(
-        "Speed against the faster sharding peer",
-        min(seconds["fsdp2"], seconds["deepspeed"]) / ours["seconds"],
-        at_least=1.5,
-    )
-    target("Time against DDP", ours["seconds"] / seconds["ddp"], at_most=1.15)
-    target("Speed without shared memory, against DeepSpeed", seconds["deepspeed"] / seconds["network"], at_least=1)
+    peer = min(seconds["fsdp2"], seconds["deepspeed"])
+    target("Speed against the faster sharding peer, both over Gloo", peer / seconds["network"], at_least=1.5)
+    target("  with shared memory, which the peers do not use", peer / ours["seconds"], at_least=1.5)
+    target("Time against DDP, with shared memory", ours["seconds"] / seconds["ddp"], at_most=1.15)
     leaner = min(results[way]["bytes"] for way in ("fsdp2", "deepspeed"))
     target("Peak memory of a rank, of the leaner peer's", 100 * ours["bytes"] / leaner, at_most=75, unit="%")
     target("  on three ranks, of that on two", 100 * measure("ours", 3)["bytes"] / ours["bytes"], at_most=100, unit="%")

@@ -18,10 +18,12 @@ from benchmarks.models import gpt2_folder, llama_folder
 
 BUDGET, TOKENS = "256MB", 256
 ADAM = {"lr": 1e-4, "eps": 1e-6, "weight_decay": 0.01}
+# Of the trained weights and of the losses, against plain PyTorch in the same dtype.
+TOLERANCES = {"float32": (0.01, 1e-3), "bfloat16": (0.02, 5e-3)}
 
 
-def lora_steps(folder):
-    return lora_steps_against(plain_model(folder), folder)
+def lora_steps(folder, dtype):
+    return lora_steps_against(plain_model(folder, dtype), folder)
 
 
 def lora_steps_against(plain, folder):
@@ -32,7 +34,7 @@ def lora_steps_against(plain, folder):
     import headrace
 
     ids, runs = tokens(TOKENS), {}
-    for name, base in (("plain", plain), ("ours", headrace.load(folder, budget=BUDGET))):
+    for name, base in (("plain", plain), ("ours", headrace.load(folder, budget=BUDGET, dtype=plain.dtype))):
         torch.manual_seed(0)
         model = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"])).train()
         trained = [p for p in model.parameters() if p.requires_grad]
@@ -91,8 +93,11 @@ def full_steps(folder, way, steps):
     return result
 
 
-def check_tracking(ours, plain, error):
-    if error > 0.01 or any(abs(a / b - 1) > 1e-3 for a, b in zip(ours["losses"], plain["losses"], strict=True)):
+def check_tracking(ours, plain, error, dtype="float32"):
+    of_weights, of_losses = TOLERANCES[dtype]
+    if error > of_weights or any(
+        abs(a / b - 1) > of_losses for a, b in zip(ours["losses"], plain["losses"], strict=True)
+    ):
         raise RuntimeError(
             f"The losses are {ours['losses']} and {plain['losses']}, and the weights off by {error:.2g}."
         )
@@ -114,11 +119,12 @@ def compare_full_steps(label, folder, steps):
 
 
 def run():
-    lora = in_new_process(lora_steps, llama_folder())
-    ours, plain = lora["ours"], lora["plain"]
-    figure("LoRA step, 1.1B, cold", f"{ours['seconds']:.2f} s; resident fp32 {plain['seconds']:.2f} s")
-    check_tracking(ours, plain, lora["error"])
-    target("  time against PyTorch", ours["seconds"] / plain["seconds"], at_most=1.3)
+    for dtype in TOLERANCES:
+        lora = in_new_process(lora_steps, llama_folder(), dtype)
+        ours, plain = lora["ours"], lora["plain"]
+        figure(f"LoRA step, 1.1B, cold, {dtype}", f"{ours['seconds']:.2f} s; resident PyTorch {plain['seconds']:.2f} s")
+        check_tracking(ours, plain, lora["error"], dtype)
+        target("  time against PyTorch", ours["seconds"] / plain["seconds"], at_most=1.3)
 
     ours, plain, traffic = compare_full_steps("AdamW step, GPT-2 small", gpt2_folder(), 6)
     target("  memory, of PyTorch's", 100 * ours["bytes"] / plain["bytes"], at_most=40, unit="%")

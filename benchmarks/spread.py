@@ -1,0 +1,34 @@
+"""One report from several runs of a suite."""
+
+import re
+import statistics
+
+NUMBER = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)")
+
+
+def merged_word(words):
+    """A number that differs between the runs becomes its median, with the least and the greatest in brackets."""
+    if len(set(words)) == 1:
+        return words[0]
+    pieces = [NUMBER.split(word) for word in words]
+    if len({tuple(each[::2]) for each in pieces}) > 1:
+        return "|".join(words)
+    merged = list(pieces[0])
+    for at in range(1, len(merged), 2):
+        numbers = sorted((each[at] for each in pieces), key=float)
+        if numbers[0] != numbers[-1]:
+            median = statistics.median(map(float, numbers))
+            merged[at] = f"{median:.{len(numbers[0].partition('.')[2])}f}[{numbers[0]}-{numbers[-1]}]"
+    return "".join(merged)
+
+
+def merged_text(texts):
+    words = [text.split(" ") for text in texts]
+    if len(set(map(len, words))) > 1:
+        return " | ".join(texts)
+    return " ".join(map(merged_word, zip(*words, strict=True)))
+
+
+def merged_report(runs):
+    """Each run is a list of figures, and a figure is a label and a text."""
+    return [tuple(map(merged_text, zip(*figures, strict=True))) for figures in zip(*runs, strict=True)]

@@ -1,0 +1,123 @@
+"""Two 4-bit models of 70B random weights, beside llama.cpp, with nothing emulated. Each takes 40 GB of the disk while
+it runs. The parts are `dense` and `mixture`."""
+
+import dataclasses
+import itertools
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import random_gguf
+from benchmarks.decoding import error_of, tokens
+from benchmarks.harness import DATA, disk_bandwidth, drop_from_page_cache, figure, in_new_process, memory_field, target
+from benchmarks.llama_cpp_model import LlamaCpp
+from benchmarks.random_gguf import Shape
+
+PROMPT_TOKENS = 32
+SPARE_DISK_BYTES = 2e9
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    shape: Shape
+    untimed_tokens: int  # In these, each side's memory comes to hold what it will keep.
+    timed_tokens: int
+    speed_target: float
+    tolerance: float  # Of our logits against llama.cpp's. Both round their activations, and a wrong layer gives more.
+
+
+CASES = {
+    # Llama 3 70B.
+    "dense": Case(Shape("llama", 80, 8192, 28672, 64, 8, 128256), 1, 4, 2, 0.1),
+    # 28 of the layers of Qwen3-235B-A22B. Rounding sends a few tokens to other experts.
+    "mixture": Case(Shape("qwen3moe", 28, 4096, 1536, 64, 4, 151936, experts=128, experts_used=8), 32, 32, 1.3, 0.2),
+}
+# llama.cpp can only map such a file. Its other ways of loading, and its repacked weights, need it all in memory.
+SIDES = {
+    "llama.cpp": None,
+    "headrace": {},
+    "headrace in 8 GB": {"budget": "8GB", "io": "direct"},  # So that the page cache does not help.
+}
+
+
+def that_fits_the_disk(shape):
+    room = shutil.disk_usage(DATA).free - SPARE_DISK_BYTES
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    while shape.layers > 1 and shape.bytes() > room:
+        shape = dataclasses.replace(shape, layers=shape.layers - 1)
+    if shape.bytes() <= memory:
+        sys.exit(
+            f"The model would take {shape.bytes() / 1e9:.0f} GB, which fits in this machine's {memory / 1e9:.0f} GB. "
+            "The suite needs a machine with less than 39 GB of memory, and more free disk than that. "
+            "HEADRACE_BENCH_DATA names a folder on another disk."
+        )
+    return shape
+
+
+def measure(path, side, count):
+    """The clock starts after the imports, with none of the file in memory. The logits go into a file beside it."""
+    import torch
+    import transformers
+
+    import headrace
+
+    # Looking a name up is what imports it.
+    assert all((transformers.LlamaForCausalLM, transformers.Qwen3MoeForCausalLM, headrace.load))
+    torch.set_grad_enabled(False)
+    text = tokens(PROMPT_TOKENS + count)
+    drop_from_page_cache(Path(path).parent)
+    times, logits, cache = [time.perf_counter()], [], {}
+    model = LlamaCpp(path, repack=False) if SIDES[side] is None else headrace.load(path, **SIDES[side])
+    loaded = time.perf_counter()
+    for ids in text.split([PROMPT_TOKENS] + [1] * count, dim=1):
+        output = model(ids, use_cache=True, logits_to_keep=1, **cache)
+        cache = {"past_key_values": output.past_key_values}
+        logits.append(output.logits[0, -1].clone())
+        times.append(time.perf_counter())
+    torch.save(logits, Path(path).with_name(side))
+    seconds = [after - before for before, after in itertools.pairwise(times)]
+    return {"load": loaded - times[0], "first": seconds[0], "tokens": seconds[1:], "peak": memory_field("VmHWM")}
+
+
+def largest_error(folder, side):
+    import torch
+
+    ours, theirs = (torch.load(Path(folder, each)) for each in (side, "llama.cpp"))
+    return max(map(error_of, ours, theirs))
+
+
+def compare(name, case, path):
+    shape = that_fits_the_disk(case.shape)
+    random_gguf.write(path, shape)
+    figure(f"The {name} model", f"{shape.parameters() / 1e9:.1f}B weights in {shape.bytes() / 1e9:.1f} GB")
+    figure("Disk bandwidth", f"{disk_bandwidth(path.parent) / 1e9:.2f} GB/s")
+    results = {}
+    for side in SIDES:
+        result = results[side] = in_new_process(measure, path, side, case.untimed_tokens + case.timed_tokens)
+        result["rate"] = 1 / statistics.mean(result["tokens"][case.untimed_tokens :])
+        figure(f"{name}, {side}: first token", f"{result['first']:.1f} s, of which {result['load']:.1f} s to load")
+        figure("  then", f"{result['rate']:.3f} tokens a second")
+        figure("  peak memory, mapped pages included", f"{result['peak'] / 1e9:.1f} GB")
+        if side == "llama.cpp":
+            continue
+        if not (error := in_new_process(largest_error, path.parent, side)) <= case.tolerance:
+            raise RuntimeError(f"The logits differ from llama.cpp's by {error:.2g}, and {case.tolerance:g} is allowed.")
+        figure("  logits against llama.cpp's", f"{error:.1%} apart at most")
+    target(
+        "Speed against llama.cpp",
+        results["headrace"]["rate"] / results["llama.cpp"]["rate"],
+        at_least=case.speed_target,
+    )
+
+
+def run(*parts):
+    DATA.mkdir(parents=True, exist_ok=True)
+    for name in parts or CASES:
+        if name not in CASES:
+            sys.exit(f"There is no part called {name}. Choose from: {', '.join(CASES)}.")
+        with tempfile.TemporaryDirectory(dir=DATA) as folder:
+            compare(name, CASES[name], Path(folder, "model.gguf"))
