@@ -1,5 +1,6 @@
 """The manual's snippets run, its links lead somewhere, and its reference is the real interface."""
 
+import ast
 import inspect
 import os
 import re
@@ -19,6 +20,7 @@ from support.pipelines import stable_diffusion
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+COMMANDS = ("chat", "run", "serve", "exec", "inspect", "plan", "convert", "launch", "doctor")
 
 
 def snippets(page, language):
@@ -93,15 +95,43 @@ def test_the_list_of_models_names_every_exception():
     assert named & MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() == UNTESTED
 
 
+def table_under(heading):
+    """The reference's rows, by each name in their first column."""
+    table = PAGES["reference.md"].read_text().partition(heading)[2].partition("\n#")[0]
+    rows = [[cell.strip() for cell in line.split("|")[1:]] for line in table.splitlines() if line.startswith("| `")]
+    return {name: row for row in rows for name in re.findall(r"`([\w-]+)`", row[0])}
+
+
+# How the reference names a type that the source annotates in another way.
+TYPE_WORDS = {"PathLike": "path", "Size": "size", "DTypeLike": "dtype", "Callable": "function", "Model": "Module"}
+TYPE_WORDS |= {"Config": "`dict` or path", "AdapterArgument": "path, Hub name or `False`"}
+
+
 def test_the_reference_gives_each_arguments_type_and_default():
-    table = PAGES["reference.md"].read_text().partition("### Arguments")[2].partition("\n#")[0]
-    rows = [line.split(" | ") for line in table.splitlines() if line.startswith("| `")]
-    defaults = {name: row[2] for row in rows for name in re.findall(r"`(\w+)`", row[0])}
+    rows = table_under("### Arguments")
     for function in filter(inspect.isfunction, (getattr(headrace, name) for name in headrace.__all__)):
+        arguments = ast.parse(inspect.getsource(function)).body[0].args
+        annotations = {each.arg: ast.unparse(each.annotation) for each in (*arguments.args, *arguments.kwonlyargs)}
         for name, parameter in inspect.signature(function).parameters.items():
-            assert name in defaults, f"The table of arguments needs a row for {name}."
-            if parameter.default not in (None, parameter.empty):
-                assert defaults[name] == f"`{parameter.default!r}`".replace("'", '"')
+            assert name in rows, f"The table of arguments needs a row for {name}."
+            _, types, default, *_ = rows[name]
+            if name not in annotations:
+                assert types == "keywords"
+                continue
+            if parameter.default is not parameter.empty:
+                assert f"`{parameter.default!r}`".replace("'", '"') in default, name
+            for kind in set(re.sub(r"\[.*\]|[\w.]*\.|'", "", annotations[name]).split(" | ")) - {"None", "Any"}:
+                assert TYPE_WORDS.get(kind, kind).lower() in types.lower(), (name, kind)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_reference_gives_each_options_value_and_default(command):
+    rows = table_under("### Options")
+    for entry in re.split(r"\n(?=  -)", run_program(command, "--help").stdout)[2:]:
+        name, value = re.match(r"  (?:-\w,)?(--[\w-]+)\S*(?: ([A-Z]+)\b)?", entry).groups()
+        assert f"`{value}`" in rows[name][1] if value else rows[name][1] == "", name
+        if default := re.search(r"\(default: (.*)\)", entry):
+            assert default[1] in rows[name][2], name
 
 
 def test_the_reference_has_every_argument_and_option():
@@ -112,7 +142,7 @@ def test_the_reference_has_every_argument_and_option():
         else:
             listed = re.search(rf"^\| `{name}\((.*?)\)`", text, re.MULTILINE)[1]
             assert re.findall(r"\w+", listed) == list(inspect.signature(public).parameters)
-    for command in ("chat", "run", "serve", "exec", "inspect", "plan", "convert", "launch", "doctor"):
+    for command in COMMANDS:
         shown = set(re.findall(r"^  (?:-\w,)?(--[\w-]+)", run_program(command, "--help").stdout, re.MULTILINE))
         assert set(re.findall(r"--[\w-]+", re.search(rf"^\| \[`{command}\b.*", text, re.MULTILINE)[0])) == shown - {
             "--help"

@@ -36,7 +36,7 @@ class Messages:
         if not (sys.stdin.isatty() and sys.stderr.isatty()):
             return
         if importlib.util.find_spec("prompt_toolkit") is None:
-            say("For line editing, history and pasting, run \"pip install 'headrace[chat]'\".")
+            say("For line editing, history and pasting, run 'pip install prompt_toolkit'.")
         else:
             self._read_line = _editor(commands)
 

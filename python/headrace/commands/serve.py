@@ -54,7 +54,7 @@ def _stop(*_: object) -> None:
 
 def serve(arguments: Arguments, output: TextIO) -> int:
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
-        raise HeadraceError("The server needs FastAPI and uvicorn. Run \"pip install 'headrace[serve]'\".")
+        raise HeadraceError("The server needs FastAPI and uvicorn. Run 'pip install fastapi uvicorn'.")
     key, host = _key(), arguments.get("host", "127.0.0.1")
     listener = _bound(host, int(arguments.get("port", 8000)))
     address, port = listener.getsockname()[:2]
