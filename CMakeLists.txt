@@ -10,6 +10,8 @@ option(HEADRACE_TESTS "Build the engine's tests" OFF)
 option(HEADRACE_BENCHMARKS "Build the engine's benchmarks" OFF)
 option(HEADRACE_PROGRAM "Build the headrace program" ON)
 option(HEADRACE_OPENMP "Compute on several threads" ON)
+option(HEADRACE_UNITY "Compile each folder as one file, which is faster unless only a few files change" ON)
+option(HEADRACE_MANYLINUX "Need no shared library that the manylinux standard does not promise" OFF)
 set(HEADRACE_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -21,6 +23,7 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
 if(HEADRACE_SANITIZE)
   add_compile_options(-fsanitize=${HEADRACE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
@@ -30,8 +33,8 @@ if(HEADRACE_SANITIZE)
 endif()
 
 include(cmake/dependencies.cmake)
-include(cmake/bundle.cmake)
 include(cmake/package.cmake)
+include(cmake/unity.cmake)
 
 # GCC 12 reports overlaps that cannot happen in std::string's operators (GCC bug 105329).
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)

@@ -5,12 +5,14 @@ export PATH := $(BIN):$(PATH)
 CCACHE = $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 CONFIGURE = $(BIN)/cmake -G Ninja --log-level=WARNING $(CCACHE)
 JOBS ?= $(shell nproc)
+PYTHON ?= python3
 
-.PHONY: build build-offline offline package demo test test-all test-architectures test-torch test-gpu test-sanitizers fuzz record-release lint format bench bench-gpu setup clean
+.PHONY: build build-offline offline package wheel demo test test-all test-architectures test-torch test-gpu test-aarch64 test-sanitizers fuzz record-release lint format bench bench-gpu setup clean
 
+# The files are compiled one by one, for quick rebuilds and for clang-tidy.
 build: setup
 	@test -f build/dev/build.ninja || $(CONFIGURE) -S . -B build/dev -DPython_EXECUTABLE=$(BIN)/python \
-		-DHEADRACE_PYTHON=ON -DHEADRACE_TESTS=ON -DHEADRACE_BENCHMARKS=ON
+		-DHEADRACE_PYTHON=ON -DHEADRACE_TESTS=ON -DHEADRACE_BENCHMARKS=ON -DHEADRACE_UNITY=OFF
 	$(BIN)/cmake --build build/dev -j $(JOBS) --target headrace_program _engine_stub $(TARGETS)
 	@install -C build/dev/cli/headrace $(BIN)/headrace
 	@cp -ru build/dev/share $(BIN)/..
@@ -19,7 +21,7 @@ build: setup
 PREFIX := $(CURDIR)/build/prefix
 TORCH_CMAKE = $(wildcard $(CURDIR)/.venv/lib/python3*/site-packages/torch/share/cmake)
 package: build
-	$(call project,.,package,-DHEADRACE_LIBTORCH=ON -DCMAKE_PREFIX_PATH=$(TORCH_CMAKE))
+	$(call project,.,package,-DHEADRACE_LIBTORCH=ON -DHEADRACE_UNITY=OFF -DCMAKE_PREFIX_PATH=$(TORCH_CMAKE))
 	$(BIN)/cmake --install build/package --prefix $(PREFIX) >/dev/null
 	$(call project,examples/cpp,examples,-DCMAKE_PREFIX_PATH=$(PREFIX))
 	$(call project,tests/libtorch,libtorch-tests,-DCMAKE_PREFIX_PATH=$(PREFIX))
@@ -31,6 +33,10 @@ endef
 
 setup:
 	@scripts/setup.sh $(GROUPS)
+
+wheel: GROUPS = wheel
+wheel: setup
+	scripts/build-wheel.sh $(PYTHON)
 
 demo: build
 	$(BIN)/python scripts/demo.py
@@ -70,7 +76,6 @@ GPU_BIN := $(CURDIR)/build/offline/venv/bin
 test-gpu bench-gpu: build-offline
 endif
 
-PYTHON ?= python3
 build-offline:
 	@test -f build/offline/build.ninja || { $(PYTHON) scripts/setup-offline.py build/offline/venv && \
 		cmake -G Ninja --log-level=WARNING $(CCACHE) -S . -B build/offline -DHEADRACE_PYTHON=ON \
@@ -88,6 +93,15 @@ test-gpu:
 	status=0; for file in tests/python/on_device*.py; do $(GPU_PYTEST) $$file || status=1; done; \
 	$(GPU_PYTEST) tests/python/test_device*.py \
 		-k "$(if $(filter toy,$(DEVICE)),training and on_stand_in,on_real_devices)" && exit $$status
+
+# The first processor has the dot-product instructions, and the second has none.
+test-aarch64: GROUPS = aarch64
+test-aarch64: setup
+	scripts/highway-source.sh
+	$(call project,.,aarch64,--toolchain cmake/aarch64.cmake -DHEADRACE_TESTS=ON -DHEADRACE_PROGRAM=OFF)
+	for processor in neoverse-n1 cortex-a53; do \
+		qemu-aarch64 -cpu $$processor -L /usr/aarch64-linux-gnu build/aarch64/tests/engine_tests --gtest_brief=1 || exit; \
+	done
 
 # OpenMP's runtime is not built for the thread sanitizer, and gives false reports.
 test-sanitizers: setup
@@ -131,7 +145,7 @@ format: setup
 bench: TARGETS = all
 bench: GROUPS = test bench
 bench: package
-	$(BIN)/python -m benchmarks $(SUITES)
+	$(BIN)/python -m benchmarks --runs $(or $(RUNS),1) $(SUITES)
 
 bench-gpu:
 	HEADRACE_TEST_DEVICE=$(DEVICE) $(GPU_BIN)/python -m benchmarks gpu gpu_training

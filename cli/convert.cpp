@@ -18,7 +18,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct Arguments {
+struct ConvertArguments {
   ModelArguments source;
   std::string destination;
   std::string storage_dtype;
@@ -62,7 +62,7 @@ void copy_unless_there(const fs::path& source, const fs::path& target) {
   files.rename(aside, target);
 }
 
-void convert(Arguments& arguments, const CLI::App& command) {
+void convert(ConvertArguments& arguments, const CLI::App& command) {
   // A limit on file sizes should end in a message, and a tidy folder.
   std::signal(SIGXFSZ, SIG_IGN);
   ConvertOptions& options = arguments.options;
@@ -94,7 +94,7 @@ void convert(Arguments& arguments, const CLI::App& command) {
 void add_convert(CLI::App& app) {
   CLI::App& command =
       *app.add_subcommand("convert", "Reshard, cast, quantize or rename a checkpoint, in bounded memory");
-  const auto arguments = std::make_shared<Arguments>();
+  const auto arguments = std::make_shared<ConvertArguments>();
   const auto option = [&](const std::string& name, auto& value, const std::string& type, const std::string& help) {
     return command.add_option(name, value, help)->type_name(type);
   };

@@ -16,7 +16,7 @@ namespace headrace::cli {
 namespace {
 
 using internal::Advice;
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 
 constexpr std::int64_t kUsualContextTokens = 4096;
 // These three are in the order of their enumerations.
@@ -170,16 +170,16 @@ std::string Forecast::as_text() const {
 }
 
 std::string Forecast::json_members() const {
-  Json members{{"download_bytes", nullptr},
-               {"download_lacking_bytes", nullptr},
-               {"context_tokens", nullptr},
-               {"kv_cache_bytes", nullptr},
-               {"bytes_read_per_token", nullptr},
-               {"tokens_per_second", nullptr},
-               {"tokens_per_second_at_context", nullptr},
-               {"limited_by", nullptr},
-               {"advice", Json::array()},
-               {"warnings", warnings_}};
+  OrderedJson members{{"download_bytes", nullptr},
+                      {"download_lacking_bytes", nullptr},
+                      {"context_tokens", nullptr},
+                      {"kv_cache_bytes", nullptr},
+                      {"bytes_read_per_token", nullptr},
+                      {"tokens_per_second", nullptr},
+                      {"tokens_per_second_at_context", nullptr},
+                      {"limited_by", nullptr},
+                      {"advice", OrderedJson::array()},
+                      {"warnings", warnings_}};
   if (download_)
     members.update({{"download_bytes", download_->bytes}, {"download_lacking_bytes", download_->lacking_bytes}});
   if (shape_) members.update({{"context_tokens", context_tokens_}, {"kv_cache_bytes", cache_bytes_}});
@@ -196,7 +196,7 @@ std::string Forecast::json_members() const {
   }
   std::string text;
   for (const auto& [key, value] : members.items())
-    text += fmt::format("{}: {}, ", json_string(key), value.dump(-1, ' ', true, Json::error_handler_t::replace));
+    text += fmt::format("{}: {}, ", json_string(key), value.dump(-1, ' ', true, OrderedJson::error_handler_t::replace));
   return text;
 }
 

@@ -21,7 +21,7 @@
 namespace headrace::cli {
 namespace {
 
-struct Arguments {
+struct InspectArguments {
   ModelArguments model;
   bool check = false;
   bool json = false;
@@ -198,7 +198,7 @@ std::string for_pipeline(const ModelFiles& files, const std::vector<std::string>
                      format_size(bytes), fmt::join(reports, "\n"));
 }
 
-void inspect(const Arguments& arguments) {
+void inspect(const InspectArguments& arguments) {
   ModelFiles files(arguments.model);
   std::vector<std::string> reports;
   bool is_sound = true;
@@ -225,7 +225,7 @@ void inspect(const Arguments& arguments) {
 
 void add_inspect(CLI::App& app) {
   CLI::App& command = *app.add_subcommand("inspect", "Show a checkpoint's tensors, without reading the weights");
-  const auto arguments = std::make_shared<Arguments>();
+  const auto arguments = std::make_shared<InspectArguments>();
   arguments->model.add_to(command, "PATH");
   command.add_option("--variant", arguments->model.variant, "Show these weights, such as fp16")->type_name("V");
   command.add_flag("--check", arguments->check, "Read every byte, and exit with 1 if there are NaNs or infinities");

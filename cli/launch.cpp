@@ -15,7 +15,7 @@
 namespace headrace::cli {
 namespace {
 
-struct Arguments {
+struct LaunchArguments {
   Job job;
   int total_ranks = 0;
   double grace_seconds = 5;
@@ -32,7 +32,7 @@ bool is_compiled_program(const std::string& path) {
          std::ifstream(path, std::ios::binary).read(start.data(), 4) && start == "\177ELF";
 }
 
-std::vector<std::string> command_for(const Arguments& arguments, std::vector<std::string> words) {
+std::vector<std::string> command_for(const LaunchArguments& arguments, std::vector<std::string> words) {
   if (!words.empty() && words.front() == "--") words.erase(words.begin());
   if (words.empty()) throw ArgumentError("There is nothing to launch. Name a script after the options.");
   if (words.front().starts_with('-')) {
@@ -53,7 +53,7 @@ std::vector<std::string> command_for(const Arguments& arguments, std::vector<std
   return words;
 }
 
-void launch(Arguments& arguments, const std::vector<std::string>& words) {
+void launch(LaunchArguments& arguments, const std::vector<std::string>& words) {
   Job& job = arguments.job;
   if (arguments.total_ranks % job.machines != 0) {
     throw ArgumentError(fmt::format("{} processes cannot be shared evenly among {} machines. Use a multiple.",
@@ -87,7 +87,7 @@ std::string both_spellings(const std::string& names) {
 void add_launch(CLI::App& app) {
   CLI::App& command = *app.add_subcommand("launch", "Run a training script once for each rank");
   leave_rest_of_words(command, "SCRIPT")->footer("Underscores may stand for dashes.");
-  const auto arguments = std::make_shared<Arguments>();
+  const auto arguments = std::make_shared<LaunchArguments>();
   Job& job = arguments->job;
   // The other launchers' names for an option are taken too, and not shown.
   const auto option = [&](const std::string& name, const std::string& others, auto& value, const std::string& type,

@@ -18,7 +18,7 @@
 namespace headrace::cli {
 namespace {
 
-struct Arguments {
+struct PlanArguments {
   ModelArguments model;
   std::string budget;
   std::string io = "auto";
@@ -70,7 +70,7 @@ std::vector<TensorInfo> decoded_tensors(const Checkpoint& checkpoint, const std:
   return tensors;
 }
 
-std::vector<TensorInfo> model_tensors(const Checkpoint& checkpoint, const Arguments& arguments) {
+std::vector<TensorInfo> model_tensors(const Checkpoint& checkpoint, const PlanArguments& arguments) {
   if (gguf_metadata(checkpoint) != nullptr) return gguf_tensors(checkpoint);
   try {
     return decoded_tensors(checkpoint, arguments.model.name);
@@ -83,7 +83,7 @@ std::vector<TensorInfo> model_tensors(const Checkpoint& checkpoint, const Argume
 }
 
 Report make_report(const ModelFiles& files, const std::optional<internal::ModelShape>& shape,
-                   const Arguments& arguments) {
+                   const PlanArguments& arguments) {
   std::optional<DType> storage;
   if (!arguments.storage_dtype.empty()) storage = parse_dtype(arguments.storage_dtype);
   Report report;
@@ -145,7 +145,7 @@ std::string as_text(const Report& report) {
   return text;
 }
 
-void plan(const Arguments& arguments) {
+void plan(const PlanArguments& arguments) {
   const ForecastOptions options{arguments.context_tokens, parse_dtype(arguments.dtype), parse_io_mode(arguments.io),
                                 arguments.exact};
   if (!arguments.budget.empty()) parse_size(arguments.budget, 0);
@@ -162,7 +162,7 @@ void plan(const Arguments& arguments) {
 void add_plan(CLI::App& app) {
   CLI::App& command =
       *app.add_subcommand("plan", "Say what a model needs and how fast it would run here, before any download");
-  const auto arguments = std::make_shared<Arguments>();
+  const auto arguments = std::make_shared<PlanArguments>();
   const auto option = [&](const std::string& name, std::string& value, const std::string& type,
                           const std::string& help) { return command.add_option(name, value, help)->type_name(type); };
   arguments->model.add_to(command, "PATH");

@@ -14,7 +14,8 @@ macro(headrace_require package minimum url)
   if(NOT ${package}_FOUND)
     # Downloaded here, because FetchContent's own failure cannot be caught to say what to install instead.
     set(archive "${PROJECT_BINARY_DIR}/downloads/${package}.tar.gz")
-    if(NOT EXISTS "${archive}")
+    string(TOUPPER ${package} upper)
+    if(NOT EXISTS "${archive}" AND NOT FETCHCONTENT_SOURCE_DIR_${upper})
       message(STATUS "${package} is not installed: downloading ${url}")
       file(DOWNLOAD "${url}" "${archive}.part" STATUS status TLS_VERIFY ON INACTIVITY_TIMEOUT 30)
       list(GET status 0 failed)
@@ -35,6 +36,10 @@ foreach(unwanted HWY_ENABLE_TESTS HWY_ENABLE_EXAMPLES HWY_ENABLE_CONTRIB HWY_ENA
   set(${unwanted} OFF)
 endforeach()
 
+# Distributions ship it as a shared library.
+if(HEADRACE_MANYLINUX)
+  set(CMAKE_DISABLE_FIND_PACKAGE_hwy ON)
+endif()
 headrace_require(hwy 1.0.3 https://github.com/google/highway/archive/refs/tags/1.2.0.tar.gz)
 if(NOT TARGET hwy::hwy)
   add_library(hwy::hwy ALIAS hwy)
@@ -56,8 +61,8 @@ if(HEADRACE_OPENMP)
   find_package(OpenMP REQUIRED COMPONENTS CXX)
 endif()
 
-# A wheel must run where fmt is not installed. Elsewhere the compiled library builds faster.
-if(SKBUILD)
+# The compiled library builds faster, where it can be used.
+if(HEADRACE_MANYLINUX OR CMAKE_CROSSCOMPILING)
   set(headrace_fmt fmt::fmt-header-only)
 else()
   set(headrace_fmt fmt::fmt)

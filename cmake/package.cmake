@@ -12,8 +12,7 @@ endfunction()
 
 # Releases keep the source interface, not the binary one, so each has a library name of its own.
 function(headrace_install_component target headers)
-  set_target_properties(${target} PROPERTIES VERSION ${PROJECT_VERSION} INSTALL_RPATH "$ORIGIN"
-                                             INSTALL_RPATH_USE_LINK_PATH ON)
+  set_target_properties(${target} PROPERTIES VERSION ${PROJECT_VERSION} INSTALL_RPATH "$ORIGIN")
   install(TARGETS ${target} EXPORT ${target}-targets)
   install(EXPORT ${target}-targets NAMESPACE headrace:: DESTINATION "${headrace_package_dir}")
   install(DIRECTORY "${headers}/" TYPE INCLUDE)

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing: system packages, then .venv with requirements/build.txt and each group named.
-# Usage: scripts/setup.sh [test] [lint] [bench] [fuzz] [record]
+# Usage: scripts/setup.sh [test] [lint] [bench] [fuzz] [record] [wheel] [aarch64]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -11,6 +11,7 @@ python3 -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Pyth
 if [[ " $* " == *" test "* ]]; then packages+=(iproute2); fi
 if [[ " $* " == *" lint "* ]]; then packages+=(clang-tidy); fi
 if [[ " $* " == *" fuzz "* ]]; then packages+=(clang libclang-rt-dev); fi
+if [[ " $* " == *" aarch64 "* ]]; then packages+=(g++-aarch64-linux-gnu qemu-user); fi
 if [[ " $* " == *" record "* ]]; then packages+=(strace); fi
 
 if command -v dpkg-query >/dev/null; then

@@ -1,14 +1,16 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-nanobind_add_module(_engine NB_STATIC NB_SUPPRESS_WARNINGS ${sources})
+# STABLE_ABI takes effect only in a wheel, and from Python 3.12 on.
+nanobind_add_module(_engine STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_engine PRIVATE headrace_static)
+headrace_join_folders(_engine)
 
 if(SKBUILD)
-  headrace_install_in_wheel(_engine headrace)
+  install(TARGETS _engine DESTINATION headrace)
 else()
   # In a checkout the extension and its type stub go straight into the package.
   set(package "${PROJECT_SOURCE_DIR}/python/headrace")

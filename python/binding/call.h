@@ -1,6 +1,8 @@
 // A call of one of PyTorch's Python functions, as `__torch_function__` gets it.
 #pragma once
 
+#include <vector>
+
 #include "tensors.h"
 
 namespace headrace::binding {
@@ -9,7 +11,9 @@ struct Call {
   // Makes the call with a tuple of other arguments.
   nb::object with(nb::handle others) const {
     const std::size_t positional = arguments.size() - (keywords ? nb::len(keywords) : 0);
-    return owned(PyObject_Vectorcall(func.ptr(), PySequence_Fast_ITEMS(others.ptr()), positional, keywords.ptr()));
+    std::vector<PyObject*> items(arguments.size());
+    for (std::size_t i = 0; i < items.size(); ++i) items[i] = PyTuple_GetItem(others.ptr(), i);
+    return owned(PyObject_Vectorcall(func.ptr(), items.data(), positional, keywords.ptr()));
   }
 
   nb::handle func;

@@ -119,8 +119,8 @@ class TorchCudaDevice final : public internal::CudaDevice {
   std::shared_ptr<nb::object> memory_;
 };
 
-std::optional<internal::Router> multiply(DeviceStore& store, const Weight& weight, const View& view, DType dtype,
-                                         int threads, const nb::callable& launch) {
+std::optional<internal::Router> multiply_on_device(DeviceStore& store, const Weight& weight, const View& view,
+                                                   DType dtype, int threads, const nb::callable& launch) {
   const auto launch_part = [&](const DevicePart& part, const std::optional<internal::Widening>& widening) {
     const nb::gil_scoped_acquire gil;
     launch(part.offset, part.rows, part.columns, part.row_stride, part.first, part.orientation == Orientation::kOutIn,
@@ -146,8 +146,8 @@ nb::object with_resident(DeviceStore& store, const Weight& weight, DType dtype, 
   return result;
 }
 
-nb::object with_leases(DeviceStore& store, const std::vector<Request>& wanted, int threads,
-                       const nb::callable& launch) {
+nb::object with_device_leases(DeviceStore& store, const std::vector<Request>& wanted, int threads,
+                              const nb::callable& launch) {
   nb::object result;
   const nb::gil_scoped_release released;
   store.with_leases(lease_requests(wanted), on(threads), [&](const std::vector<std::uint64_t>& offsets) {
@@ -196,7 +196,7 @@ void bind_device(nb::module_& module) {
       .def(
           "load_resident", [](DeviceStore& store, int threads) { store.load_resident(on(threads)); }, "threads"_a,
           WithoutGil())
-      .def("multiply", &multiply, "weight"_a, "view"_a, "dtype"_a, "threads"_a, "launch"_a, WithoutGil())
+      .def("multiply", &multiply_on_device, "weight"_a, "view"_a, "dtype"_a, "threads"_a, "launch"_a, WithoutGil())
       .def(
           "guess_experts",
           [](DeviceStore& store, const Weight& router, const std::vector<float>& scores,
@@ -213,7 +213,7 @@ void bind_device(nb::module_& module) {
       .def("resident_room", &internal::resident_room)
       .def("set_favoured", &internal::set_favoured, "host"_a, "is_favoured"_a, WithoutGil())
       .def("with_resident", &with_resident, "weight"_a, "dtype"_a, "launch"_a)
-      .def("with_leases", &with_leases, "requests"_a, "threads"_a, "launch"_a)
+      .def("with_leases", &with_device_leases, "requests"_a, "threads"_a, "launch"_a)
       .def("stats", &DeviceStore::stats, WithoutGil());
 }
 

@@ -75,7 +75,8 @@ void bind_kv_store(nb::module_& module) {
       .def_ro("free_bytes", &BudgetRoom::free_bytes)
       .def_ro("weight_bytes", &BudgetRoom::weight_bytes);
   module.def("budget_room", &budget_room, "store"_a, WithoutGil());
-  module.def("set_favoured", &set_favoured, "store"_a, "is_favoured"_a, WithoutGil());
+  module.def("set_favoured", nb::overload_cast<const WeightStore&, bool>(&set_favoured), "store"_a, "is_favoured"_a,
+             WithoutGil());
   nb::class_<Allowance>(module, "Allowance")
       .def(nb::init<WeightStore>(), "store"_a)
       .def_prop_ro("bytes", &Allowance::bytes)

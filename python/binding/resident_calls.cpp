@@ -33,7 +33,7 @@ nb::object ResidentCalls::run(const Call& call) const {
         each = view(offsets[next++] + skipped, each.attr(attributes_.sizes), each.attr(attributes_.strides),
                     each.attr(attributes_.dtype));
       }
-      PyTuple_SET_ITEM(plain.ptr(), i, each.release().ptr());
+      PyTuple_SetItem(plain.ptr(), i, each.release().ptr());
     }
     result = call.with(plain);
   };

@@ -98,7 +98,7 @@ class Shortcuts {
         if (each.is_none()) return each;
         has_copy = true;
       }
-      PyTuple_SET_ITEM(plain.ptr(), i, each.release().ptr());
+      PyTuple_SetItem(plain.ptr(), i, each.release().ptr());
     }
     return has_copy ? plain : nb::none();
   }

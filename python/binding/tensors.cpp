@@ -39,7 +39,7 @@ nb::dlpack::dtype exchanged(nb::dlpack::dtype_code code, std::uint8_t bits) {
 
 nb::object tuple_of(const Shape& values) {
   nb::object tuple = owned(PyTuple_New(std::ssize(values)));
-  for (std::size_t i = 0; i < values.size(); ++i) PyTuple_SET_ITEM(tuple.ptr(), i, nb::int_(values[i]).release().ptr());
+  for (std::size_t i = 0; i < values.size(); ++i) PyTuple_SetItem(tuple.ptr(), i, nb::int_(values[i]).release().ptr());
   return tuple;
 }
 
@@ -51,10 +51,8 @@ nb::object owned(PyObject* result) {
 }
 
 Shape shape_of(nb::handle sequence) {
-  const nb::object items = owned(PySequence_Fast(sequence.ptr(), "Sizes and strides must be sequences."));
-  Shape shape(PySequence_Fast_GET_SIZE(items.ptr()));
-  for (std::size_t i = 0; i < shape.size(); ++i)
-    shape[i] = nb::cast<std::int64_t>(nb::handle(PySequence_Fast_GET_ITEM(items.ptr(), i)));
+  Shape shape(nb::len(sequence));
+  for (std::size_t i = 0; i < shape.size(); ++i) shape[i] = nb::cast<std::int64_t>(sequence[i]);
   return shape;
 }
 

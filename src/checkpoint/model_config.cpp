@@ -16,7 +16,6 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::json;
 
-constexpr std::size_t kNone = std::string_view::npos;
 constexpr std::string_view kSpace = " \t\r\n";
 const std::string kWeightsKey = "transformers_weights";
 
@@ -126,7 +125,7 @@ std::optional<fs::path> weights_named_by_config(const fs::path& folder, const Fi
   const std::string name = weights_name_in(read_json_object(folder / kConfigName, file_system));
   if (name.empty()) return std::nullopt;
   const fs::path inside = fs::path(name).lexically_normal();
-  if (inside.is_absolute() || *inside.begin() == ".." || name.find('\0') != kNone) {
+  if (inside.is_absolute() || *inside.begin() == ".." || name.find('\0') != std::string_view::npos) {
     throw CheckpointError(
         fmt::format("{} gives {} as '{}', which lies outside its folder. Correct or remove the entry.",
                     printable((folder / kConfigName).string()), in_quotes(name), kWeightsKey));

@@ -14,7 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::size_t kNone = std::string_view::npos;
+constexpr std::size_t kNowhere = std::string_view::npos;
 
 bool remove_suffix(std::string& text, std::string_view suffix) {
   if (!text.ends_with(suffix)) return false;
@@ -26,10 +26,10 @@ bool remove_suffix(std::string& text, std::string_view suffix) {
 bool remove_shard_number(std::string& name) {
   constexpr std::string_view kDigits = "0123456789";
   const std::size_t middle = name.rfind("-of-");
-  if (middle == kNone || middle == 0) return false;
+  if (middle == kNowhere || middle == 0) return false;
   const std::size_t start = name.find_last_not_of(kDigits, middle - 1);
   const std::size_t end = std::min(name.find_first_not_of(kDigits, middle + 4), name.size());
-  if (start == kNone || name[start] != '-' || middle - start <= 5 || end - middle < 4 + 5) return false;
+  if (start == kNowhere || name[start] != '-' || middle - start <= 5 || end - middle < 4 + 5) return false;
   if (end != name.size() && name[end] != '.') return false;
   name.erase(start, end - start);
   return true;
@@ -41,7 +41,7 @@ std::optional<WeightsName> parse_with_extension(std::string name, std::string_vi
     parsed.role = remove_shard_number(name) ? WeightsName::kShard : WeightsName::kSingle;
   } else {
     const std::size_t position = name.find(std::string(extension) + ".");
-    if (position == kNone) return std::nullopt;
+    if (position == kNowhere) return std::nullopt;
     std::string rest = name.substr(position + extension.size());
     if (!remove_suffix(rest, ".json")) return std::nullopt;
     if (rest == ".index" || rest.starts_with(".index.")) {
@@ -56,7 +56,7 @@ std::optional<WeightsName> parse_with_extension(std::string name, std::string_vi
   }
   const std::size_t dot = name.find('.');
   parsed.stem = name.substr(0, dot);
-  if (dot != kNone) parsed.variant = name.substr(dot + 1);
+  if (dot != kNowhere) parsed.variant = name.substr(dot + 1);
   return parsed;
 }
 

@@ -13,7 +13,7 @@
 namespace headrace::quantized {
 namespace {
 
-constexpr std::string_view kMaker = "bitsandbytes";
+constexpr std::string_view kBitsAndBytes = "bitsandbytes";
 constexpr std::string_view kState = ".quant_state.bitsandbytes__";
 
 // The codecs have the tables built in.
@@ -83,10 +83,10 @@ QuantizedWeight read_4_bits(Layer& layer) {
   // A block may cross from one row into the next, but a group of this size lies within both.
   const std::int64_t group = std::gcd(matrices.columns, scales.block_size);
   QuantizedWeight result =
-      grouped_weight(layer, kMaker, matrices, {codes, 4, DType::kF32, 1, group},
+      grouped_weight(layer, kBitsAndBytes, matrices, {codes, 4, DType::kF32, 1, group},
                      std::vector{codes_in_rows(layer.codes().extent, values / matrices.columns, matrices.columns),
                                  scales_of_groups(scales, values, group)});
-  result.layout = fmt::format("{}, {}, blocks of {}{}", kMaker, type == "nf4" ? "NF4" : "FP4", scales.block_size,
+  result.layout = fmt::format("{}, {}, blocks of {}{}", kBitsAndBytes, type == "nf4" ? "NF4" : "FP4", scales.block_size,
                               scales.nested ? ", double quantization" : "");
   return result;
 }
@@ -101,7 +101,7 @@ QuantizedWeight read_8_bits(Layer& layer) {
     }
   }
   layer.expect_dtype(scales, {DType::kF32, DType::kF16, DType::kBF16});
-  return scaled_weight(layer, {kMaker, Codes::kInt8, scales, {&kEachRow, 1}, Factor::kOver127});
+  return scaled_weight(layer, {kBitsAndBytes, Codes::kInt8, scales, {&kEachRow, 1}, Factor::kOver127});
 }
 
 }  // namespace

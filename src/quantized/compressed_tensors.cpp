@@ -11,7 +11,7 @@
 namespace headrace::quantized {
 namespace {
 
-constexpr std::string_view kMaker = "compressed-tensors";
+constexpr std::string_view kCompressedTensors = "compressed-tensors";
 constexpr Group kNvfp4Block{1, 16};
 
 struct Scheme {
@@ -139,7 +139,7 @@ QuantizedWeight read_grouped(Layer& layer, Schemes schemes, const RawTensor& sca
                              GroupedLayout layout) {
   const Group group = group_of(layer, scales, matrices, groups_of(schemes));
   // Many tools write int8 under these names.
-  const std::string_view maker = schemes.empty() && layout.codes == Codes::kInt8 ? "" : kMaker;
+  const std::string_view maker = schemes.empty() && layout.codes == Codes::kInt8 ? "" : kCompressedTensors;
   const int stored_bits = layout.bits;
   schemes = narrowed(schemes, [&](const Scheme& each) { return fits(each.group, scales, matrices); });
   layout.scale = scale_dtype(layer, scales);

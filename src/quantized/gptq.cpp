@@ -11,21 +11,21 @@
 namespace headrace::quantized {
 namespace {
 
-struct Scheme {
+struct GptqScheme {
   int bits = 4;
   std::int64_t group = 128;
 
-  friend bool operator==(const Scheme&, const Scheme&) = default;
+  friend bool operator==(const GptqScheme&, const GptqScheme&) = default;
 };
 
 struct Declared {
   Packing packing = Packing::kGptq;
-  std::vector<Scheme> schemes;  // Empty if nothing is declared.
+  std::vector<GptqScheme> schemes;  // Empty if nothing is declared.
   bool needs_group_indexes = false;
 };
 
 // AutoAWQ's own file has other names for the settings.
-Scheme scheme_of(const Json& settings, Packing packing, Scheme otherwise) {
+GptqScheme scheme_of(const Json& settings, Packing packing, GptqScheme otherwise) {
   const std::string_view bits_key = settings.contains("w_bit") ? "w_bit" : "bits";
   const std::int64_t bits = number(settings, bits_key, otherwise.bits);
   if (bits != 4 && (packing == Packing::kAwq || (bits != 2 && bits != 3 && bits != 8)))
@@ -39,7 +39,7 @@ Declared declared_in(const Json& settings, Packing packing) {
   refuse_if_set(settings, "rotation");
   Declared declared{packing, {scheme_of(settings, packing, {})}, member(settings, "desc_act") == true};
   for (const Json& overrides : member(settings, "dynamic")) {
-    const Scheme scheme = scheme_of(overrides, packing, declared.schemes.front());
+    const GptqScheme scheme = scheme_of(overrides, packing, declared.schemes.front());
     if (std::ranges::find(declared.schemes, scheme) == declared.schemes.end()) declared.schemes.push_back(scheme);
     if (member(overrides, "desc_act") == false) declared.needs_group_indexes = false;
   }
@@ -55,16 +55,16 @@ Matrices matrix_of(const Layer& layer, Packing packing, int bits) {
 }
 
 // The schemes that the tensors fit. Throws Unreadable with what the likeliest one would need, if there is none.
-std::vector<Scheme> fitting_schemes(const Layer& layer, const Declared& declared, const RawTensor& scales,
-                                    const RawTensor& zeros) {
-  const auto shapes_for = [&](Scheme scheme) {
+std::vector<GptqScheme> fitting_schemes(const Layer& layer, const Declared& declared, const RawTensor& scales,
+                                        const RawTensor& zeros) {
+  const auto shapes_for = [&](GptqScheme scheme) {
     const Matrices matrix = matrix_of(layer, declared.packing, scheme.bits);
     const std::int64_t groups = group_count(matrix.rows, scheme.group);
     return std::pair<Shape, Shape>({groups, matrix.columns}, {groups, group_count(matrix.columns * scheme.bits, 32)});
   };
-  std::vector<Scheme> fitting;
-  Scheme likeliest = declared.schemes.front();
-  for (const Scheme& scheme : declared.schemes) {
+  std::vector<GptqScheme> fitting;
+  GptqScheme likeliest = declared.schemes.front();
+  for (const GptqScheme& scheme : declared.schemes) {
     const auto [of_scales, of_zeros] = shapes_for(scheme);
     if (of_scales == scales.shape && of_zeros == zeros.shape) fitting.push_back(scheme);
     if (of_scales == scales.shape || of_zeros == zeros.shape) likeliest = scheme;
@@ -96,7 +96,7 @@ QuantizedWeight read_layer(Layer& layer, const Declared& declared) {
   if (codes.shape.size() != 2)
     refuse(fmt::format("{} has the shape {}", in_quotes(codes.name), format_shape(codes.shape)));
 
-  const std::vector<Scheme> schemes = fitting_schemes(layer, declared, scales, zeros);
+  const std::vector<GptqScheme> schemes = fitting_schemes(layer, declared, scales, zeros);
   const int bits = schemes.front().bits;
   const Matrices matrix = matrix_of(layer, declared.packing, bits);
   const std::int64_t groups = scales.shape[0];
@@ -110,14 +110,15 @@ QuantizedWeight read_layer(Layer& layer, const Declared& declared) {
   const RawTensor* const order = declared.packing == Packing::kAwq ? nullptr
                                  : declared.needs_group_indexes    ? &layer.need({order_name})
                                                                    : layer.take({order_name});
-  const auto is_another = [&](Scheme each) {
+  const auto is_another = [&](GptqScheme each) {
     return each.bits != bits || (order == nullptr && groups > 1 && each.group != layout.group_rows);
   };
   if (std::ranges::any_of(schemes, is_another))
     refuse(fmt::format("{} fits several of its 'dynamic' settings", in_quotes(layer.name())));
   if (order != nullptr) {
     const std::vector<std::int32_t> indexes = group_indexes(layer, *order, matrix.rows, groups);
-    const auto ordered = std::ranges::find_if(schemes, [&](Scheme each) { return are_in_order(indexes, each.group); });
+    const auto ordered =
+        std::ranges::find_if(schemes, [&](GptqScheme each) { return are_in_order(indexes, each.group); });
     layout.group_rows = ordered == schemes.end() ? kWholeDimension : ordered->group;
     if (ordered == schemes.end()) {
       layout.scattered_groups = groups;

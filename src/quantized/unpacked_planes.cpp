@@ -8,7 +8,7 @@
 namespace headrace::quantized {
 namespace {
 
-constexpr std::int64_t kMostBytesAtOnce = std::int64_t{256} << 10;
+constexpr std::int64_t kMostUnpackedBytes = std::int64_t{256} << 10;
 
 // The words of the stream lie `stride` apart.
 std::byte value_at(const std::uint32_t* stream, std::int64_t stride, std::int64_t bit, int bits) {
@@ -34,7 +34,7 @@ Extent computed_rows(const Extent& words, std::int64_t rows, std::int64_t column
                                    4 * (end_word(first + count - 1) - first_word(first)));
   };
   return computed_extent({rows, static_cast<std::uint64_t>(columns),
-                          std::max<std::int64_t>(kMostBytesAtOnce / columns, 1), write, is_cached});
+                          std::max<std::int64_t>(kMostUnpackedBytes / columns, 1), write, is_cached});
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ using Clock = detail::Interrupts::Clock;
 using detail::WeightState;
 
 // Reading past this many unwanted bytes costs less than another request.
-constexpr std::uint64_t kLargestGapBytes = 16 * kKiB;
+constexpr std::uint64_t kLargestGapBetweenRows = 16 * kKiB;
 constexpr std::chrono::microseconds kSlowLookUp{60};
 constexpr std::size_t kMostHelpers = 31;
 
@@ -70,7 +70,7 @@ void gather_single_rows(WeightState& weight, std::span<const std::int64_t> indic
     const std::int64_t row = indices[order[i]];
     const std::int64_t before = i == 0 ? -1 : indices[order[i - 1]];
     const bool joins = i > 0 && weight.index_of(row) == weight.index_of(before) &&
-                       (row == before || (row - before - 1) * weight.row_bytes <= kLargestGapBytes);
+                       (row == before || (row - before - 1) * weight.row_bytes <= kLargestGapBetweenRows);
     if (!joins) starts.push_back(i);
   }
   const std::size_t runs = starts.size();

@@ -18,7 +18,7 @@ namespace headrace::internal {
 namespace {
 
 // Copying this many unwanted bytes from the page cache costs about as much as another system call.
-constexpr std::int64_t kLargestGapBytes = 2 << 10;
+constexpr std::int64_t kLargestSkippedBytes = 2 << 10;
 // Copying a weight to a file and reading that costs about as much as this many passes over the weight.
 constexpr std::uint64_t kPassesPerCopy = 4;
 constexpr std::uint64_t kLeastScratchBytes = 256 * kKiB;
@@ -76,7 +76,7 @@ class BlockReader {
         scratch_values_(static_cast<std::int64_t>(scratch_bytes) / width_) {
     // A weight reads a whole panel for any part of it, so skipping values within one would only read it again.
     const bool skips = std::ranges::all_of(sources_, [&](const auto& entry) { return is_plain(entry.second); });
-    largest_gap_ = skips ? kLargestGapBytes / width_ : std::numeric_limits<std::int64_t>::max();
+    largest_gap_ = skips ? kLargestSkippedBytes / width_ : std::numeric_limits<std::int64_t>::max();
   }
 
   // `depth` counts the calls above this one that are using a scratch buffer.
