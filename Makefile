@@ -36,7 +36,7 @@ setup:
 
 wheel: GROUPS = wheel
 wheel: setup
-	scripts/build-wheel.sh $(PYTHON)
+	scripts/build-wheel.sh "$(PYTHON)" "$(or $(DIST),dist)"
 
 demo: build
 	$(BIN)/python scripts/demo.py

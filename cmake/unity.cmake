@@ -5,6 +5,8 @@ function(headrace_join_folders target)
     return()
   endif()
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  # GCC takes an included source for a header.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   get_target_property(sources ${target} SOURCES)
   # Highway includes each of these several times by its own name.
   list(FILTER sources EXCLUDE REGEX "/simd_[a-z_]+\\.cpp$")

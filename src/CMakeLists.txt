@@ -24,7 +24,7 @@ if(HEADRACE_OPENMP)
   target_link_libraries(headrace_objects PRIVATE OpenMP::OpenMP_CXX)
   target_link_libraries(headrace PRIVATE OpenMP::OpenMP_CXX)
   # A wheel with a runtime of its own would have a second team of threads, which would spin on the cores that PyTorch's
-  # need. So there the extension names none, and gets the functions from the one that PyTorch has made global.
+  # need. So there the extension names none, and gets the functions from the one that PyTorch has loaded.
   if(NOT HEADRACE_MANYLINUX)
     target_link_libraries(headrace_static PRIVATE OpenMP::OpenMP_CXX)
   endif()

@@ -1,17 +1,23 @@
 """The way to the C++ engine, and the conversions between PyTorch's objects and its types."""
 
 import contextlib
+import ctypes
 import os
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-# PyTorch comes first, so that the engine finds its OpenMP runtime already loaded and shares it.
 import torch
 
-from headrace import _engine as engine
 from headrace.errors import ArgumentError
+
+# The engine shares the OpenMP runtime that PyTorch has loaded. A wheel's engine finds it among the global symbols,
+# where not every build of PyTorch puts it.
+with contextlib.suppress(OSError):
+    ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD | os.RTLD_GLOBAL)
+
+from headrace import _engine as engine
 
 __all__ = [
     "DTypeLike",

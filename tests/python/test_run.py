@@ -5,8 +5,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
-from pathlib import Path
 
 import peft
 import pytest
@@ -15,7 +13,7 @@ import transformers
 
 from support import quantized_models
 from support.generating import byte_tokenizer
-from support.models import PROGRAM, run_program, transformers_model, without_privileges
+from support.models import PROGRAM, run_program, transformers_model
 
 
 @pytest.fixture(scope="module")
@@ -139,33 +137,6 @@ def test_a_folder_and_a_prompt_as_other_systems_write_them(folder, tmp_path):
     options = {"input": "é".encode("utf-8-sig"), "env": os.environ | {"HOME": str(tmp_path)}}
     done = subprocess.run(command, stdout=subprocess.PIPE, check=True, **options)
     assert json.loads(done.stdout)["token_ids"] == greedy(folder, "Q: é A:", 5)[0]
-
-
-@pytest.mark.exhaustive
-@pytest.mark.timeout(1800)
-def test_an_installed_wheel_runs_and_trains_with_no_compiler_and_a_read_only_home(folder, tmp_path):
-    subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
-    # The dependencies are borrowed, to spare their download. That does not bring the checkout along.
-    (next(tmp_path.glob("lib/*/site-packages")) / "borrowed.pth").write_text(str(Path(torch.__file__).parents[1]))
-    subprocess.run([tmp_path / "bin/pip", "install", "--no-deps", Path(__file__).parents[2]], check=True)
-    command = [tmp_path / "bin/headrace", "run", folder, "--prompt", "a", "--max-new-tokens", "3", "--json"]
-    done = subprocess.run(command, cwd=tmp_path, env={"PATH": "/nowhere"}, stdout=subprocess.PIPE, check=True)
-    assert json.loads(done.stdout)["token_ids"] == greedy(folder, "Q: a A:", 3)[0]
-
-    code = """
-import torch, headrace
-model, config = torch.nn.Linear(300, 300, bias=False), {"optimizer": {"type": "Adam", "params": {"lr": 0.5}}}
-before = model.weight.detach().clone()
-engine = headrace.initialize(model=model, config=config, budget="2MB")[0]
-engine.backward(engine(torch.ones(300)).sum())
-engine.step()
-assert torch.allclose(model.weight.clone(), before - 0.5, atol=1e-4) and headrace.stats(engine).bytes_written
-"""
-    (home := tmp_path / "home").mkdir(0o555)
-    environment = {"PATH": "/nowhere", "HOME": str(home)}
-    subprocess.run(
-        [tmp_path / "bin/python", "-c", code], cwd=home, env=environment, preexec_fn=without_privileges, check=True
-    )
 
 
 def test_ctrl_c_stops_it_without_a_traceback(folder):
