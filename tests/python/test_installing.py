@@ -1,6 +1,7 @@
 """The package as users get it: from source, and as a wheel. Each is used outside the checkout, with no compiler."""
 
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -41,8 +42,19 @@ def manylinux_wheel(folder):
     return wheel
 
 
+@pytest.mark.parametrize("folder", ["cli", "python/binding"])
+def test_a_folder_compiles_as_one_file_as_it_does_in_an_installation(folder):
+    """The sanitizers' builds show the same for the engine."""
+    sources = sorted(str(path) for path in (ROOT / folder).resolve().glob("*.cpp"))
+    commands = json.loads((ROOT / "build/dev/compile_commands.json").read_text())
+    words = shlex.split(next(each["command"] for each in commands if each["file"] == sources[0]))
+    text = "".join(f'#include "{source}"\n' for source in sources)
+    subprocess.run([*words[: words.index("-o")], "-fsyntax-only", "-xc++", "-"], input=text, text=True, check=True)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.timeout(2400)
-@pytest.mark.parametrize("kind", ["source", pytest.param("wheel", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("kind", ["source", "wheel"])
 def test_an_installation_runs_and_trains_with_no_compiler_and_a_read_only_home(kind, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
     packages = next(tmp_path.glob("lib/*/site-packages"))
