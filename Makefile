@@ -59,7 +59,7 @@ test-architectures: GROUPS = test
 test-architectures: build
 	$(BIN)/python -m pytest -q tests/python/test_architectures.py
 
-test-torch: GROUPS = test
+test-torch: GROUPS = wheel
 test-torch: setup
 	scripts/test-torch.sh $(TORCH)
 

@@ -6,15 +6,15 @@ cd "$(dirname "$0")/.."
 
 other=${1:?Name a release of PyTorch, as in: make test-torch TORCH=2.14.1}
 shift
-rm -rf build/wheel
-.venv/bin/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel .
+rm -rf build/tested-wheel
+scripts/build-wheel.sh python3 build/tested-wheel
 
 for torch in "$(grep '^torch' requirements/torch.txt)" "torch==$other"; do
   home=build/${torch/==/-}
   [[ -x $home/bin/pip ]] || python3 -m venv "$home"
   "$home/bin/pip" install --quiet "$torch"
   "$home/bin/pip" install --quiet -r requirements/build.txt -r requirements/test.txt
-  "$home/bin/pip" install --quiet --force-reinstall --no-deps build/wheel/*.whl
+  "$home/bin/pip" install --quiet --force-reinstall --no-deps build/tested-wheel/*.whl
   echo "== $torch =="
   # The C++ programs are built against the pinned LibTorch.
   PATH="$PWD/$home/bin:$PATH" python -m pytest -q -m "not exhaustive" \

@@ -1,6 +1,7 @@
 // A call of one of PyTorch's Python functions, as `__torch_function__` gets it.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "tensors.h"
@@ -8,11 +9,11 @@
 namespace headrace::binding {
 
 struct Call {
-  // Makes the call with a tuple of other arguments.
-  nb::object with(nb::handle others) const {
+  // Makes the call with as many other arguments.
+  nb::object with(const std::vector<nb::object>& others) const {
     const std::size_t positional = arguments.size() - (keywords ? nb::len(keywords) : 0);
-    std::vector<PyObject*> items(arguments.size());
-    for (std::size_t i = 0; i < items.size(); ++i) items[i] = PyTuple_GetItem(others.ptr(), i);
+    std::vector<PyObject*> items(others.size());
+    std::ranges::transform(others, items.begin(), &nb::object::ptr);
     return owned(PyObject_Vectorcall(func.ptr(), items.data(), positional, keywords.ptr()));
   }
 

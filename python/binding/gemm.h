@@ -13,8 +13,9 @@ class PythonGemm final : public internal::Blas {
 
   bool is_faster_in(DType dtype) override {
     if (!internal::torch_blas_is_faster_in(dtype)) return false;
+    if (dtype != DType::kBF16) return true;
     const nb::gil_scoped_acquire gil;
-    return dtype != DType::kBF16 || nb::cast<bool>(functions_.attr("has_onednn")());
+    return nb::cast<bool>(functions_.attr("has_onednn")());
   }
 
   void multiply_add(const ConstMatrix& x, const ConstMatrix& weight, Orientation orientation,

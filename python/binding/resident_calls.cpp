@@ -24,7 +24,7 @@ nb::object ResidentCalls::run(const Call& call) const {
   nb::object result = nb::none();
   const auto launch = [&](std::span<const std::uint64_t> offsets) {
     const nb::object view = pipeline.attr(memory_).attr(view_);
-    const nb::object plain = owned(PyTuple_New(static_cast<Py_ssize_t>(call.arguments.size())));
+    std::vector<nb::object> plain;
     for (std::size_t i = 0, next = 0; i < call.arguments.size(); ++i) {
       nb::object each = call.arguments[i];
       if (kernels_.is_handle(each)) {
@@ -33,7 +33,7 @@ nb::object ResidentCalls::run(const Call& call) const {
         each = view(offsets[next++] + skipped, each.attr(attributes_.sizes), each.attr(attributes_.strides),
                     each.attr(attributes_.dtype));
       }
-      PyTuple_SetItem(plain.ptr(), i, each.release().ptr());
+      plain.push_back(std::move(each));
     }
     result = call.with(plain);
   };

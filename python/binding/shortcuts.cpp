@@ -61,8 +61,7 @@ class Shortcuts {
     if (call.func.is(linear_)) return call.keywords ? nb::none() : linear(call.arguments);
     if (call.func.is(addmm_)) return call.keywords ? nb::none() : addmm(call.arguments);
     if (call.func.is(grouped_mm_)) return grouped_mm(call.arguments);
-    const nb::object plain = with_copies(call.arguments);
-    return plain.is_none() ? plain : call.with(plain);
+    return with_copies(call);
   }
 
   nb::object linear(const nb::tuple& args) const {
@@ -85,12 +84,13 @@ class Shortcuts {
     return given.size() == 3 ? kernels_.multiply_groups(given[0], given[1], given[2]) : nb::none();
   }
 
-  // The arguments with a copy in place of each handle. None unless those are small vectors and the rest are ordinary.
-  nb::object with_copies(const nb::tuple& arguments) const {
-    nb::object plain = owned(PyTuple_New(static_cast<Py_ssize_t>(arguments.size())));
+  // Makes the call with a copy in place of each handle. None unless those are small vectors and the rest are ordinary.
+  nb::object with_copies(const Call& call) const {
+    std::vector<nb::object> plain;
+    plain.reserve(call.arguments.size());
     bool has_copy = false;
-    for (std::size_t i = 0; i < arguments.size(); ++i) {
-      nb::object each = arguments[i];
+    for (const nb::handle argument : call.arguments) {
+      nb::object each = nb::borrow(argument);
       if (!kernels_.tensors().is_ordinary(each) && !is_plain_value(each)) {
         const std::optional<HostView> vector = kernels_.view_of(each);
         if (!vector || element_count(vector->view.sizes) > kMostCopiedValues) return nb::none();
@@ -98,9 +98,9 @@ class Shortcuts {
         if (each.is_none()) return each;
         has_copy = true;
       }
-      PyTuple_SetItem(plain.ptr(), i, each.release().ptr());
+      plain.push_back(std::move(each));
     }
-    return has_copy ? plain : nb::none();
+    return has_copy ? call.with(plain) : nb::none();
   }
 
   HandleKernels kernels_;

@@ -21,12 +21,9 @@ std::shared_ptr<Uplink> Uplink::of(StoreState& store, const std::shared_ptr<Devi
   auto uplink = budget->uplink.lock();
   if (uplink) return uplink;
   budget->uplink = uplink = std::make_shared<Uplink>(budget, device);
-  budget->finish_copies = [weak = budget->uplink] {
-    if (const auto alive = weak.lock()) alive->finish();
-  };
-  budget->cache.set_copy_ender([weak = budget->uplink] {
+  budget->cache.set_copy_ender([weak = budget->uplink](bool waits_for_turn) {
     const auto alive = weak.lock();
-    return alive && alive->try_to_finish();
+    return alive && alive->finish(waits_for_turn);
   });
   return uplink;
 }
@@ -56,16 +53,10 @@ void Uplink::pin(std::uint64_t segment) {
   budget_->pinned_pages.add(pages);
 }
 
-void Uplink::finish() {
-  const std::lock_guard lock(mutex_);
-  while (!batches_.empty()) release_copied(true);
-}
-
-bool Uplink::try_to_finish() {
-  // Another thread that is copying may be waiting for this one's search for room to end.
-  const std::unique_lock lock(mutex_, std::try_to_lock);
+bool Uplink::finish(bool waits_for_turn) {
+  const auto lock = waits_for_turn ? std::unique_lock(mutex_) : std::unique_lock(mutex_, std::try_to_lock);
   if (!lock || batches_.empty()) return false;
-  finish();
+  while (!batches_.empty()) release_copied(true);
   return true;
 }
 

@@ -31,8 +31,9 @@ class Uplink {
   std::uint64_t copy(const std::shared_ptr<Device>& device, const std::shared_ptr<WeightState>& weight,
                      const PieceLayout& piece, std::uint64_t offset, Progress& progress, bool may_wait,
                      const Execution& execution);
-  // Waits for every copy.
-  void finish();
+  // Waits for every copy, and says whether there was any. Without `waits_for_turn` it gives up if another thread is
+  // copying.
+  bool finish(bool waits_for_turn = true);
 
  private:
   // Copies that were queued together, and the rows that they read.
@@ -43,8 +44,6 @@ class Uplink {
     Device::Event done;
   };
 
-  // Returns whether it ended any copies.
-  bool try_to_finish();
   void pin(std::uint64_t segment);
   void start_copy(Device& device, std::span<const std::byte> bytes, std::uint64_t offset);
   // Releases the rows of the batches that are done. With `waits`, it first waits for the oldest.

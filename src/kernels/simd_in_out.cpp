@@ -31,7 +31,7 @@ constexpr std::int64_t kTileWidth = kTileVectors * kLanes;
 constexpr std::int64_t kWidth = 64;
 constexpr std::int64_t kDepth = 96;
 constexpr std::int64_t kRowsPerTurn = 4;
-// The pages of this many rows of x and of y stay in the address translation cache.
+// Each block of the weight passes over all the rows of x and of y in a slab, which is slower for longer ones.
 constexpr std::int64_t kSlabRows = 264;
 
 // Stands in for the last few columns of y, as rows of kColumns, and writes them back when it goes.
@@ -200,12 +200,9 @@ void add_weighted_rows(const ConstMatrix& x, const StoredMatrix& weight, const M
       with_constant<kMostDirectRows>(x.rows, [&](auto rows) { multiply_direct<Format, rows>(x, weight, y); });
     });
   }
-  const std::int64_t slab = pieces(pieces(x.rows, pieces(x.rows, kSlabRows)), kTileRows) * kTileRows;
-  for (std::int64_t i = 0; i < x.rows; i += slab) {
-    const std::int64_t rows = std::min(slab, x.rows - i);
-    multiply_through_blocks({x.data + i * x.row_stride, rows, x.columns, x.row_stride}, weight,
-                            {y.data + i * y.row_stride, rows, y.columns, y.row_stride});
-  }
+  for_each_slab(x, y, kSlabRows, kTileRows, [&](const ConstMatrix& inputs, const Matrix& outputs) {
+    multiply_through_blocks(inputs, weight, outputs);
+  });
 }
 
 }  // namespace headrace::simd::HWY_NAMESPACE

@@ -192,12 +192,9 @@ void add_dot_products(const ConstMatrix& x, const StoredMatrix& weight, const Ma
       with_constant<kMostDirectRows>(x.rows, [&](auto rows) { multiply_direct<Format, rows>(x, weight, y); });
     });
   }
-  const std::int64_t slab = pieces(pieces(x.rows, pieces(x.rows, kSlabRows)), kTileRows) * kTileRows;
-  for (std::int64_t i = 0; i < x.rows; i += slab) {
-    const std::int64_t rows = std::min(slab, x.rows - i);
-    multiply_through_blocks({x.data + i * x.row_stride, rows, x.columns, x.row_stride}, weight,
-                            {y.data + i * y.row_stride, rows, y.columns, y.row_stride});
-  }
+  for_each_slab(x, y, kSlabRows, kTileRows, [&](const ConstMatrix& inputs, const Matrix& outputs) {
+    multiply_through_blocks(inputs, weight, outputs);
+  });
 }
 
 }  // namespace headrace::simd::HWY_NAMESPACE

@@ -128,6 +128,18 @@ class Vectors {
 
 constexpr std::int64_t pieces(std::int64_t count, std::int64_t size) { return (count + size - 1) / size; }
 
+// Calls `visit(x, y)` on about `slab_rows` of their rows at a time. All slabs but the last are whole tiles.
+template <typename Visit>
+void for_each_slab(const ConstMatrix& x, const Matrix& y, std::int64_t slab_rows, std::int64_t tile_rows,
+                   const Visit& visit) {
+  const std::int64_t slab = pieces(pieces(x.rows, pieces(x.rows, slab_rows)), tile_rows) * tile_rows;
+  for (std::int64_t i = 0; i < x.rows; i += slab) {
+    const std::int64_t rows = std::min(slab, x.rows - i);
+    visit(ConstMatrix{x.data + i * x.row_stride, rows, x.columns, x.row_stride},
+          Matrix{y.data + i * y.row_stride, rows, y.columns, y.row_stride});
+  }
+}
+
 }  // namespace headrace::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

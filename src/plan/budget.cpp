@@ -14,6 +14,7 @@
 #include "headrace/internal/tiles.h"
 #include "headrace/kernels.h"
 #include "headrace/text.h"
+#include "plan/catalog.h"
 
 namespace headrace {
 namespace {
@@ -61,7 +62,7 @@ std::uint64_t BudgetSplit::room_for_all(std::uint64_t whole_bytes) const {
 std::int64_t end_of_panel(const BudgetSplit& split, const WeightLayout& layout, StorageFormat format, std::int64_t row,
                           std::int64_t end_row) {
   const std::int64_t columns = row_length(layout.format, layout.shape);
-  if (layout.use == WeightUse::kRouted && layout.shape.size() == 3) {
+  if (layout.use == WeightUse::kRouted && is_stack(layout)) {
     const std::int64_t expert_rows = element_count(layout.shape) / columns / layout.shape[0];
     end_row = std::min(end_row, (row / expert_rows + 1) * expert_rows);
   }

@@ -6,6 +6,7 @@
 
 #include "headrace/internal/blas.h"
 #include "kernels/split.h"
+#include "stream/as_matrices.h"
 #include "stream/walk.h"
 
 namespace headrace::detail {
@@ -40,20 +41,13 @@ void for_each_part(WeightState& weight, const Region& region, const Execution& e
                             .wants_scratch = std::ranges::any_of(weight.panels_of(region.first_row, end_row), differs)};
   walk(weight, region.first_row, end_row, options, execution, [&](const Rows& rows) {
     const EncodedRows part = rows.parts.front().with_columns(region.first_column, region.columns);
-    const std::int64_t first = rows.first_row - region.first_row;
-    if (part.codec->format() == wanted) {
-      const auto* const values = reinterpret_cast<const std::uint16_t*>(part.planes[0]) + part.first_column;
-      return use({values, part.rows, part.columns, part.row_length}, first);
-    }
-    std::span scratch(reinterpret_cast<std::uint16_t*>(rows.scratch.data()), rows.scratch.size() / 2);
+    const auto use_at = [&](const ConstBfloat16Matrix& matrix, std::int64_t row) {
+      use(matrix, rows.first_row - region.first_row + row);
+    };
+    if (as_matrices<std::uint16_t>(part, DType::kBF16, rows.scratch, rows.threads, use_at)) return;
     // While other threads' leases fill the budget, the rows go one at a time.
-    std::vector<std::uint16_t> one_row(std::ssize(scratch) < part.columns ? part.columns : 0);
-    if (!one_row.empty()) scratch = one_row;
-    for (std::int64_t row = 0, step = std::ssize(scratch) / part.columns; row < part.rows; row += step) {
-      const std::int64_t count = std::min(step, part.rows - row);
-      part.codec->convert(part.with_rows(row, count), scratch.data(), wanted, rows.threads, Overflow::kAsPyTorch);
-      use({scratch.data(), count, part.columns, part.columns}, first + row);
-    }
+    std::vector<std::byte> one_row(part.columns * sizeof(std::uint16_t));
+    as_matrices<std::uint16_t>(part, DType::kBF16, one_row, rows.threads, use_at);
   });
 }
 
@@ -65,36 +59,40 @@ void add_widened(const std::uint16_t* values, float* sums, std::int64_t count, i
 
 }  // namespace
 
-bool try_to_multiply_in_bfloat16(WeightState& weight, const ConstActivations& x, const Region& region,
-                                 const ConstActivations& bias, const Activations& y, const Execution& execution) {
-  const bool has_bias = bias.data != nullptr;
-  if (x.dtype != DType::kBF16 || y.dtype != DType::kBF16 || (has_bias && bias.dtype != DType::kBF16)) return false;
+bool is_faster_in_bfloat16(WeightState& weight, const ConstActivations& x, const Region& region,
+                           const ConstActivations& bias, const Activations& y, const Execution& execution) {
+  if (x.dtype != DType::kBF16 || y.dtype != DType::kBF16 || (bias.data != nullptr && bias.dtype != DType::kBF16))
+    return false;
+  if (!is_worthwhile(weight, x.rows, region)) return false;
   auto* const blas = dynamic_cast<internal::Blas*>(execution.gemm);
-  if (blas == nullptr || !is_worthwhile(weight, x.rows, region) || !blas->is_faster_in(DType::kBF16)) return false;
+  return blas != nullptr && blas->is_faster_in(DType::kBF16);
+}
 
+void multiply_in_bfloat16(WeightState& weight, const ConstActivations& x, const Region& region,
+                          const ConstActivations& bias, const Activations& y, const Execution& execution) {
+  auto& blas = dynamic_cast<internal::Blas&>(*execution.gemm);
   const auto* const inputs = static_cast<const std::uint16_t*>(x.data);
   const auto* const addends = static_cast<const std::uint16_t*>(bias.data);
   auto* const outputs = static_cast<std::uint16_t*>(y.data);
   if (region.orientation == Orientation::kOutIn) {
     for_each_part(weight, region, execution, [&](const ConstBfloat16Matrix& part, std::int64_t first) {
-      blas->multiply({inputs, x.rows, x.columns, x.columns}, part, region.orientation,
-                     has_bias ? addends + first : nullptr, {outputs + first, y.rows, part.rows, y.columns});
+      blas.multiply({inputs, x.rows, x.columns, x.columns}, part, region.orientation,
+                    addends != nullptr ? addends + first : nullptr, {outputs + first, y.rows, part.rows, y.columns});
     });
-    return true;
+    return;
   }
   // Each part gives a share of every output. Shares are added in float32, so their errors come to about one rounding.
   const std::int64_t count = y.rows * y.columns;
   std::unique_ptr<float[]> sums;
   for_each_part(weight, region, execution, [&](const ConstBfloat16Matrix& part, std::int64_t first) {
-    blas->multiply({inputs + first, x.rows, part.rows, x.columns}, part, region.orientation,
-                   first == 0 ? addends : nullptr, {outputs, y.rows, y.columns, y.columns});
+    blas.multiply({inputs + first, x.rows, part.rows, x.columns}, part, region.orientation,
+                  first == 0 ? addends : nullptr, {outputs, y.rows, y.columns, y.columns});
     if (sums) return add_widened(outputs, sums.get(), count, execution.threads);
     if (part.rows == region.rows) return;
     sums = std::make_unique_for_overwrite<float[]>(count);
     cast(outputs, DType::kBF16, sums.get(), DType::kF32, count, execution.threads);
   });
   if (sums) cast(sums.get(), DType::kF32, outputs, DType::kBF16, count, execution.threads);
-  return true;
 }
 
 }  // namespace headrace::detail

@@ -5,8 +5,11 @@
 
 namespace headrace::detail {
 
-// False, with nothing done, unless that is faster than the engine's kernels. The shapes have been checked.
-bool try_to_multiply_in_bfloat16(WeightState& weight, const ConstActivations& x, const Region& region,
-                                 const ConstActivations& bias, const Activations& y, const Execution& execution);
+// Whether that beats the engine's kernels. The shapes have been checked.
+bool is_faster_in_bfloat16(WeightState& weight, const ConstActivations& x, const Region& region,
+                           const ConstActivations& bias, const Activations& y, const Execution& execution);
+// Only where `is_faster_in_bfloat16` holds.
+void multiply_in_bfloat16(WeightState& weight, const ConstActivations& x, const Region& region,
+                          const ConstActivations& bias, const Activations& y, const Execution& execution);
 
 }  // namespace headrace::detail

@@ -38,8 +38,6 @@ class BudgetState {
   PanelCache cache;
   // The way to devices, if any is in use. It pins pages, which then cannot be given back to the system.
   std::weak_ptr<Uplink> uplink;
-  // Waits for its copies, whose panels cannot be dropped until then. Call it without the lock.
-  std::function<void()> finish_copies;
   PinnedPages pinned_pages{memory.arena(), cache};
 
  private:

@@ -68,6 +68,15 @@ void PanelCache::vacate(Lock& lock, std::uint64_t floor) {
   }
 }
 
+bool PanelCache::end_copies(Lock& lock, bool waits_for_turn) {
+  const std::function<bool(bool)> ender = copy_ender_;
+  if (!ender) return false;
+  lock.unlock();
+  const bool has_ended = ender(waits_for_turn);
+  lock.lock();
+  return has_ended;
+}
+
 bool PanelCache::make_room(Lock& lock, Interrupts& interrupts, const std::function<bool()>& attempt) {
   if (attempt()) return true;
   const Monitor::Task seeking(monitor_, lock, Role::kSeeksRoom);
@@ -81,13 +90,8 @@ bool PanelCache::make_room(Lock& lock, Interrupts& interrupts, const std::functi
       monitor_.wait(lock, interrupts);
     } else if (Panel* const unspilled = find_unspilled()) {
       evict(lock, *unspilled);
-    } else {
-      const std::function<bool()> end_copies = end_copies_;
-      if (!end_copies) return false;
-      lock.unlock();
-      const bool has_freed = end_copies();
-      lock.lock();
-      if (!has_freed) return attempt();
+    } else if (!end_copies(lock, false)) {  // A thread that is copying may be waiting for this search to end.
+      return attempt();
     }
   } while (!attempt());
   return true;

@@ -26,9 +26,10 @@ class PanelCache {
   bool make_room(Lock& lock, Interrupts& interrupts, const std::function<bool()>& attempt);
   // A block anywhere, for work on `panel`. Throws BudgetError.
   Block take_room(Lock& lock, Interrupts& interrupts, const Panel& panel, std::uint64_t bytes);
-  // The last resort for room: it waits for copies to a device, and says whether that freed any panels. It is called
-  // without the mutex.
-  void set_copy_ender(std::function<bool()> end_copies) { end_copies_ = std::move(end_copies); }
+  // Panels that are being copied to a device cannot be dropped. `end_copies` waits for those copies, with the mutex
+  // released, and says whether there were any. Without `waits_for_turn` it gives up if another thread is copying.
+  bool end_copies(Lock& lock, bool waits_for_turn);
+  void set_copy_ender(std::function<bool(bool waits_for_turn)> ender) { copy_ender_ = std::move(ender); }
 
   // The panel has no place yet, and takes over the slot.
   void start_read(Panel& panel, Block slot);
@@ -79,7 +80,7 @@ class PanelCache {
   std::vector<PanelOwner*> streaming_;
   std::uint64_t streamed_bytes_ = 0;  // The clock by which owners count as streaming.
   ReadQueue reads_;
-  std::function<bool()> end_copies_;
+  std::function<bool(bool)> copy_ender_;
 };
 
 }  // namespace headrace::detail

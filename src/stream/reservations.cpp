@@ -63,11 +63,7 @@ Lease reserve_memory(WeightStore& store, std::uint64_t bytes, std::string_view p
   Block& block = reservation->block;
   detail::Interrupts none;
   Lock lock = budget.monitor.lock();
-  if (const std::function<void()> finish_copies = budget.finish_copies) {
-    lock.unlock();
-    finish_copies();
-    lock.lock();
-  }
+  budget.cache.end_copies(lock, true);
   budget.monitor.wait_for_turn(lock, none);
   if (bytes > budget.memory.arena().size_bytes()) budget.memory.refuse(purpose, budget_needed(bytes, 0));
   budget.set_aside(static_cast<std::int64_t>(reservation->bytes = bytes));

@@ -10,6 +10,7 @@
 #include "headrace/text.h"
 #include "kernels/rounded_matrix.h"
 #include "kernels/stored_matrix.h"
+#include "stream/as_matrices.h"
 #include "stream/bfloat16_product.h"
 #include "stream/region.h"
 #include "stream/walk.h"
@@ -71,22 +72,11 @@ bool add_by_gemm(const ConstMatrix& x, const EncodedRows& part, const Rows& rows
     multiply_add(inputs, {wide.data, DType::kF32, wide.rows, wide.columns, wide.row_stride}, orientation, outputs,
                  rows.threads);
   };
-  if (part.codec->format() == StorageFormat{DType::kF32}) {
-    const float* const values = reinterpret_cast<const float*>(part.planes[0]) + part.first_column;
-    add(x, {values, part.rows, part.columns, part.row_length}, y);
-    return true;
-  }
-  const auto step = static_cast<std::int64_t>(rows.scratch.size() / (part.columns * sizeof(float)));
-  if (step == 0) return false;
-  auto* const wide = reinterpret_cast<float*>(rows.scratch.data());
-  for (std::int64_t row = 0; row < part.rows; row += step) {
-    const std::int64_t count = std::min(step, part.rows - row);
-    part.codec->convert(part.with_rows(row, count), wide, {DType::kF32}, rows.threads, Overflow::kAsPyTorch);
-    add_share(x, row, count, orientation, y, [&](const ConstMatrix& inputs, const Matrix& outputs) {
-      add(inputs, {wide, count, part.columns, part.columns}, outputs);
-    });
-  }
-  return true;
+  return detail::as_matrices<float>(
+      part, DType::kF32, rows.scratch, rows.threads, [&](const ConstMatrix& wide, std::int64_t row) {
+        add_share(x, row, wide.rows, orientation, y,
+                  [&](const ConstMatrix& inputs, const Matrix& outputs) { add(inputs, wide, outputs); });
+      });
 }
 
 // What the first of the region's panels that has an integer product takes. None if the product is to be exact.
@@ -191,9 +181,9 @@ void Weight::multiply(const ConstActivations& x, const View& view, const ConstAc
   const Region region = detail::checked_region(*state_, view);
   check_shapes(*state_, x, view, bias, y);
   if (x.rows == 0) return;
-  if (x.dtype == DType::kBF16 && !rounding_for(*state_, region, execution) && !is_followed_router(*state_) &&
-      detail::try_to_multiply_in_bfloat16(*state_, x, region, bias, y, execution)) {
-    return;
+  if (detail::is_faster_in_bfloat16(*state_, x, region, bias, y, execution) &&
+      !rounding_for(*state_, region, execution) && !is_followed_router(*state_)) {
+    return detail::multiply_in_bfloat16(*state_, x, region, bias, y, execution);
   }
 
   const auto x_count = static_cast<std::size_t>(x.rows * x.columns);
