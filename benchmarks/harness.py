@@ -48,6 +48,16 @@ def fill_page_cache(folder):
                 pass
 
 
+def touch_free_memory(size):
+    """A virtual machine's host takes back pages that stay free for seconds, and supplies them again at under 1 GB/s.
+
+    Using them just before a timed allocation keeps that cost from whichever side happens to run after a pause.
+    """
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(len(range(0, size, mmap.PAGESIZE)))
+
+
 def disk_bandwidth(folder):
     """Bytes a second of direct reads into huge pages: the best of several numbers of threads."""
     request = 4 << 20

@@ -16,6 +16,7 @@ from benchmarks.harness import (
     fill_page_cache,
     in_new_process,
     target,
+    touch_free_memory,
 )
 from benchmarks.models import llama_folder
 
@@ -48,6 +49,7 @@ def time_loads(folder, dtype_name, cache):
     for _ in range(REPEATS):
         for side, load in loaders.items():
             (drop_from_page_cache if cache == "cold" else fill_page_cache)(folder)
+            touch_free_memory(4 * os.path.getsize(f"{folder}/model.safetensors"))
             start = time.perf_counter()
             state = load()
             sums.add(checksum(state))
