@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/file.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cstdlib>
@@ -142,8 +144,8 @@ TimelineSpan::~TimelineSpan() {  // NOLINT(bugprone-exception-escape): only if m
   own.buffer += fmt::format(
       ",\n"
       R"({{"ph":"X","name":"{}","pid":{},"tid":{},"ts":{:.3f},"dur":{:.3f},"args":{{"of":{},"bytes":{}}}}})",
-      kind_, recording_process.load(), ::gettid(), microseconds(start_.time_since_epoch()), microseconds(duration),
-      subject, bytes_);
+      kind_, recording_process.load(), ::syscall(SYS_gettid), microseconds(start_.time_since_epoch()),
+      microseconds(duration), subject, bytes_);
   if (own.buffer.size() >= kBufferBytes) own.flush();
 }
 

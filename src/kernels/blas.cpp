@@ -1,6 +1,7 @@
 #include "headrace/internal/blas.h"
 
 #if defined(__aarch64__)
+#include <asm/hwcap.h>
 #include <sys/auxv.h>
 #endif
 

@@ -25,7 +25,7 @@ using detail::Disk;
 using detail::ForkWatch;
 
 // Four blocks of this many floats fit on the stack, and in the second-level cache.
-constexpr std::int64_t kSteppedValues = 8192;
+constexpr std::int64_t kValuesOnStack = 8192;
 
 // A block of a chunk as floats: where it lies if it is float32, and otherwise a copy.
 class Floats {
@@ -44,7 +44,7 @@ class Floats {
   }
 
  private:
-  float copy_[kSteppedValues];
+  float copy_[kValuesOnStack];
   std::byte* own_;
   DType dtype_;
   std::span<float> values_;
@@ -145,9 +145,9 @@ void DiskParameter::set(Part part, const Weight& source) {
     std::byte* const values = chunk.fill(parts_[part], source, 0);
     if (part != kGradient) return;
     squares_[chunk.index] = 0;
-    for (std::int64_t at = 0; at < chunk.count; at += kSteppedValues) {
+    for (std::int64_t at = 0; at < chunk.count; at += kValuesOnStack) {
       squares_[chunk.index] +=
-          sum_of_squares(Floats(values, dtype_, at, std::min(kSteppedValues, chunk.count - at)).values(), 1);
+          sum_of_squares(Floats(values, dtype_, at, std::min(kValuesOnStack, chunk.count - at)).values(), 1);
     }
   });
   settle();
@@ -188,8 +188,8 @@ void DiskParameter::update_gradient(SharedValues addend) {
     std::byte* const added = more ? const_cast<std::byte*>(more) + chunk.first * width : nullptr;
     if (!has_old) added ? std::memcpy(sums, added, chunk.count * width) : std::memset(sums, 0, chunk.count * width);
     squares_[chunk.index] = 0;
-    for (std::int64_t at = 0; at < chunk.count; at += kSteppedValues) {
-      const std::int64_t count = std::min(kSteppedValues, chunk.count - at);
+    for (std::int64_t at = 0; at < chunk.count; at += kValuesOnStack) {
+      const std::int64_t count = std::min(kValuesOnStack, chunk.count - at);
       const Floats sum(sums, dtype_, at, count);
       if (has_old) {
         for (float& value : sum.values()) value *= scale;
@@ -226,9 +226,9 @@ void DiskParameter::step(const AdamSettings& settings, std::int64_t step, double
       opened[part] = chunk.open(old[part], !is_new);
       if (is_new) std::memset(opened[part], 0, chunk.count * element_bytes(dtype_));
     }
-    for (std::int64_t at = 0; at < chunk.count; at += kSteppedValues) {
+    for (std::int64_t at = 0; at < chunk.count; at += kValuesOnStack) {
       const auto floats = [&](Part part) {
-        return Floats(opened[part], dtype_, at, std::min(kSteppedValues, chunk.count - at));
+        return Floats(opened[part], dtype_, at, std::min(kValuesOnStack, chunk.count - at));
       };
       const Floats values = floats(kValues);
       const Floats gradient = floats(kGradient);

@@ -16,7 +16,7 @@ namespace headrace {
 namespace {
 
 // New weights are narrowed while they are still in the first-level cache.
-constexpr std::int64_t kNarrowedValues = 2048;
+constexpr std::int64_t kValuesInCache = 2048;
 
 }  // namespace
 
@@ -41,9 +41,9 @@ void adam_step(const AdamSlice& slice, const AdamSettings& settings, std::int64_
       .epsilon = single(settings.epsilon),
       .step_size = single(settings.learning_rate / correction(settings.beta1))};
   const auto count = static_cast<std::int64_t>(size);
-  split_over_threads(count, kNarrowedValues, count, threads, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t at = begin; at < end; at += kNarrowedValues) {
-      const std::int64_t stop = std::min(end, at + kNarrowedValues);
+  split_over_threads(count, kValuesInCache, count, threads, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t at = begin; at < end; at += kValuesInCache) {
+      const std::int64_t stop = std::min(end, at + kValuesInCache);
       simd::adam(slice, factors, at, stop);
       if (slice.narrow_weights == nullptr) continue;
       cast(&slice.weights[at], DType::kF32,
@@ -55,10 +55,10 @@ void adam_step(const AdamSlice& slice, const AdamSettings& settings, std::int64_
 
 double sum_of_squares(std::span<const float> values, int threads) {
   const auto count = static_cast<std::int64_t>(values.size());
-  std::vector<double> sums((count + kNarrowedValues - 1) / kNarrowedValues);
-  split_over_threads(count, kNarrowedValues, count, threads, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t at = begin; at < end; at += kNarrowedValues) {
-      sums[at / kNarrowedValues] = simd::sum_of_squares(&values[at], std::min(kNarrowedValues, end - at));
+  std::vector<double> sums((count + kValuesInCache - 1) / kValuesInCache);
+  split_over_threads(count, kValuesInCache, count, threads, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t at = begin; at < end; at += kValuesInCache) {
+      sums[at / kValuesInCache] = simd::sum_of_squares(&values[at], std::min(kValuesInCache, end - at));
     }
   });
   return std::accumulate(sums.begin(), sums.end(), 0.0);
