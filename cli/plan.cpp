@@ -132,14 +132,14 @@ std::string as_text(const Report& report) {
   const auto row = [&](std::string_view label, const std::string& size, const std::string& note) {
     text += table_row(label, size, note);
   };
-  row("Weights", format_size(report.total_bytes), "as they rest");
+  row("Weights", format_size(report.total_bytes), "as they are stored");
   row("Budget", format_size(report.budget_bytes), "of which:");
   row("  resident", format_size(plan.resident_bytes), "spread evenly, so that reading overlaps computing");
-  row("  staging", format_size(plan.staging_bytes), "the ring that the other weights pass through");
-  row("  scratch", format_size(plan.scratch_bytes), "widened panels, and weights that are needed whole");
+  row("  staging", format_size(plan.staging_bytes), "what the other weights pass through");
+  row("  scratch", format_size(plan.scratch_bytes), "converted copies, and weights that are needed whole");
   row("Headroom", format_size(report.headroom_bytes()),
       fmt::format("left for activations, by {}", printable(report.available.origin)));
-  row("Read each pass", format_size(plan.bytes_read_per_pass), "with every expert; embedding rows come on top");
+  row("Read each pass", format_size(plan.bytes_read_per_pass), "if it uses every weight; embedding rows come on top");
   row("Smallest budget", format_size_rounded_up(report.smallest.bytes),
       report.smallest.weight.empty() ? "the least for any model" : "set by " + in_quotes(report.smallest.weight));
   return text;

@@ -104,11 +104,7 @@ Limit limit_of(const Pass& pass, Machine& machine) {
 Workload in_four_bits(Workload workload) {
   for (WeightLayout& weight : workload.weights) {
     if (weight.use == WeightUse::kWhole) continue;
-    for (const StorageFormat format : {block_format(BlockType::kQ4K), block_format(BlockType::kQ40)}) {
-      if (!fits_in_blocks(format, weight.shape)) continue;
-      if (stored_bytes(format, weight.shape) < stored_bytes(weight.format, weight.shape)) weight.format = format;
-      break;
-    }
+    weight.format = choose_storage_by_name(weight.name, weight.format, weight.shape, DType::kInt4);
   }
   return workload;
 }

@@ -163,6 +163,17 @@ def test_a_mixtures_reads_are_those_of_its_routed_experts(tmp_path):
     assert "limit is 2,048 tokens" in run_program("plan", tmp_path, "--context", 4000).stderr
 
 
+def test_the_advised_four_bit_file_is_as_large_as_the_one_that_convert_writes(tmp_path):
+    config = tf.LlamaConfig(
+        vocab_size=8000, hidden_size=576, intermediate_size=1536, num_hidden_layers=2, num_attention_heads=9
+    )
+    tf.LlamaForCausalLM(config).save_pretrained(tmp_path / "wide")
+    run_program("convert", tmp_path / "wide", tmp_path / "narrow", "--storage-dtype", "int4")
+    advice = report("plan", tmp_path / "wide", "--budget", "1MB", "--io", "direct")["advice"]
+    size = report("inspect", tmp_path / "narrow")["total_bytes"]
+    assert f"about {size / 1e6:.1f} MB" in next(each["text"] for each in advice if each["change"] == "4-bit")
+
+
 def test_the_doctor_measures_a_folder_and_leaves_nothing_in_it(tmp_path):
     host = report("doctor", tmp_path)["host"]
     assert host["findings"].keys() == {
