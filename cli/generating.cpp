@@ -36,6 +36,9 @@ constexpr int kLargestCount = 1'000'000'000;
       }
     }
   }
+  // In bfloat16 PyTorch keeps most of a megabyte for each shape of product, 1,024 by default, and every length of
+  // prompt brings new shapes.
+  for (const char* const cache : {"ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"}) ::setenv(cache, "64", 0);
   hand_over_to_python("headrace.commands." + command.get_name(), words);
 }
 
