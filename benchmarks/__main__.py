@@ -22,7 +22,7 @@ def run_suite(name, parts, count):
         importlib.import_module(f"benchmarks.suites.{name}").run(*parts)
         runs.append(list(harness.reported))
     if count > 1:
-        print(f"\n== {name}: median[least-greatest] of {count} runs ==", flush=True)
+        print(f"\n== {name}: median[least..greatest] of {count} runs ==", flush=True)
         for label, text in merged_report(runs):
             harness.figure(label, text)
 

@@ -160,11 +160,12 @@ def time_accelerate_offload(folder, budget_bytes, dtype, caches):
 
 
 def best_accelerate_offload(folder, budget_bytes, caches=("warm", "cold"), tolerance=0.1):
-    """Seconds and dtype, warm and cold, of accelerate's disk offload in whichever dtype is faster."""
+    """Seconds and dtype, warm and cold, of accelerate's disk offload in whichever dtype is faster. `tolerance` is for
+    bfloat16."""
     from benchmarks.harness import in_new_process
 
-    runs = {
-        dtype: in_new_process(time_accelerate_offload, folder, budget_bytes, dtype, caches)
-        for dtype in ("bfloat16", "float32")
+    tolerances = TOLERANCES | {"bfloat16": tolerance}
+    runs = {dtype: in_new_process(time_accelerate_offload, folder, budget_bytes, dtype, caches) for dtype in tolerances}
+    return {
+        cache: min((checked(run[cache], tolerances[dtype]), dtype) for dtype, run in runs.items()) for cache in caches
     }
-    return {cache: min((checked(run[cache], tolerance), dtype) for dtype, run in runs.items()) for cache in caches}

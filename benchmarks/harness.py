@@ -100,6 +100,15 @@ def disk_write_bandwidth(folder, size=1 << 30):
     return best
 
 
+def import_now(*names):
+    """These packages import a name when it is first looked up. Passing it here keeps that out of a measurement."""
+
+
+def bytes_from_disk():
+    """What this process has had the disk read, for its maps too."""
+    return int(dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())["read_bytes"])
+
+
 def memory_field(name):
     """Bytes in a field of /proc/self/status, such as VmRSS or VmHWM."""
     fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())

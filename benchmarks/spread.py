@@ -1,15 +1,18 @@
 """One report from several runs of a suite."""
 
 import re
-import statistics
 
-NUMBER = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)")
+NUMBER = re.compile(r"(?<![\w.])(-?\d+(?:\.\d+)?(?:e[-+]\d+)?)")
+MET, MISSED = "met)", "MISSED)"
 
 
 def merged_word(words):
-    """A number that differs between the runs becomes its median, with the least and the greatest in brackets."""
+    """A number that differs between the runs becomes its median, with the least and the greatest in brackets. Of an
+    even number of runs, the lower of the middle two counts as the median."""
     if len(set(words)) == 1:
         return words[0]
+    if set(words) == {MET, MISSED}:
+        return f"met in {words.count(MET)} of {len(words)})"
     pieces = [NUMBER.split(word) for word in words]
     if len({tuple(each[::2]) for each in pieces}) > 1:
         return "|".join(words)
@@ -17,8 +20,7 @@ def merged_word(words):
     for at in range(1, len(merged), 2):
         numbers = sorted((each[at] for each in pieces), key=float)
         if numbers[0] != numbers[-1]:
-            median = statistics.median(map(float, numbers))
-            merged[at] = f"{median:.{len(numbers[0].partition('.')[2])}f}[{numbers[0]}-{numbers[-1]}]"
+            merged[at] = f"{numbers[(len(numbers) - 1) // 2]}[{numbers[0]}..{numbers[-1]}]"
     return "".join(merged)
 
 

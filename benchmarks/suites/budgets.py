@@ -5,7 +5,7 @@ from benchmarks.harness import ROOT, disk_bandwidth, figure, in_new_process
 from benchmarks.llama_cpp_files import MODEL, q4_k_m_file
 from benchmarks.models import published
 from benchmarks.prompts import KINDS
-from benchmarks.suites.generating import DRAFT, OUR_ROUNDING, PEERS_ROUNDING, answers_in, overall
+from benchmarks.suites.generating import ASSISTANT_SETTINGS, DRAFT, OUR_ROUNDING, PEERS_ROUNDING, answers_in, overall
 
 WIDE_BUDGETS_MB, NARROW_BUDGETS_MB = (600, 1200, 1800), (200, 400, 600)
 LIMIT = "The disk's limit at one pass a token"
@@ -63,7 +63,9 @@ def run():
     folder, path = published(MODEL), q4_k_m_file()
 
     def accelerate(budget):
-        return in_new_process(accelerate_with_draft, folder, published(DRAFT), budget, KINDS)
+        return in_new_process(
+            accelerate_with_draft, folder, published(DRAFT), budget, KINDS, ASSISTANT_SETTINGS["bolder"]
+        )
 
     def llama_cpp(budget):
         return {kind: in_new_process(llama_cpp_with_drafts, path, budget, text) for kind, text in KINDS.items()}

@@ -49,7 +49,7 @@ def time_loads(folder, dtype_name, cache):
     for _ in range(REPEATS):
         for side, load in loaders.items():
             (drop_from_page_cache if cache == "cold" else fill_page_cache)(folder)
-            touch_free_memory(4 * os.path.getsize(f"{folder}/model.safetensors"))
+            touch_free_memory(os.path.getsize(f"{folder}/model.safetensors") * (1 + dtype.itemsize // 2))
             start = time.perf_counter()
             state = load()
             sums.add(checksum(state))

@@ -7,7 +7,7 @@ import tempfile
 import time
 from itertools import pairwise
 
-from benchmarks.harness import DATA, ROOT, figure, fill_page_cache, target
+from benchmarks.harness import DATA, ROOT, figure, fill_page_cache, import_now, target
 from benchmarks.models import real_gpt2_folder
 
 BUDGET, PROMPT, TOKENS, RUNS = "128MB", [7454, 2402, 257, 640], 32, 5
@@ -18,8 +18,7 @@ def generate(way, folder, offload_folder):
     import torch
     import transformers
 
-    # Looking a name up is what imports it.
-    assert all((transformers.GPT2LMHeadModel, transformers.AutoModelForCausalLM))
+    import_now(transformers.GPT2LMHeadModel, transformers.AutoModelForCausalLM)
     if way == "headrace":
         from headrace import load
 

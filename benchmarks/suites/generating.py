@@ -21,7 +21,7 @@ from benchmarks.generating import (
     time_llama_cpp,
     tokenizer_beside,
 )
-from benchmarks.harness import DATA, ROOT, disk_bandwidth, figure, in_new_process, memory_field, target
+from benchmarks.harness import DATA, ROOT, disk_bandwidth, figure, import_now, in_new_process, memory_field, target
 from benchmarks.llama_cpp_files import MODEL, q4_k_m_file
 from benchmarks.models import published
 from benchmarks.prompts import KINDS, SIXTEEN
@@ -221,8 +221,7 @@ def long_prompt(folder, text):
 
     import headrace
 
-    # Looking a name up is what imports it.
-    assert all((transformers.LlamaForCausalLM, transformers.AutoTokenizer, headrace.load, headrace.generate))
+    import_now(transformers.LlamaForCausalLM, transformers.AutoTokenizer, headrace.load, headrace.generate)
     imports, start = memory_field("VmRSS"), time.perf_counter()
     model = cold_model(folder, 256_000_000)
     run = time_answers(model, [text], 16, draft=None)

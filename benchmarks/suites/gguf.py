@@ -9,7 +9,16 @@ from pathlib import Path
 from benchmarks import decoding, ggml_products
 from benchmarks.decoding import TIMED_STEPS, UNTIMED_STEPS, Decoder, checked, error_of
 from benchmarks.generating import check_answers
-from benchmarks.harness import ROOT, disk_bandwidth, drop_from_page_cache, figure, in_new_process, memory_field, target
+from benchmarks.harness import (
+    ROOT,
+    disk_bandwidth,
+    drop_from_page_cache,
+    figure,
+    import_now,
+    in_new_process,
+    memory_field,
+    target,
+)
 from benchmarks.llama_cpp_files import q4_k_m_file
 from benchmarks.llama_cpp_model import CONTEXT, LlamaCpp, instruction_sets
 from benchmarks.suites.generating import OUR_ROUNDING, PEERS_ROUNDING
@@ -149,8 +158,7 @@ def ours_in_budget(path):
     def drop():
         drop_from_page_cache(Path(path).parent)
 
-    # Looking a name up is what imports it.
-    assert all((transformers.LlamaForCausalLM, transformers.AutoConfig, headrace.load))
+    import_now(transformers.LlamaForCausalLM, transformers.AutoConfig, headrace.load)
     imports = memory_field("VmRSS")
     drop()
     model = headrace.load(path, budget=BUDGET)

@@ -13,12 +13,24 @@ from pathlib import Path
 
 from benchmarks import random_gguf
 from benchmarks.decoding import error_of, tokens
-from benchmarks.harness import DATA, disk_bandwidth, drop_from_page_cache, figure, in_new_process, memory_field, target
+from benchmarks.harness import (
+    DATA,
+    bytes_from_disk,
+    disk_bandwidth,
+    drop_from_page_cache,
+    figure,
+    import_now,
+    in_new_process,
+    memory_field,
+    target,
+)
 from benchmarks.llama_cpp_model import LlamaCpp
 from benchmarks.random_gguf import Shape
 
 PROMPT_TOKENS = 32
 SPARE_DISK_BYTES = 2e9
+# Of our logits in one budget against those in the other, in which other panels are read.
+OWN_TOLERANCE = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,14 +39,17 @@ class Case:
     untimed_tokens: int  # In these, each side's memory comes to hold what it will keep.
     timed_tokens: int
     speed_target: float
-    tolerance: float  # Of our logits against llama.cpp's. Both round their activations, and a wrong layer gives more.
+    # Of our logits against llama.cpp's, for the median token and for the worst. Both round their activations.
+    tolerances: tuple[float, float]
 
 
 CASES = {
     # Llama 3 70B.
-    "dense": Case(Shape("llama", 80, 8192, 28672, 64, 8, 128256), 1, 4, 2, 0.1),
+    "dense": Case(Shape("llama", 80, 8192, 28672, 64, 8, 128256), 1, 4, 2, (0.05, 0.06)),
     # 28 of the layers of Qwen3-235B-A22B. Rounding sends a few tokens to other experts.
-    "mixture": Case(Shape("qwen3moe", 28, 4096, 1536, 64, 4, 151936, experts=128, experts_used=8), 32, 32, 1.3, 0.2),
+    "mixture": Case(
+        Shape("qwen3moe", 28, 4096, 1536, 64, 4, 151936, experts=128, experts_used=8), 32, 32, 1.3, (0.1, 0.2)
+    ),
 }
 # llama.cpp can only map such a file. Its other ways of loading, and its repacked weights, need it all in memory.
 SIDES = {
@@ -65,12 +80,11 @@ def measure(path, side, count):
 
     import headrace
 
-    # Looking a name up is what imports it.
-    assert all((transformers.LlamaForCausalLM, transformers.Qwen3MoeForCausalLM, headrace.load))
+    import_now(transformers.LlamaForCausalLM, transformers.Qwen3MoeForCausalLM, headrace.load)
     torch.set_grad_enabled(False)
     text = tokens(PROMPT_TOKENS + count)
     drop_from_page_cache(Path(path).parent)
-    times, logits, cache = [time.perf_counter()], [], {}
+    times, logits, reads, cache = [time.perf_counter()], [], [], {}
     model = LlamaCpp(path, repack=False) if SIDES[side] is None else headrace.load(path, **SIDES[side])
     loaded = time.perf_counter()
     for ids in text.split([PROMPT_TOKENS] + [1] * count, dim=1):
@@ -78,16 +92,26 @@ def measure(path, side, count):
         cache = {"past_key_values": output.past_key_values}
         logits.append(output.logits[0, -1].clone())
         times.append(time.perf_counter())
+        reads.append(bytes_from_disk())
     torch.save(logits, Path(path).with_name(side))
     seconds = [after - before for before, after in itertools.pairwise(times)]
-    return {"load": loaded - times[0], "first": seconds[0], "tokens": seconds[1:], "peak": memory_field("VmHWM")}
+    result = {"load": loaded - times[0], "first": seconds[0], "tokens": seconds[1:], "reads": reads}
+    return result | {"peak": memory_field("VmHWM")}
 
 
-def largest_error(folder, side):
+def errors_between(folder, side, other):
+    """That of the median token, and the worst."""
     import torch
 
-    ours, theirs = (torch.load(Path(folder, each)) for each in (side, "llama.cpp"))
-    return max(map(error_of, ours, theirs))
+    errors = list(map(error_of, *(torch.load(Path(folder, each)) for each in (side, other))))
+    return statistics.median(errors), max(errors)
+
+
+def check_logits(folder, side, other, tolerances):
+    errors = in_new_process(errors_between, folder, side, other)
+    figure(f"Logits of {side} against {other}", "{:.2%} apart, and {:.2%} at most".format(*errors))
+    if not all(error <= tolerance for error, tolerance in zip(errors, tolerances, strict=True)):
+        raise RuntimeError(f"The logits differ by {errors}, and {tolerances} is allowed.")
 
 
 def compare(name, case, path):
@@ -100,13 +124,11 @@ def compare(name, case, path):
         result = results[side] = in_new_process(measure, path, side, case.untimed_tokens + case.timed_tokens)
         result["rate"] = 1 / statistics.mean(result["tokens"][case.untimed_tokens :])
         figure(f"{name}, {side}: first token", f"{result['first']:.1f} s, of which {result['load']:.1f} s to load")
-        figure("  then", f"{result['rate']:.3f} tokens a second")
+        read = (result["reads"][-1] - result["reads"][case.untimed_tokens]) / case.timed_tokens
+        figure("  then", f"{result['rate']:.3f} tokens a second, each of which reads {read / 1e9:.2f} GB")
         figure("  peak memory, mapped pages included", f"{result['peak'] / 1e9:.1f} GB")
-        if side == "llama.cpp":
-            continue
-        if not (error := in_new_process(largest_error, path.parent, side)) <= case.tolerance:
-            raise RuntimeError(f"The logits differ from llama.cpp's by {error:.2g}, and {case.tolerance:g} is allowed.")
-        figure("  logits against llama.cpp's", f"{error:.1%} apart at most")
+    check_logits(path.parent, "headrace", "llama.cpp", case.tolerances)
+    check_logits(path.parent, "headrace in 8 GB", "headrace", (OWN_TOLERANCE, OWN_TOLERANCE))
     target(
         "Speed against llama.cpp",
         results["headrace"]["rate"] / results["llama.cpp"]["rate"],

@@ -6,7 +6,16 @@ import time
 
 from benchmarks import decoding
 from benchmarks.decoding import TIMED_STEPS, TOLERANCES, checked, error_of, plain_model, tokens
-from benchmarks.harness import DATA, disk_bandwidth, drop_from_page_cache, figure, in_new_process, memory_field, target
+from benchmarks.harness import (
+    DATA,
+    disk_bandwidth,
+    drop_from_page_cache,
+    figure,
+    import_now,
+    in_new_process,
+    memory_field,
+    target,
+)
 from benchmarks.models import llama_folder
 
 TOLERANCE = TOLERANCES["float32"]
@@ -54,8 +63,7 @@ def memory_over_imports(folder):
 
     import headrace
 
-    # Looking a name up is what imports it.
-    assert all((transformers.LlamaForCausalLM, transformers.AutoConfig, headrace.load))
+    import_now(transformers.LlamaForCausalLM, transformers.AutoConfig, headrace.load)
     imports = memory_field("VmRSS")
     result = decoding.time_next_token(headrace.load(folder, budget="64MiB"), folder, "cold", [folder])
     return result | {"bytes": memory_field("VmHWM") - imports}

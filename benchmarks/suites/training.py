@@ -103,9 +103,11 @@ def run():
     peer = min(seconds["fsdp2"], seconds["deepspeed"])
     target("Speed against the faster sharding peer, both over Gloo", peer / seconds["network"], at_least=1.5)
     target("  with shared memory, which the peers do not use", peer / ours["seconds"], at_least=1.5)
-    target("Time against DDP, with shared memory", ours["seconds"] / seconds["ddp"], at_most=1.15)
+    figure("Time against DDP, both over Gloo", f"{seconds['network'] / seconds['ddp']:.2f}x")
+    target("  with shared memory", ours["seconds"] / seconds["ddp"], at_most=1.15)
     leaner = min(results[way]["bytes"] for way in ("fsdp2", "deepspeed"))
-    target("Peak memory of a rank, of the leaner peer's", 100 * ours["bytes"] / leaner, at_most=75, unit="%")
+    for label, way in (("Peak memory of a rank, of the leaner peer's", "network"), ("  with shared memory", "ours")):
+        target(label, 100 * results[way]["bytes"] / leaner, at_most=75, unit="%")
     target("  on three ranks, of that on two", 100 * measure("ours", 3)["bytes"] / ours["bytes"], at_most=100, unit="%")
     theirs, mine = (
         statistics.median(help_seconds(program) for _ in range(3)) for program in ("accelerate", "headrace")

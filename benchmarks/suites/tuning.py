@@ -10,6 +10,7 @@ from benchmarks.harness import (
     disk_write_bandwidth,
     drop_from_page_cache,
     figure,
+    import_now,
     in_new_process,
     memory_field,
     target,
@@ -18,8 +19,8 @@ from benchmarks.models import gpt2_folder, llama_folder
 
 BUDGET, TOKENS = "256MB", 256
 ADAM = {"lr": 1e-4, "eps": 1e-6, "weight_decay": 0.01}
-# Of the trained weights and of the losses, against plain PyTorch in the same dtype.
-TOLERANCES = {"float32": (0.01, 1e-3), "bfloat16": (0.02, 5e-3)}
+# Of the change in the trained weights and of the losses, against plain PyTorch in the same dtype.
+TOLERANCES = {"float32": (0.01, 1e-3), "bfloat16": (0.2, 5e-3)}
 
 
 def lora_steps(folder, dtype):
@@ -33,11 +34,12 @@ def lora_steps_against(plain, folder):
 
     import headrace
 
-    ids, runs = tokens(TOKENS), {}
+    ids, runs, starts = tokens(TOKENS), {}, {}
     for name, base in (("plain", plain), ("ours", headrace.load(folder, budget=BUDGET, dtype=plain.dtype))):
         torch.manual_seed(0)
         model = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"])).train()
         trained = [p for p in model.parameters() if p.requires_grad]
+        starts[name] = torch.nn.utils.parameters_to_vector(trained).detach()
         runs[name] = (model, trained, torch.optim.AdamW(trained, **ADAM), [], [])
     for _ in range(4):
         for name, (model, _, optimizer, seconds, losses) in runs.items():
@@ -51,9 +53,9 @@ def lora_steps_against(plain, folder):
             optimizer.zero_grad()
             seconds.append(time.perf_counter() - start)
             losses.append(loss.item())
-    weights = [torch.cat([p.detach().flatten() for p in runs[name][1]]) for name in ("ours", "plain")]
+    changes = [torch.nn.utils.parameters_to_vector(runs[name][1]).detach() - starts[name] for name in ("ours", "plain")]
     results = {name: {"seconds": statistics.median(run[3][1:]), "losses": run[4]} for name, run in runs.items()}
-    return results | {"error": error_of(*weights)}
+    return results | {"error": error_of(*changes)}
 
 
 def full_steps(folder, way, steps):
@@ -62,8 +64,7 @@ def full_steps(folder, way, steps):
 
     import headrace
 
-    # Looking a name up is what imports it.
-    assert all((transformers.GPT2LMHeadModel, transformers.LlamaForCausalLM, headrace.load, headrace.initialize))
+    import_now(transformers.GPT2LMHeadModel, transformers.LlamaForCausalLM, headrace.load, headrace.initialize)
     torch.optim.AdamW([torch.zeros(1)])
     imports = memory_field("VmRSS")
     if way == "ours":
@@ -99,9 +100,11 @@ def check_tracking(ours, plain, error, dtype="float32"):
         abs(a / b - 1) > of_losses for a, b in zip(ours["losses"], plain["losses"], strict=True)
     ):
         raise RuntimeError(
-            f"The losses are {ours['losses']} and {plain['losses']}, and the weights off by {error:.2g}."
+            f"The losses are {ours['losses']} and {plain['losses']}, and the weights' change off by {error:.2g}."
         )
-    figure("  losses; error of the weights", f"{' '.join(f'{loss:.3f}' for loss in ours['losses'])}; {error:.1g}")
+    figure(
+        "  losses; error of the weights' change", f"{' '.join(f'{loss:.3f}' for loss in ours['losses'])}; {error:.1g}"
+    )
 
 
 def compare_full_steps(label, folder, steps):

@@ -19,9 +19,9 @@ PROGRAM = Path(sys.executable).with_name("headrace")
 PROGRAMS = ROOT / "benchmarks/programs"
 
 
-def measure(label, *command):
+def measure(label, *command, **variables):
     """With several ranks, the largest of each figure."""
-    environment = os.environ | {"DS_ACCELERATOR": "cpu"}
+    environment = os.environ | {"DS_ACCELERATOR": "cpu"} | variables
     done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
     if done.returncode != 0 or "cannot stream" in done.stderr:
         raise RuntimeError(f"{label} failed:\n{done.stderr[-4000:]}")
@@ -70,7 +70,8 @@ def deepspeed():
         script = [PROGRAM, "launch", "--num-processes", 2, PROGRAMS / "trainer.py", "openai-community/gpt2"]
         script += ["--tokens", 128, "--steps", 8, "--deepspeed", config, "--scratch", DATA]
         theirs = partial(measure, f"Trainer on GPT-2, stage 3, {name}, DeepSpeed", *script)
-        results[name] = in_turns(theirs, partial(measure, "  ours", PROGRAM, "exec", *script))
+        ours = partial(measure, "  ours, over Gloo too", PROGRAM, "exec", *script, HEADRACE_SHARED_MEMORY="0")
+        results[name] = in_turns(theirs, ours)
         check_losses(*results[name])
     for name, (_, ours) in results.items():
         fastest, leanest = (min(theirs[key] for theirs, _ in results.values()) for key in ("step_seconds", "bytes"))
