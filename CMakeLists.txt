@@ -38,6 +38,10 @@ include(cmake/unity.cmake)
 
 # GCC 12 reports overlaps that cannot happen in std::string's operators (GCC bug 105329).
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+# From GCC 13 on, any function that takes a temporary name and returns a reference is suspected.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  add_compile_options(-Wno-dangling-reference)
+endif()
 
 add_subdirectory(src)
 if(HEADRACE_PROGRAM)

@@ -30,7 +30,9 @@ macro(headrace_require package minimum url)
   endif()
 endmacro()
 
-set(CMAKE_POLICY_DEFAULT_CMP0077 NEW) # So that the dependencies' options yield to these variables.
+# With these policies, the dependencies' options and cache entries yield to plain variables.
+set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
+set(CMAKE_POLICY_DEFAULT_CMP0126 NEW)
 foreach(unwanted HWY_ENABLE_TESTS HWY_ENABLE_EXAMPLES HWY_ENABLE_CONTRIB HWY_ENABLE_INSTALL FMT_INSTALL INSTALL_GTEST
                  BENCHMARK_ENABLE_TESTING BENCHMARK_ENABLE_INSTALL)
   set(${unwanted} OFF)

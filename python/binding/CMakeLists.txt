@@ -7,6 +7,8 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 # STABLE_ABI takes effect only in a wheel, and from Python 3.12 on.
 nanobind_add_module(_engine STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_engine PRIVATE headrace_static)
+# Otherwise the engine's copies of fmt, Highway or a static C++ library could be mixed with others in the process.
+target_link_options(_engine PRIVATE LINKER:--exclude-libs,ALL)
 headrace_join_folders(_engine)
 
 if(SKBUILD)
