@@ -38,7 +38,7 @@ config = {"optimizer": {"type": "Adam"}}
 engine = headrace.initialize(model=torch.nn.Linear(400, 400), config=config, budget="2MB")[0]
 engine.backward(engine(torch.ones(400)).sum())
 engine.step()
-subprocess.run([sys.executable, "-c", "from headrace import _engine; _engine.WeightStore(1 << 20)"], check=True)
+subprocess.run([sys.executable, "-c", "from headrace._native import engine; engine.WeightStore(1 << 20)"], check=True)
 sys.exit() if os.fork() == 0 else os.wait()
 """
     run_python(code, env=os.environ | {"HEADRACE_TIMELINE": str(tmp_path / "trace.json")})
