@@ -1,5 +1,9 @@
-find_package(Torch 2.11 QUIET)
-if(NOT Torch_FOUND)
+include(headrace-torch.cmake)
+headrace_find_torch_without_toolkit()
+if(NOT TARGET torch OR NOT Torch_VERSION)
+  find_package(Torch 2.11 QUIET)
+endif()
+if(NOT Torch_VERSION VERSION_GREATER_EQUAL 2.11)
   message(FATAL_ERROR "HEADRACE_LIBTORCH needs LibTorch 2.11 or later. For the one inside the torch wheel, add:\n"
                       "  -DCMAKE_PREFIX_PATH=$(python -c 'import torch; print(torch.utils.cmake_prefix_path)')\n")
 endif()
@@ -22,4 +26,4 @@ headrace_public_library(headrace_libtorch "${CMAKE_CURRENT_SOURCE_DIR}/include")
 
 headrace_install_component(headrace_libtorch "${CMAKE_CURRENT_SOURCE_DIR}/include")
 configure_file(headrace-libtorch.cmake.in headrace-libtorch.cmake @ONLY)
-install(FILES "${CMAKE_CURRENT_BINARY_DIR}/headrace-libtorch.cmake" DESTINATION "${headrace_package_dir}")
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/headrace-libtorch.cmake" headrace-torch.cmake DESTINATION "${headrace_package_dir}")

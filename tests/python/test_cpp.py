@@ -259,6 +259,33 @@ def test_the_gpt2_example_runs_the_real_model_in_128_mb():
     assert process < 400
 
 
+def test_a_cuda_build_of_pytorch_needs_no_toolkit(tmp_path):
+    real, package = Path(torch.__file__).parent, tmp_path / "torch/share/cmake/Torch"
+    package.mkdir(parents=True)
+    (package / "TorchConfig.cmake").write_text('message(FATAL_ERROR "CUDA cannot be found")')
+    (package / "TorchConfigVersion.cmake").symlink_to(real / "share/cmake/Torch/TorchConfigVersion.cmake")
+    (tmp_path / "torch/include").symlink_to(real / "include")
+    (tmp_path / "torch/lib").mkdir()
+    (tmp_path / "torch/lib/libtorch_cuda.so").touch()
+    options = [
+        "-DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON",
+        f"-DCMAKE_PREFIX_PATH={package.parent};{ROOT}/build/prefix",
+    ]
+    for name, project in {"adapter": ROOT, "user": ROOT / "examples/cpp"}.items():
+        run(
+            PROGRAM.with_name("cmake"),
+            "-G",
+            "Ninja",
+            "-S",
+            project,
+            "-B",
+            tmp_path / name,
+            "-DHEADRACE_LIBTORCH=ON",
+            *options,
+        )
+        assert f"{tmp_path}/torch/lib/libtorch_cpu.so" in (tmp_path / name / "build.ninja").read_text()
+
+
 def test_the_engine_installs_and_links_without_python_or_pytorch(tmp_path):
     cmake, prefix = PROGRAM.with_name("cmake"), tmp_path / "prefix"
     environment = os.environ | {"PATH": "/usr/bin:/bin"}
