@@ -43,16 +43,18 @@ demo: build
 
 # Two files of tests run at a time. OpenMP's idle threads must then sleep soon, or they take the other's cores.
 PYTEST = GOMP_SPINCOUNT=1000 $(BIN)/python -m pytest -q -n 2 --dist loadfile
+# The region in the first release's record asks for an executable stack, which glibc refuses from 2.41 on.
+LIBTORCH_TESTS = GLIBC_TUNABLES=glibc.rtld.execstack=2 build/libtorch-tests/libtorch_tests --gtest_brief=1
 test test-all: TARGETS = engine_tests
 test test-all: GROUPS = test
 test: package
 	build/dev/tests/engine_tests --gtest_brief=1
-	build/libtorch-tests/libtorch_tests --gtest_brief=1
+	$(LIBTORCH_TESTS)
 	$(PYTEST) -m "not exhaustive"
 
 test-all: package
 	HEADRACE_EXHAUSTIVE=1 build/dev/tests/engine_tests --gtest_brief=1
-	build/libtorch-tests/libtorch_tests --gtest_brief=1
+	$(LIBTORCH_TESTS)
 	HEADRACE_EXHAUSTIVE=1 $(PYTEST)
 
 test-architectures: GROUPS = test

@@ -1,5 +1,5 @@
 # PyPI's PyTorch is a CUDA build, whose own CMake package stops unless the CUDA toolkit is installed. The adapter needs
-# only its CPU libraries. So in that case, and in no other, this defines the target `torch` from those.
+# nothing of the toolkit. So in that case, and in no other, this defines the target `torch` itself.
 function(headrace_find_torch_without_toolkit)
   find_path(headrace_package TorchConfig.cmake PATHS ${Torch_DIR} ${CMAKE_PREFIX_PATH} ENV CMAKE_PREFIX_PATH
             PATH_SUFFIXES Torch share/cmake/Torch NO_DEFAULT_PATH NO_CACHE)
@@ -16,7 +16,9 @@ function(headrace_find_torch_without_toolkit)
   add_library(torch INTERFACE IMPORTED)
   target_include_directories(torch INTERFACE ${headers})
   target_compile_definitions(torch INTERFACE USE_DISTRIBUTED USE_C10D_GLOO)
-  target_link_libraries(torch INTERFACE "${root}/lib/libtorch_cpu.so" "${root}/lib/libc10.so")
+  # Programs call nothing in libtorch.so, but exported regions expect it to be loaded.
+  target_link_libraries(torch INTERFACE -Wl,--no-as-needed "${root}/lib/libtorch.so" -Wl,--as-needed
+                                        "${root}/lib/libtorch_cpu.so" "${root}/lib/libc10.so")
 
   include("${headrace_package}/TorchConfigVersion.cmake")
   set(Torch_VERSION "${PACKAGE_VERSION}" PARENT_SCOPE)

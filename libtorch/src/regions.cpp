@@ -33,8 +33,12 @@ CompiledRegion::CompiledRegion(const std::filesystem::path& package) {
   } catch (const HeadraceError&) {
     throw;
   } catch (const std::exception& error) {
-    throw CheckpointError(c10::str(printable(package.string()), " cannot be loaded as a region (", describe(error),
-                                   "). Write it with headrace.export_region, on this release of PyTorch."));
+    const std::string cause = describe(error);
+    const char* const remedy = cause.find("executable stack") == std::string::npos
+                                   ? "Write it with headrace.export_region, on this release of PyTorch."
+                                   : "Export it again on this system, or set GLIBC_TUNABLES=glibc.rtld.execstack=2.";
+    throw CheckpointError(
+        c10::str(printable(package.string()), " cannot be loaded as a region (", cause, "). ", remedy));
   }
 }
 
