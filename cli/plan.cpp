@@ -168,7 +168,8 @@ void add_plan(CLI::App& app) {
   arguments->model.add_to(command, "PATH");
   option("--budget", arguments->budget, "SIZE", "Memory for weights, such as 200MB or 50% (default: what is free)");
   command
-      .add_option("--context", arguments->context_tokens, "The length of a conversation (default: 4096, or the limit)")
+      .add_option("--context", arguments->context_tokens,
+                  "The length of a conversation (default: 4096, or the model's limit if less)")
       ->type_name("TOKENS")
       ->check(CLI::Range(1, 1'000'000'000).description(""));
   option("--io", arguments->io, "MODE", "auto, direct or cached (default: auto)");

@@ -256,7 +256,7 @@ def test_the_gpt2_example_runs_the_real_model_in_128_mb():
     )
     assert list(map(int, done.stdout.split())) == greedy(model, prompt, 12)
     _, process = map(float, re.findall(r"([\d.]+) MB", done.stderr))
-    assert process < 400
+    assert process < (600 if torch.version.cuda else 400)  # A CUDA build loads its own libraries too.
 
 
 def test_a_cuda_build_of_pytorch_needs_no_toolkit(tmp_path):
@@ -271,18 +271,9 @@ def test_a_cuda_build_of_pytorch_needs_no_toolkit(tmp_path):
         "-DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON",
         f"-DCMAKE_PREFIX_PATH={package.parent};{ROOT}/build/prefix",
     ]
+    options += ["-DHEADRACE_LIBTORCH=ON", "-GNinja", f"-DCMAKE_MAKE_PROGRAM={PROGRAM.with_name('ninja')}"]
     for name, project in {"adapter": ROOT, "user": ROOT / "examples/cpp"}.items():
-        run(
-            PROGRAM.with_name("cmake"),
-            "-G",
-            "Ninja",
-            "-S",
-            project,
-            "-B",
-            tmp_path / name,
-            "-DHEADRACE_LIBTORCH=ON",
-            *options,
-        )
+        run(PROGRAM.with_name("cmake"), "-S", project, "-B", tmp_path / name, *options, PATH="/usr/bin:/bin")
         assert f"{tmp_path}/torch/lib/libtorch_cpu.so" in (tmp_path / name / "build.ninja").read_text()
 
 
@@ -290,6 +281,7 @@ def test_the_engine_installs_and_links_without_python_or_pytorch(tmp_path):
     cmake, prefix = PROGRAM.with_name("cmake"), tmp_path / "prefix"
     environment = os.environ | {"PATH": "/usr/bin:/bin"}
     options = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("Python", "Python3", "Torch")]
+    options += ["-DHEADRACE_UNITY=OFF"]  # Then ccache has every file from the main build.
     options += ["-DCMAKE_CXX_COMPILER_LAUNCHER=ccache"] if Path("/usr/bin/ccache").exists() else []
     run(cmake, "-S", ROOT, "-B", tmp_path / "engine", *options, **environment)
     run(cmake, "--build", tmp_path / "engine", "-j", os.cpu_count(), **environment)

@@ -55,7 +55,8 @@ SPECIAL_METHODS = [
     name
     for name in dir(torch.Tensor)
     if name.startswith("__") and name not in dir(object) and "torch" not in name and "state" not in name
-    if name not in ("__dict__", "__module__", "__weakref__", "__annotations__")
+    if name
+    not in ("__dict__", "__module__", "__weakref__", "__annotations__", "__firstlineno__", "__static_attributes__")
 ]
 METHODS = [name for name in dir(torch.Tensor) if not name.startswith("_")] + SPECIAL_METHODS
 REFUSED = {
