@@ -22,12 +22,14 @@ ruff format --check .
 ruff check --no-cache .
 mypy
 # clang-tidy reads GCC's commands: it has neither GCC's OpenMP header nor all of its warning flags.
-# The adapter and its tests are each compiled as one file, which includes the others.
+# It takes the sources as an installation compiles them, a folder as one file, since most of its time goes to the headers.
+cmake -G Ninja --log-level=WARNING -S . -B build/joined -DHEADRACE_PYTHON=ON -DPython_EXECUTABLE="$PWD/.venv/bin/python"
 {
   printf '%s\0' -p=build/package build/package/libtorch/CMakeFiles/*/Unity/*.cxx
   printf '%s\0' -p=build/libtorch-tests build/libtorch-tests/CMakeFiles/*/Unity/*.cxx
+  printf -- '-p=build/joined\0%s\0' build/joined/{src,cli,python/binding}/CMakeFiles/*/Unity/*.cxx src/kernels/simd_*.cpp
   printf -- '-p=build/examples\0%s\0' examples/cpp/*.cpp
-  find src cli python/binding tests benchmarks -name '*.cpp' -not -path 'tests/libtorch/*' \
-    -not -path 'tests/releases/*' -printf '-p=build/dev\0%p\0'
+  find tests benchmarks -name '*.cpp' -not -path 'tests/libtorch/*' -not -path 'tests/releases/*' \
+    -printf '-p=build/dev\0%p\0'
 } | xargs -0 -n 2 -P "$(nproc)" clang-tidy --quiet \
   --extra-arg=-fno-openmp --extra-arg=-Wno-unknown-warning-option --extra-arg=-fno-caret-diagnostics
