@@ -99,8 +99,9 @@ TEST(Concurrency, ReadsThatFailOrLagInMidPassCostOnlyTheirOwnOperation) {
   for (const TestWeight& block : blocks) EXPECT_TRUE(block.multiplies());
 }
 
-// The thread sanitizer cannot start threads in the child of a threaded process.
-#ifndef __SANITIZE_THREAD__
+// The thread sanitizer cannot start threads in the child of a threaded process. The address sanitizer's allocator,
+// unlike glibc's, stays locked in the child if a reader thread was inside it at the fork.
+#if !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
 TEST(Concurrency, AForkedChildGoesOnWhileTheParentReplacesItsWeights) {
   const ScratchFolder folder;
   WeightStore store({200'000, IoMode::kAuto, folder.path()});
