@@ -119,6 +119,13 @@ def memory_field(name):
 reported = []
 
 
+def chosen_parts(names, parts):
+    """The functions that a suite's `parts` has under these names, or all of them if there are no names."""
+    if unknown := sorted(set(names) - parts.keys()):
+        raise SystemExit(f"This suite has no part called {', '.join(unknown)}. Choose from: {', '.join(parts)}.")
+    return [parts[name] for name in names or parts]
+
+
 def figure(label, text):
     reported.append((label, text))
     print(f"{label:<63} {text}", flush=True)

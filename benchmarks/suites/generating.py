@@ -21,7 +21,17 @@ from benchmarks.generating import (
     time_llama_cpp,
     tokenizer_beside,
 )
-from benchmarks.harness import DATA, ROOT, disk_bandwidth, figure, import_now, in_new_process, memory_field, target
+from benchmarks.harness import (
+    DATA,
+    ROOT,
+    chosen_parts,
+    disk_bandwidth,
+    figure,
+    import_now,
+    in_new_process,
+    memory_field,
+    target,
+)
 from benchmarks.llama_cpp_files import MODEL, q4_k_m_file
 from benchmarks.models import published
 from benchmarks.prompts import KINDS, SIXTEEN
@@ -257,7 +267,5 @@ PARTS = {
 
 
 def run(*parts):
-    if unknown := set(parts) - PARTS.keys():
-        raise SystemExit(f"This suite has no part called {', '.join(unknown)}. Choose from: {', '.join(PARTS)}.")
-    for name in parts or PARTS:
-        PARTS[name]()
+    for part in chosen_parts(parts, PARTS):
+        part()

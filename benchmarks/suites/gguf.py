@@ -11,6 +11,7 @@ from benchmarks.decoding import TIMED_STEPS, UNTIMED_STEPS, Decoder, checked, er
 from benchmarks.generating import check_answers
 from benchmarks.harness import (
     ROOT,
+    chosen_parts,
     disk_bandwidth,
     drop_from_page_cache,
     figure,
@@ -29,6 +30,10 @@ PROMPT_TOKENS, ROUNDS, WINDOWS = 128, 5, 6
 LONG_PROMPT_TOKENS, LONG_ANSWER_TOKENS = 2000, 17
 # Of timed logits against the dequantized model's. Both sides round their activations, the peer more coarsely.
 TOLERANCE, PEER_TOLERANCE = 0.05, 0.2
+PEER_SETTINGS = {
+    f"{'repacked' if repack else 'mapped'}, {'flash' if flash else 'plain'} attention": (repack, flash)
+    for repack, flash in itertools.product((True, False), repeat=2)
+}
 
 
 def tolerance_for(model):
@@ -101,9 +106,7 @@ def resident(path):
     import headrace
 
     models = {"eager": headrace.load(path), "compiled": headrace.load(path, compile=True)}
-    for repack, flash in itertools.product((True, False), repeat=2):
-        name = f"{'repacked' if repack else 'mapped'}, {'flash' if flash else 'plain'} attention"
-        models[name] = LlamaCpp(path, repack, flash)
+    models |= {name: LlamaCpp(path, *setting) for name, setting in PEER_SETTINGS.items()}
     results = {}
     for kind, measure in (("token", time_tokens), ("prompt", time_prompt)):
         rounds = [{name: measure(model, path) for name, model in models.items()} for _ in range(1 + ROUNDS)]
@@ -134,15 +137,15 @@ def long_context(path):
         tokens = headrace.generate(model, [prompt], max_new_tokens=LONG_ANSWER_TOKENS, draft=None)[0].token_ids
     # The prompt may have taken several passes.
     note("ours", times[:1] + times[-len(tokens) :], tokens)
-    for flash in (True, False):
-        model = LlamaCpp(path, flash_attention=flash, context=2048)
+    for name, setting in PEER_SETTINGS.items():
+        model = LlamaCpp(path, *setting, context=2048)
         times, tokens, ids, length = [time.perf_counter()], [], prompt, 0
         for _ in range(LONG_ANSWER_TOKENS):
             output = model(torch.tensor([ids]), length, logits_to_keep=1)
             ids, length = [int(output.logits.argmax())], output.past_key_values
             tokens += ids
             times.append(time.perf_counter())
-        note(f"flash {flash}", times, tokens)
+        note(name, times, tokens)
         model.close()
     for name, result in results.items():
         check_answers(path, [[prompt, result["tokens"]]], OUR_ROUNDING if name == "ours" else PEERS_ROUNDING)
@@ -186,6 +189,15 @@ def report_quality(path):
     target("Relative error of the logits with exact=True", result["exact_error"] * 1e6, at_most=100, unit="e-6")
 
 
+def report_long_context(path):
+    theirs = in_new_process(long_context, path)
+    ours = theirs.pop("ours")
+    for label, kind in ((f"{LONG_PROMPT_TOKENS}-token prompt", "prompt"), ("Next token after it", "token")):
+        best, setting = min((times[kind], name) for name, times in theirs.items())
+        figure(f"{label}, resident", f"{ours[kind] * 1e3:.0f} ms; llama.cpp {best * 1e3:.0f} ms ({setting})")
+        target("  time against llama.cpp", ours[kind] / best, at_most=1.25 if kind == "token" else 1)
+
+
 def report_speed(path):
     result = in_new_process(resident, path)
     token, prompt = result["token"], result["prompt"]
@@ -194,13 +206,6 @@ def report_speed(path):
         figure(f"{label}, resident", f"{ours}; llama.cpp {times['theirs'] * 1e3:.1f} ms ({times['setting']})")
         target("  time against llama.cpp", times["eager"] / times["theirs"], at_most=1.25 if times is token else 1)
         target("  compiled", times["compiled"] / times["theirs"], at_most=1)
-
-    theirs = in_new_process(long_context, path)
-    ours = theirs.pop("ours")
-    for label, kind in ((f"{LONG_PROMPT_TOKENS}-token prompt", "prompt"), ("Next token after it", "token")):
-        best = min(each[kind] for each in theirs.values())
-        figure(f"{label}, resident", f"{ours[kind] * 1e3:.0f} ms; llama.cpp {best * 1e3:.0f} ms")
-        target("  time against llama.cpp", ours[kind] / best, at_most=1.25 if kind == "token" else 1)
 
     runs = [(in_new_process(ours_in_budget, path), in_new_process(theirs_in_budget, path, flash)) for flash in (1, 0)]
     ours = {name: min(run[name] for run, _ in runs) for name in ("token", "prompt")}
@@ -215,7 +220,7 @@ def report_speed(path):
         target(f"Peak process memory over imports and budget, {label}", beyond, at_most=128, unit=" MB")
 
 
-def report_products():
+def report_products(_path):
     limit, kernels = native_speeds("integer")
     figure("Memory bandwidth, the best of six ways to read", f"{limit / 1e9:.1f} GB/s")
     for name, speed in kernels.items():
@@ -225,9 +230,12 @@ def report_products():
         target("  or speed against ggml", speed / theirs, at_least=1)
 
 
-def run():
+PARTS = {"quality": report_quality, "speed": report_speed, "long": report_long_context, "products": report_products}
+
+
+def run(*parts):
+    """`speed` checks its logits against those that `quality` has saved."""
     path = q4_k_m_file()
     figure("llama.cpp is compiled for", " ".join(in_new_process(instruction_sets)))
-    report_quality(path)
-    report_speed(path)
-    report_products()
+    for report in chosen_parts(parts, PARTS):
+        report(path)

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.generating import NEW_TOKENS, time_answers, tokenizer_beside
-from benchmarks.harness import ROOT, disk_bandwidth, figure, in_new_process, target
+from benchmarks.harness import ROOT, chosen_parts, disk_bandwidth, figure, in_new_process, target
 from benchmarks.llama_cpp_files import MODEL, q4_k_m_file
 from benchmarks.models import published
 from benchmarks.prompts import KINDS, SIXTEEN, chat
@@ -123,5 +123,5 @@ def report_plan():
 
 def run(*parts):
     reports = {"clients": report_clients, "history": report_history, "plan": report_plan}
-    for part in parts or reports:
-        reports[part]()
+    for report in chosen_parts(parts, reports):
+        report()

@@ -12,7 +12,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import DATA, ROOT, disk_bandwidth, disk_write_bandwidth, figure, files_in, target
+from benchmarks.harness import DATA, ROOT, chosen_parts, disk_bandwidth, disk_write_bandwidth, figure, files_in, target
 from benchmarks.models import generated
 
 PROGRAM = Path(sys.executable).with_name("headrace")
@@ -140,8 +140,5 @@ def start():
 
 def run(*parts):
     DATA.mkdir(parents=True, exist_ok=True)
-    known = {each.__name__: each for each in (start, trainer, deepspeed, diffusion)}
-    if unknown := set(parts) - known.keys():
-        sys.exit(f"This suite has no part called {', '.join(sorted(unknown))}. Choose from: {', '.join(known)}.")
-    for name in parts or known:
-        known[name]()
+    for part in chosen_parts(parts, {each.__name__: each for each in (start, trainer, deepspeed, diffusion)}):
+        part()
