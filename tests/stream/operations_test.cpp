@@ -117,6 +117,29 @@ TEST(Store, HandsManyRowsOfBfloat16ToABlasThatIsFasterInIt) {
   }
 }
 
+TEST(Store, ConvertsARowAtATimeForTheBlasWhileALeaseFillsTheBudget) {
+  constexpr std::int64_t kRows = 1024;
+  WeightStore store({2048 * kKiB});
+  const TestWeight w(store, {"w", {64, 512}});
+  const TestWeight large(store, {"large", {480, 1024}, {}, WeightUse::kWhole});
+  const LeaseRequest request{&large.weight};
+  const std::vector<Lease> leases = store.lease({&request, 1}, {});
+  const RandomRows x({DType::kBF16}, kRows, 512, 1);
+  std::vector<std::uint16_t> y(kRows * 64);
+  NarrowBlas blas;
+  w.weight.multiply({x.bytes.data(), DType::kBF16, kRows, 512}, w.as_linear(), {}, {y.data(), DType::kBF16, kRows, 64},
+                    {2, &blas});
+  EXPECT_EQ(blas.calls, 64);
+  const auto expected = reference_product({x.values.end() - 512, x.values.end()}, w.stored.values, 512, 64, {1, 512});
+  double error = 0;
+  double size = 0;
+  for (std::int64_t i = 0; i < 64; ++i) {
+    error += std::pow(value_at(y.data(), DType::kBF16, (kRows - 1) * 64 + i) - expected[i], 2);
+    size += expected[i] * expected[i];
+  }
+  EXPECT_LT(std::sqrt(error / size), 0x1p-8);
+}
+
 TEST(Store, AGemmThatFailsInMidProductLeavesNothingHeld) {
   constexpr std::int64_t kRows = 256;
   const std::vector<float> x = random_floats(kRows * 512, 1);
