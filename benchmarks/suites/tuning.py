@@ -20,7 +20,7 @@ from benchmarks.models import gpt2_folder, llama_folder
 BUDGET, TOKENS = "256MB", 256
 ADAM = {"lr": 1e-4, "eps": 1e-6, "weight_decay": 0.01}
 # Of the change in the trained weights and of the losses, against plain PyTorch in the same dtype.
-TOLERANCES = {"float32": (0.01, 1e-3), "bfloat16": (0.2, 5e-3)}
+TOLERANCES = {"float32": (0.01, 1e-3), "bfloat16": (0.1, 5e-3)}
 
 
 def lora_steps(folder, dtype):
