@@ -203,13 +203,15 @@ TEST(KvStore, ItDisplacesResidentsLeavesTheRingAloneAndGivesTheMemoryBack) {
   Model model({4 << 20, IoMode::kDirect});
   model.key_size = model.value_size = 256;
   const std::vector<TestWeight> blocks = equal_blocks(model.store, 48, {200, 128});
+  // The mean of many passes, since up to a ring of one pass's bytes may be read during the pass before.
   const auto read_by_weights = [&] {
+    constexpr int kCountedPasses = 16;
     std::uint64_t before = 0;
-    for (int pass = 0; pass < 2; ++pass) {
-      before = model.store.stats().bytes_read;
+    for (int pass = 0; pass <= kCountedPasses; ++pass) {
+      if (pass == 1) before = model.store.stats().bytes_read;
       for (const TestWeight& block : blocks) EXPECT_TRUE(block.multiplies());
     }
-    return static_cast<double>(model.store.stats().bytes_read - before);
+    return static_cast<double>(model.store.stats().bytes_read - before) / kCountedPasses;
   };
   const double usual = read_by_weights();
   model.pass({{0, text_of(300)}});
