@@ -9,6 +9,7 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from benchmarks import random_gguf
@@ -16,6 +17,7 @@ from benchmarks.decoding import error_of, tokens
 from benchmarks.harness import (
     DATA,
     bytes_from_disk,
+    chosen_parts,
     disk_bandwidth,
     drop_from_page_cache,
     figure,
@@ -138,8 +140,6 @@ def compare(name, case, path):
 
 def run(*parts):
     DATA.mkdir(parents=True, exist_ok=True)
-    for name in parts or CASES:
-        if name not in CASES:
-            sys.exit(f"There is no part called {name}. Choose from: {', '.join(CASES)}.")
+    for compare_case in chosen_parts(parts, {name: partial(compare, name, case) for name, case in CASES.items()}):
         with tempfile.TemporaryDirectory(dir=DATA) as folder:
-            compare(name, CASES[name], Path(folder, "model.gguf"))
+            compare_case(Path(folder, "model.gguf"))

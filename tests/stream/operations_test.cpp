@@ -84,6 +84,18 @@ struct NarrowBlas final : internal::Blas {
   int calls = 0;
 };
 
+// Relative to the size of `expected`. The product is in bfloat16.
+double error_of_last_row(const std::vector<std::uint16_t>& product, const std::vector<double>& expected) {
+  const std::int64_t first = std::ssize(product) - std::ssize(expected);
+  double error = 0;
+  double size = 0;
+  for (std::int64_t i = 0; i < std::ssize(expected); ++i) {
+    error += std::pow(value_at(product.data(), DType::kBF16, first + i) - expected[i], 2);
+    size += expected[i] * expected[i];
+  }
+  return std::sqrt(error / size);
+}
+
 TEST(Store, HandsManyRowsOfBfloat16ToABlasThatIsFasterInIt) {
   constexpr std::int64_t kRows = 400;
   for (const StorageFormat format : {StorageFormat{DType::kBF16}, {DType::kF32}, {DType::kF8E4M3, true}}) {
@@ -94,8 +106,9 @@ TEST(Store, HandsManyRowsOfBfloat16ToABlasThatIsFasterInIt) {
       const auto [inputs, outputs] = std::pair(view.sizes[0], view.sizes[1]);
       const RandomRows x({DType::kBF16}, kRows, inputs, 1);
       const RandomRows bias({DType::kBF16}, 1, outputs, 2);
-      const auto expected = reference_product({x.values.end() - inputs, x.values.end()}, w.stored.values, inputs,
-                                              outputs, view.strides, view.offset);
+      auto expected = reference_product({x.values.end() - inputs, x.values.end()}, w.stored.values, inputs, outputs,
+                                        view.strides, view.offset);
+      for (std::int64_t i = 0; i < outputs; ++i) expected[i] += bias.values[i];
       for (const bool is_fast : {true, false}) {
         std::vector<std::uint16_t> y(kRows * outputs);
         NarrowBlas blas;
@@ -104,14 +117,7 @@ TEST(Store, HandsManyRowsOfBfloat16ToABlasThatIsFasterInIt) {
                           {bias.bytes.data(), DType::kBF16, 1, outputs}, {y.data(), DType::kBF16, kRows, outputs},
                           {2, &blas});
         EXPECT_EQ(blas.calls > 0, is_fast);
-        double error = 0;
-        double size = 0;
-        for (std::int64_t i = 0; i < outputs; ++i) {
-          const double sum = expected[i] + bias.values[i];
-          error += std::pow(value_at(y.data(), DType::kBF16, (kRows - 1) * outputs + i) - sum, 2);
-          size += sum * sum;
-        }
-        EXPECT_LT(std::sqrt(error / size), 0x1p-8);
+        EXPECT_LT(error_of_last_row(y, expected), 0x1p-8);
       }
     }
   }
@@ -131,13 +137,7 @@ TEST(Store, ConvertsARowAtATimeForTheBlasWhileALeaseFillsTheBudget) {
                     {2, &blas});
   EXPECT_EQ(blas.calls, 64);
   const auto expected = reference_product({x.values.end() - 512, x.values.end()}, w.stored.values, 512, 64, {1, 512});
-  double error = 0;
-  double size = 0;
-  for (std::int64_t i = 0; i < 64; ++i) {
-    error += std::pow(value_at(y.data(), DType::kBF16, (kRows - 1) * 64 + i) - expected[i], 2);
-    size += expected[i] * expected[i];
-  }
-  EXPECT_LT(std::sqrt(error / size), 0x1p-8);
+  EXPECT_LT(error_of_last_row(y, expected), 0x1p-8);
 }
 
 TEST(Store, AGemmThatFailsInMidProductLeavesNothingHeld) {
