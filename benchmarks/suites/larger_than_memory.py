@@ -50,7 +50,7 @@ CASES = {
     "dense": Case(Shape("llama", 80, 8192, 28672, 64, 8, 128256), 1, 4, 2, (0.05, 0.06)),
     # 28 of the layers of Qwen3-235B-A22B. Rounding sends a few tokens to other experts.
     "mixture": Case(
-        Shape("qwen3moe", 28, 4096, 1536, 64, 4, 151936, experts=128, experts_used=8), 32, 32, 1.3, (0.1, 0.2)
+        Shape("qwen3moe", 28, 4096, 1536, 64, 4, 151936, experts=128, experts_used=8), 32, 32, 1.3, (0.07, 0.15)
     ),
 }
 # llama.cpp can only map such a file. Its other ways of loading, and its repacked weights, need it all in memory.
