@@ -26,10 +26,13 @@ def error_of(values, reference):
     return float((values.float() - reference).norm() / reference.norm())
 
 
-def plain_model(folder, dtype="float32"):
+def plain_model(path, dtype="float32"):
+    """Of a GGUF file, transformers dequantizes every weight with the gguf package."""
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    if Path(path).suffix == ".gguf":
+        return AutoModelForCausalLM.from_pretrained(Path(path).parent, gguf_file=Path(path).name, dtype=dtype)
+    return AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
 
 
 def accelerate_model(folder, budget_bytes, dtype, offload_folder):

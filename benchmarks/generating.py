@@ -135,13 +135,8 @@ def check_answers(path, answers, tolerance):
     """Each token's logit in plain PyTorch, in fp32, must be the highest but for `tolerance`. An answer is a
     question or a prompt's ids, and the tokens that followed."""
     import torch
-    from transformers import AutoModelForCausalLM
 
-    path, tokenizer = Path(path), tokenizer_beside(path)
-    if path.is_dir():
-        plain = decoding.plain_model(path)
-    else:
-        plain = AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
+    plain, tokenizer = decoding.plain_model(path), tokenizer_beside(path)
     for text, tokens in (each for each, _ in itertools.groupby(sorted(answers))):
         ids = torch.tensor([[*(ids_of(tokenizer, text) if isinstance(text, str) else text), *tokens[:-1]]])
         with torch.no_grad():

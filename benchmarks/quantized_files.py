@@ -84,17 +84,6 @@ def write_original_reference():
     write_reference("bf16", lambda _, tensor: tensor.float())
 
 
-def write_gguf_reference(path):
-    """transformers dequantizes every weight with the gguf package."""
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(Path(path).parent, gguf_file=Path(path).name, dtype=torch.float32)
-    with torch.no_grad():
-        logits = model(decoding.text_for(model)).logits
-    torch.save({"next": logits[0, -1].clone()}, decoding.reference_file(Path(path).parent))
-
-
 def save(folder, tensors, config, layout):
     from safetensors.torch import save_file
 

@@ -51,20 +51,24 @@ def windows_of_text(path):
     return torch.tensor(ids[: WINDOWS * CONTEXT]).view(WINDOWS, 1, CONTEXT)
 
 
-def quality(path):
-    """Also saves the logits that the timed ones are checked against."""
+def write_reference(path):
+    """The dequantized model's logits, which the timed ones are checked against."""
     import torch
-    from transformers import AutoModelForCausalLM
+
+    if not (file := decoding.reference_file(Path(path).parent)).exists():
+        plain = decoding.plain_model(path)
+        texts = {"next": decoding.text_for(plain), "prompt": decoding.tokens(PROMPT_TOKENS)}
+        with torch.no_grad():
+            torch.save({name: plain(ids).logits[0, -1].clone() for name, ids in texts.items()}, file)
+
+
+def quality(path):
+    import torch
 
     import headrace
 
     torch.set_grad_enabled(False)
-    folder, windows = Path(path).parent, windows_of_text(path)
-    # transformers dequantizes every weight with the gguf package.
-    plain = AutoModelForCausalLM.from_pretrained(folder, gguf_file=Path(path).name, dtype=torch.float32)
-    texts = {"next": decoding.text_for(plain), "prompt": decoding.tokens(PROMPT_TOKENS)}
-    last_logits = {name: plain(ids).logits[0, -1].clone() for name, ids in texts.items()}
-    torch.save(last_logits, decoding.reference_file(folder))
+    plain, windows = decoding.plain_model(path), windows_of_text(path)
     # A long prompt goes through a BLAS, and a short one through our own kernels.
     exact = headrace.load(path, exact=True)
     exact_error = max(error_of(exact(ids).logits, plain(ids).logits) for ids in (windows[0], windows[1][:, :32]))
@@ -199,6 +203,7 @@ def report_long_context(path):
 
 
 def report_speed(path):
+    in_new_process(write_reference, path)
     result = in_new_process(resident, path)
     token, prompt = result["token"], result["prompt"]
     for label, times in (("Next token", token), (f"{PROMPT_TOKENS}-token prompt", prompt)):
@@ -234,7 +239,6 @@ PARTS = {"quality": report_quality, "speed": report_speed, "long": report_long_c
 
 
 def run(*parts):
-    """`speed` checks its logits against those that `quality` has saved."""
     path = q4_k_m_file()
     figure("llama.cpp is compiled for", " ".join(in_new_process(instruction_sets)))
     for report in chosen_parts(parts, PARTS):

@@ -14,15 +14,8 @@ from benchmarks.decoding import TIMED_STEPS, UNTIMED_STEPS, Decoder, checked, er
 from benchmarks.harness import figure, files_in, in_new_process, memory_field, target
 from benchmarks.llama_cpp_files import q4_k_m_file
 from benchmarks.llama_cpp_model import CONTEXT, LlamaCpp
-from benchmarks.quantized_files import (
-    FOUR_BITS,
-    WRITERS,
-    large_folder,
-    layout_folder,
-    original_folder,
-    write_gguf_reference,
-)
-from benchmarks.suites.gguf import PEER_TOLERANCE, TOLERANCE, WINDOWS, windows_of_text
+from benchmarks.quantized_files import FOUR_BITS, WRITERS, large_folder, layout_folder, original_folder
+from benchmarks.suites.gguf import PEER_TOLERANCE, TOLERANCE, WINDOWS, windows_of_text, write_reference
 from benchmarks.suites.kernels import native_speeds
 from benchmarks.suites.tuning import ADAM, TOKENS, check_tracking, lora_steps_against
 
@@ -77,13 +70,6 @@ def next_token_times(name, folder, baseline):
     return times
 
 
-def gguf_baseline():
-    path = q4_k_m_file()
-    if not decoding.reference_file(path.parent).exists():
-        in_new_process(write_gguf_reference, path)
-    return path
-
-
 def bytes_of(name):
     return sum(path.stat().st_size for path in files_in(layout_folder(name)))
 
@@ -94,10 +80,11 @@ def report_files(names):
 
 
 def report_speed(names):
+    in_new_process(write_reference, q4_k_m_file())
     bandwidth, _ = native_speeds("memory")
     figure("Memory bandwidth, the best of six ways to read", f"{bandwidth / 1e9:.1f} GB/s")
     for name in names:
-        label, baseline = ("Q4_K_M", gguf_baseline()) if name in FOUR_BITS else ("bf16", layout_folder("bf16"))
+        label, baseline = ("Q4_K_M", q4_k_m_file()) if name in FOUR_BITS else ("bf16", layout_folder("bf16"))
         times = in_new_process(next_token_times, name, layout_folder(name), baseline)
         ours, others = times["ours"], times["baseline"]
         limit = f"reading the weights {bytes_of(name) / bandwidth * 1e3:.1f} ms"

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.generating import NEW_TOKENS, time_answers, tokenizer_beside
-from benchmarks.harness import ROOT, chosen_parts, disk_bandwidth, figure, in_new_process, target
+from benchmarks.harness import ROOT, chosen_parts, disk_bandwidth, drop_from_page_cache, figure, in_new_process, target
 from benchmarks.llama_cpp_files import MODEL, q4_k_m_file
 from benchmarks.models import published
 from benchmarks.prompts import KINDS, SIXTEEN, chat
@@ -93,9 +93,11 @@ def report_history():
 
 
 def expected_and_measured(path, budget, io):
-    """`plan` and decoding take three turns each, since a shared machine's speed drifts within seconds."""
+    """`plan` and decoding take three turns each, since a shared machine's speed drifts within seconds. The page
+    cache starts empty, because how fast it is read depends on the program that filled it."""
     import headrace
 
+    drop_from_page_cache(path if Path(path).is_dir() else Path(path).parent)
     model, runs = headrace.load(path, budget=budget, io=io), []
     time_answers(model, [KINDS["code"]], 4, draft=None)
     for text in SIXTEEN[3:6]:
