@@ -106,16 +106,16 @@ def llama_cpp_with_drafts(path, budget, text):
     return max((time_llama_cpp(path, budget, text, NEW_TOKENS, each) for each in (10, 24)), key=lambda run: run["rate"])
 
 
-def accelerate_with_draft(folder, draft, budget, texts, settings):
-    """In bfloat16, with transformers' `assistant_model`. The budget is charged half of that model, since ours rests in
-    int8. The files leave the page cache before each pass, untimed."""
+def accelerate_with_draft(folder, draft, budget, dtype, texts, settings):
+    """With transformers' `assistant_model`. The budget is charged a byte for each weight of that model, since ours
+    rests in int8. The files leave the page cache before each pass, untimed."""
     import torch
 
-    assistant, tokenizer, runs = decoding.plain_model(draft, "bfloat16"), tokenizer_beside(folder), {}
+    assistant, tokenizer, runs = decoding.plain_model(draft, dtype), tokenizer_beside(folder), {}
     assistant.generation_config.update(**settings)
-    room = budget - assistant.get_memory_footprint() // 2
+    room = budget - assistant.num_parameters()
     with tempfile.TemporaryDirectory(dir=DATA) as offload_folder:
-        model = decoding.accelerate_model(folder, room, "bfloat16", offload_folder)
+        model = decoding.accelerate_model(folder, room, dtype, offload_folder)
         for kind, text in texts.items():
             clock, ids = Clock(), torch.tensor([ids_of(tokenizer, text)])
 

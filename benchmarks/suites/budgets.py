@@ -63,9 +63,13 @@ def run():
     folder, path = published(MODEL), q4_k_m_file()
 
     def accelerate(budget):
-        return in_new_process(
-            accelerate_with_draft, folder, published(DRAFT), budget, KINDS, ASSISTANT_SETTINGS["bolder"]
+        """In the faster dtype, which depends on whether the processor has bf16 instructions."""
+        draft, settings = published(DRAFT), ASSISTANT_SETTINGS["bolder"]
+        runs = (
+            in_new_process(accelerate_with_draft, folder, draft, budget, dtype, KINDS, settings)
+            for dtype in ("bfloat16", "float32")
         )
+        return max(runs, key=overall)
 
     def llama_cpp(budget):
         return {kind: in_new_process(llama_cpp_with_drafts, path, budget, text) for kind, text in KINDS.items()}
