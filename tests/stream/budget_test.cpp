@@ -24,6 +24,14 @@ struct Model {
     return store.stats().bytes_read - before;
   }
 
+  // A pass is charged for whatever is read ahead before it ends, which depends on timing. That evens out over many.
+  std::uint64_t mean_pass() const {
+    constexpr int kPasses = 16;
+    std::uint64_t total = 0;
+    for (int count = 0; count < kPasses; ++count) total += pass();
+    return total / kPasses;
+  }
+
   WeightStore store;
   std::vector<TestWeight> blocks;
 };
@@ -105,11 +113,11 @@ TEST(Budget, AFavouredModelStaysWhileItIsIdleAndTheOthersRingFillsWhileItRuns) {
   for (int pass = 0; pass < 4; ++pass) large.pass();
   for (int pass = 0; pass < 4; ++pass) EXPECT_EQ(draft.pass(), 0);
   const std::uint64_t misses = large.store.stats().prefetch_misses;
-  const std::uint64_t beside_draft = large.pass();
+  const std::uint64_t beside_draft = large.mean_pass();
   EXPECT_EQ(large.store.stats().prefetch_misses, misses);
   set_favoured(draft.store, false);
   for (int pass = 0; pass < 3; ++pass) large.pass();
-  EXPECT_LT(large.pass(), beside_draft - 4 * kBlockBytes);
+  EXPECT_LT(large.mean_pass(), beside_draft - 4 * kBlockBytes);
 }
 
 TEST(Budget, AReservationDisplacesResidentsUntilItEnds) {
