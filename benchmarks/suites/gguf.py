@@ -41,12 +41,13 @@ def tolerance_for(model):
 
 
 def windows_of_text(path):
-    """The project's own prose, which no model has been trained on."""
+    """The project's own prose, which no model has been trained on. The excerpt of the manual is never updated, since
+    even a small edit moves the perplexity."""
     import torch
 
     import headrace
 
-    files = [ROOT / "benchmarks/perplexity.txt", ROOT / "README.md", ROOT / "docs/architecture.md"]
+    files = [ROOT / "benchmarks" / name for name in ("perplexity.txt", "perplexity_manual.txt")]
     ids = headrace.load_tokenizer(path)("\n".join(file.read_text() for file in files)).input_ids
     return torch.tensor(ids[: WINDOWS * CONTEXT]).view(WINDOWS, 1, CONTEXT)
 
