@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import itertools
 import json
+import os
 import random
 import re
 import signal
@@ -275,6 +276,15 @@ def test_one_failing_request_leaves_the_others_and_sigterm_ends_all_cleanly(tmp_
                 list(stream)
             assert server.process.wait(30) == 0
     assert "Traceback" not in server.log.read_text()
+
+
+def test_an_idle_server_ends_whichever_of_its_threads_takes_the_signal(tmp_path):
+    with serving(save_chat_model(tmp_path), tmp_path / "log") as server:
+        assert call(server, CHAT, HELLO)[0] == 200
+        threads = [path.parent for path in Path(f"/proc/{server.process.pid}/task").glob("*/status")]
+        willing = [int(each.name) for each in threads if re.search(r"SigBlk:\s0+\n", (each / "status").read_text())]
+        os.kill(max(set(willing) - {server.process.pid}), signal.SIGTERM)  # Linux prefers the thread that is named.
+        assert server.process.wait(30) == 0
 
 
 GRAMMAR = {

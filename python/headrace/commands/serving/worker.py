@@ -15,6 +15,8 @@ from headrace.generating.generator import Generator
 from headrace.generating.job import Listener
 from headrace.generating.requests import Encoded, Request, Result
 
+_SECONDS_BETWEEN_SIGNALS = 0.2
+
 
 class ClosedError(HeadraceError):
     """The server is ending."""
@@ -74,7 +76,9 @@ class Worker:
         listener = Listener(self._finish, lambda index, text: self._deliver(self._begun[index], text), more=self._take)
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting)
+                # A signal that another thread takes does not end a wait, and its handler runs only on this one.
+                if not self._changed.wait_for(lambda: self._waiting, _SECONDS_BETWEEN_SIGNALS):
+                    continue
             try:
                 self._intake.run(self._take(lambda _: True), listener)
             except Exception as error:  # The pass is lost, but later requests may be served.
