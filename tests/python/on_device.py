@@ -196,7 +196,8 @@ def test_compiled_regions(tmp_path):
         pytest.skip("the compiler cannot trace stand-in tensors")
     plain, model = streamed_twin(mlp, tmp_path)
     compiled = headrace.compile_regions(model)
-    assert_agrees(compiled(X.to(DEVICE)).cpu(), plain(X), 2e-3)
+    with torch.no_grad():  # Or the first block, whose input takes no gradient, would have a graph of its own.
+        assert_agrees(compiled(X.to(DEVICE)).cpu(), plain(X), 2e-3)
     assert [(each.graphs, each.breaks) for each in headrace.compile_report(compiled)] == [(1, [])]
 
 

@@ -159,6 +159,8 @@ class Handle(CellView):
         return values.requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._cell.is_traced:  # PyTorch 2.11 pickles a graph's inputs to make the key of its cache.
+            return str, (self._stable_hash_for_caching(),)
         if spawning.is_starting_a_process():
             return spawning.reduce_handle(self, Handle, self._attributes())
         if called_from(torch.serialization._save, 2) and (late := reduce_for_torch_save(self)) is not None:
