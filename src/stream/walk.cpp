@@ -81,7 +81,7 @@ void Walk::take_steps(std::int64_t end_row, int threads, const RowVisitor& visit
     Panel& panel = *claim_.panels.front();
     if (!panel.is_borrowed) budget_.monitor.wait_for_turn(lock_, interrupts_);
     note_use(panel, row_);
-    const Block block = arrange_read(panel);
+    const Block block = arrange_read(panel, end_row);
     task_.set_role(Role::kStep);
     claim_.is_using_first = true;
     const auto start = Interrupts::Clock::now();
@@ -111,14 +111,19 @@ void Walk::note_use(Panel& panel, std::int64_t row) {
   panel.is_foreseen = false;
 }
 
-Block Walk::arrange_read(Panel& panel) {
+Block Walk::arrange_read(Panel& panel, std::int64_t end_row) {
   if (panel.has_place()) return {};
   own_ = budget_.cache.take_slot(panel);
   if (own_.empty() && !options_.staging.empty()) return options_.staging;
-  if (own_.empty()) own_ = budget_.cache.take_room(lock_, interrupts_, panel, slot_bytes(panel.bytes));
+  // A panel that is larger than the ring may find no gap beside what the caller holds. Some of its rows need less.
+  const bool is_in_parts = own_.empty() && panel.bytes > budget_.memory.split().ring_bytes &&
+                           (row_ > panel.first_row || end_row < panel.end_row());
+  const std::uint64_t bytes =
+      is_in_parts ? panel.home_of(row_, std::min(end_row, panel.end_row())).memory_bytes() : panel.bytes;
+  if (own_.empty()) own_ = budget_.cache.take_room(lock_, interrupts_, panel, slot_bytes(bytes));
   if (panel.has_place()) {  // Another thread fetched it during the wait for room.
     budget_.memory.give_back(store_.owner.account, own_);
-  } else if (panel.is_resident() || !store_.prefetcher.is_still_cached(claim_)) {
+  } else if (!is_in_parts && (panel.is_resident() || !store_.prefetcher.is_still_cached(claim_))) {
     budget_.cache.start_read(panel, std::exchange(own_, {}));
   }
   return own_;

@@ -47,7 +47,7 @@ class Walk {
   void take_steps(std::int64_t end_row, int threads, const RowVisitor& visit);
   void note_use(Panel& panel, std::int64_t row);
   // Returns the block that the operation should read the panel into, or nothing once it is in memory or on its way.
-  Block arrange_read(Panel& panel);
+  Block arrange_read(Panel& panel, std::int64_t end_row);
   // These two return the row at which they stopped.
   std::int64_t visit_in_memory(std::int64_t end_row, int threads, const RowVisitor& visit);
   std::int64_t read_and_visit(Block block, std::int64_t end_row, int threads, const RowVisitor& visit);
