@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <atomic>
 #include <future>
-#include <numeric>
 
 #include "base/on_exit.h"
 #include "base/parallel.h"
@@ -23,92 +22,139 @@ using detail::WeightState;
 constexpr std::uint64_t kLargestGapBetweenRows = 16 * kKiB;
 constexpr std::chrono::microseconds kSlowLookUp{60};
 constexpr std::size_t kMostHelpers = 31;
+// Threads that took the budget's mutex for each run in memory would spend their time waiting for it.
+constexpr std::size_t kRunsInBatch = 32;
 
-// Passes rows [first_row, end_row) of one panel to `visit`. Unlike a step of a walk, it reads no others, and does not
-// use up a panel that was read ahead.
+// A row of the table, and which entry of the result it is.
+using Wanted = std::pair<std::int64_t, std::size_t>;
+
+// Rows of one panel that are read together.
+struct Run {
+  detail::Panel* panel;
+  std::span<const Wanted> wanted;
+
+  std::int64_t first_row() const { return wanted.front().first; }
+  std::int64_t end_row() const { return wanted.back().first + 1; }
+};
+
+std::vector<Run> runs_of(const WeightState& weight, std::span<const Wanted> sorted) {
+  std::vector<Run> runs;
+  for (const Wanted& each : sorted) {
+    const bool is_in_panel = !runs.empty() && each.first < runs.back().panel->end_row();
+    if (is_in_panel && minus_or_zero(each.first, runs.back().end_row()) * weight.row_bytes <= kLargestGapBetweenRows) {
+      runs.back().wanted = {runs.back().wanted.data(), &each + 1};
+    } else {
+      runs.push_back({&weight.panel_of(each.first), {&each, 1}});
+    }
+  }
+  return runs;
+}
+
+// Passes runs of one panel to `visit`, with their rows. Unlike a step of a walk, it reads no others, and does not use
+// up a panel that was read ahead. Returns whether any had to come from the disk.
 template <typename Visit>
-void look_up(WeightState& weight, std::int64_t first_row, std::int64_t end_row, detail::Interrupts& interrupts,
+bool look_up(detail::BudgetState& budget, std::span<const Run> runs, detail::Interrupts& interrupts,
              const Visit& visit) {
-  detail::Panel& panel = weight.panel_of(first_row);
+  detail::Panel& panel = *runs.front().panel;
   detail::PanelOwner& owner = panel.owner;
-  detail::BudgetState& budget = weight.store->budget();
   detail::Lock lock = budget.monitor.lock();
   budget.monitor.wait_for_turn(lock, interrupts);
   if (panel.is_ready) {
     const detail::Monitor::Task step(budget.monitor, lock, detail::Role::kStep, [&](bool) { --panel.pins; });
     ++panel.pins;
     lock.unlock();
-    return visit(panel.contents_of(first_row, end_row));
+    for (const Run& run : runs) visit(run, panel.contents_of(run.first_row(), run.end_row()));
+    return false;
   }
-  const detail::RowSource source = panel.home_of(first_row, end_row);
-  const std::uint64_t bytes = source.stored_bytes();
-  Block block = budget.cache.take_room(lock, interrupts, panel, slot_bytes(source.memory_bytes()));
+  const auto source_of = [&](const Run& run) { return panel.home_of(run.first_row(), run.end_row()); };
+  const Run& longest =
+      *std::ranges::max_element(runs, {}, [&](const Run& run) { return source_of(run).memory_bytes(); });
+  Block block = budget.cache.take_room(lock, interrupts, panel, slot_bytes(source_of(longest).memory_bytes()));
   const detail::Monitor::Task step(budget.monitor, lock, detail::Role::kStep,
                                    [&](bool) { budget.memory.give_back(owner.account, block); });
-  const bool is_cached = owner.page_cache.may_use_cache() && source.is_cached();
-  const Transfer transfer = is_cached ? Transfer::kBuffered : owner.page_cache.choose(bytes, false);
+  const bool may_use_cache = owner.page_cache.may_use_cache();
   lock.unlock();
-  const auto start = Clock::now();
-  const EncodedRows rows = [&] {
-    const TimelineSpan span("read", panel.name, bytes);
-    return source.read(block, transfer);
-  }();
-  const double stall_seconds = detail::seconds_since(start);
-  visit(rows);
+  bool has_read_the_disk = false;
+  std::uint64_t bytes_read = 0;
+  double stall_seconds = 0;
+  for (const Run& run : runs) {
+    const detail::RowSource source = source_of(run);
+    Transfer transfer = Transfer::kBuffered;
+    if (!may_use_cache || !source.is_cached()) {
+      has_read_the_disk = true;
+      const detail::Lock choosing = budget.monitor.lock();
+      transfer = owner.page_cache.choose(source.stored_bytes(), false);
+    }
+    const auto start = Clock::now();
+    const EncodedRows rows = [&] {
+      const TimelineSpan span("read", panel.name, source.stored_bytes());
+      return source.read(block, transfer);
+    }();
+    stall_seconds += detail::seconds_since(start);
+    bytes_read += source.stored_bytes();
+    visit(run, rows);
+  }
   lock.lock();
-  owner.counters.bytes_read += bytes;
+  owner.counters.bytes_read += bytes_read;
   owner.counters.stall_seconds += stall_seconds;
+  return has_read_the_disk;
 }
 
 void gather_single_rows(WeightState& weight, std::span<const std::int64_t> indices, std::byte* destination, DType dtype,
                         const Execution& execution) {
-  std::vector<std::size_t> order(indices.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) { return indices[a] < indices[b]; });
-  std::vector<std::size_t> starts;  // In `order`, of the runs that are read together.
-  for (std::size_t i = 0; i < order.size(); ++i) {
-    const std::int64_t row = indices[order[i]];
-    const std::int64_t before = i == 0 ? -1 : indices[order[i - 1]];
-    const bool joins = i > 0 && weight.index_of(row) == weight.index_of(before) &&
-                       (row == before || (row - before - 1) * weight.row_bytes <= kLargestGapBetweenRows);
-    if (!joins) starts.push_back(i);
-  }
-  const std::size_t runs = starts.size();
-  starts.push_back(order.size());
+  std::vector<Wanted> sorted(indices.size());
+  for (std::size_t i = 0; i < indices.size(); ++i) sorted[i] = {indices[i], i};
+  std::ranges::sort(sorted, {}, &Wanted::first);
+  const std::vector<Run> runs = runs_of(weight, sorted);
 
   const std::int64_t entry_bytes = weight.columns * element_bytes(dtype);
+  const auto copy_out = [&](const Run& run, const EncodedRows& rows) {
+    for (const auto& [row, entry] : run.wanted) {
+      rows.codec->convert(rows.with_rows(row - run.first_row(), 1), destination + entry * entry_bytes, {dtype}, 1,
+                          Overflow::kAsPyTorch);
+    }
+  };
   std::atomic<std::size_t> next = 0;
+  std::atomic<bool> has_read_the_disk = false;
   const auto take_next = [&](detail::Interrupts& interrupts) {
-    const std::size_t run = next++;
-    if (run >= runs) return false;
-    const std::int64_t first_row = indices[order[starts[run]]];
-    const std::int64_t end_row = indices[order[starts[run + 1] - 1]] + 1;
-    look_up(weight, first_row, end_row, interrupts, [&](const EncodedRows& rows) {
-      for (std::size_t i = starts[run]; i < starts[run + 1]; ++i) {
-        rows.codec->convert(rows.with_rows(indices[order[i]] - first_row, 1), destination + order[i] * entry_bytes,
-                            {dtype}, 1, Overflow::kAsPyTorch);
-      }
-    });
+    // Reads from the disk go one to a thread, and the first few show whether there are any.
+    const std::size_t count = has_read_the_disk || next < kRunsInBatch ? 1 : kRunsInBatch;
+    const std::size_t first = next.fetch_add(count);
+    if (first >= runs.size()) return false;
+    const auto end = runs.begin() + static_cast<std::ptrdiff_t>(std::min(first + count, runs.size()));
+    for (auto run = runs.begin() + static_cast<std::ptrdiff_t>(first); run != end;) {
+      const auto other = std::find_if(run, end, [&](const Run& each) { return each.panel != run->panel; });
+      if (look_up(weight.store->budget(), {run, other}, interrupts, copy_out)) has_read_the_disk = true;
+      run = other;
+    }
     return true;
   };
-  const auto help = [&] {
-    leave_signals_to_other_threads();
+  const auto take_the_rest = [&] {
     for (detail::Interrupts none; take_next(none);) {
     }
   };
-  std::vector<std::future<void>> helpers;
-  const OnExit stop([&] { next = runs; });
-  detail::Interrupts interrupts(execution.check_interrupt);
-  for (auto start = Clock::now(); take_next(interrupts); start = Clock::now()) {
-    // Each wait for the disk calls for another reader, since small reads cost their latency and not their size.
-    const bool is_slow = Clock::now() - start > kSlowLookUp && !detail::Monitor::is_in_scope();
-    if (is_slow && helpers.size() < kMostHelpers && next + 2 * helpers.size() + 4 < runs) {
-      for (std::size_t more = helpers.size() + 1; more > 0; --more)
-        helpers.push_back(std::async(std::launch::async, help));
+  const auto help = [&] {
+    leave_signals_to_other_threads();
+    take_the_rest();
+  };
+  const auto lead = [&] {
+    std::vector<std::future<void>> helpers;
+    const OnExit stop([&] { next = runs.size(); });
+    detail::Interrupts interrupts(execution.check_interrupt);
+    for (auto start = Clock::now(); take_next(interrupts); start = Clock::now()) {
+      // Each wait for the disk calls for another reader, since small reads cost their latency and not their size.
+      const bool is_slow = has_read_the_disk && Clock::now() - start > kSlowLookUp && !detail::Monitor::is_in_scope();
+      if (is_slow && helpers.size() < kMostHelpers && next + 2 * helpers.size() + 4 < runs.size()) {
+        for (std::size_t more = helpers.size() + 1; more > 0; --more)
+          helpers.push_back(std::async(std::launch::async, help));
+      }
+      interrupts.poll();
     }
-    interrupts.poll();
-  }
-  for (std::future<void>& helper : helpers) helper.get();
+    for (std::future<void>& helper : helpers) helper.get();
+  };
+  const std::uint64_t threads = detail::Monitor::is_in_scope() ? 1 : std::max(execution.threads, 1);
+  run_in_parallel(static_cast<int>(std::min(threads, divide_up(runs.size(), 2 * kRunsInBatch))),
+                  [&](int part) { part == 0 ? lead() : take_the_rest(); });
 }
 
 }  // namespace
