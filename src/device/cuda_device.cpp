@@ -3,7 +3,10 @@
 #include <dlfcn.h>
 #include <fmt/format.h>
 
+#include <map>
+
 #include "headrace/error.h"
+#include "kernels/on_device/fusing.h"
 
 namespace headrace::internal {
 namespace {
@@ -14,6 +17,10 @@ constexpr int kNotReady = 600;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventDisableTiming = 2;
 constexpr unsigned kRegisterPortable = 1;
+
+constexpr int kUsesBeforeFusing = 8;
+// A model has a few dozen shapes. This bounds the memory and the compiling of a program that slices weights at random.
+constexpr std::size_t kMostShapes = 1024;
 
 [[noreturn]] void refuse_driver() {
   throw HeadraceError(
@@ -47,6 +54,10 @@ CudaDriver load_driver() {
   HEADRACE_FIND(cuMemHostRegister_v2);
   HEADRACE_FIND(cuMemHostUnregister);
   HEADRACE_FIND(cuMemcpyHtoDAsync_v2);
+  HEADRACE_FIND(cuModuleLoadData);
+  HEADRACE_FIND(cuModuleUnload);
+  HEADRACE_FIND(cuModuleGetFunction);
+  HEADRACE_FIND(cuLaunchKernel);
 #undef HEADRACE_FIND
   return driver;
 }
@@ -94,8 +105,53 @@ class CudaDevice::Context {
   CudaDriver::Handle handle_ = nullptr;
 };
 
+// The fused kernels, and how often each shape has been asked for.
+class CudaDevice::Kernels {
+ public:
+  struct Loaded {
+    int uses = 0;
+    CudaDriver::Handle module = nullptr;
+    CudaDriver::Handle function = nullptr;
+    unsigned blocks = 0;
+  };
+
+  Kernels(const CudaDriver& driver, const Context& context) : driver_(driver), context_(context) {}
+  Kernels(const Kernels&) = delete;
+  ~Kernels() {
+    for (const auto& [shape, kernel] : by_shape_) {
+      if (kernel.module != nullptr) context_.call(driver_.cuModuleUnload, kernel.module);
+    }
+  }
+
+  // Counts a use. Null unless the shape has a kernel.
+  const Loaded* find(const on_device::DecodingShape& shape) {
+    if (by_shape_.size() == kMostShapes && !by_shape_.contains(shape)) return nullptr;
+    Loaded& kernel = by_shape_[shape];
+    if (kernel.uses < kUsesBeforeFusing && ++kernel.uses == kUsesBeforeFusing) load(shape, kernel);
+    return kernel.function == nullptr ? nullptr : &kernel;
+  }
+
+ private:
+  // The driver refuses a kernel if the GPU is too old for it, or if its compiler is turned off. The steps then go on.
+  void load(const on_device::DecodingShape& shape, Loaded& kernel) {
+    const std::optional<on_device::FusedKernel> fused = on_device::fuse_decoding(shape);
+    CudaDriver::Handle module = nullptr;
+    if (!fused || context_.call(driver_.cuModuleLoadData, &module, fused->ptx.c_str()) != kSuccess) return;
+    kernel.module = module;
+    kernel.blocks = fused->blocks;
+    context_.check(context_.call(driver_.cuModuleGetFunction, &kernel.function, module, on_device::FusedKernel::kName),
+                   "load a kernel");
+  }
+
+  const CudaDriver& driver_;
+  const Context& context_;
+  std::map<on_device::DecodingShape, Loaded> by_shape_;
+};
+
 CudaDevice::CudaDevice(const CudaDriver& driver, int index)
-    : driver_(driver), context_(std::make_shared<Context>(driver, index)) {
+    : driver_(driver),
+      context_(std::make_shared<Context>(driver, index)),
+      kernels_(std::make_unique<Kernels>(driver, *context_)) {
   // A blocking stream would take turns with the default one, on which PyTorch computes.
   context_->check(context_->call(driver_.cuStreamCreate, &copy_stream_, kStreamNonBlocking), "make a stream");
 }
@@ -120,6 +176,23 @@ void CudaDevice::start_copy(std::span<const std::byte> host, std::uint64_t offse
   context_->check(
       context_->call(driver_.cuMemcpyHtoDAsync_v2, block_address_ + offset, host.data(), host.size(), copy_stream_),
       "copy a weight");
+}
+
+bool CudaDevice::start_fused(const PlacedRows& rows, std::uint64_t offset, DType dtype) {
+  const Kernels::Loaded* const kernel = kernels_->find({rows, dtype});
+  if (kernel == nullptr) return false;
+  const std::size_t planes = rows.codec->encoding().planes.size();
+  std::array<std::uint64_t, kMostPlanes + 1> addresses{};
+  std::array<void*, kMostPlanes + 1> parameters{};
+  for (std::size_t at = 0; at <= planes; ++at) {
+    addresses[at] = block_address_ + (at < planes ? rows.planes[at] : offset);
+    parameters[at] = &addresses[at];
+  }
+  context_->check(context_->call(driver_.cuLaunchKernel, kernel->function, kernel->blocks, 1U, 1U,
+                                 on_device::FusedKernel::kThreadsPerBlock, 1U, 1U, 0U, compute_stream(),
+                                 parameters.data(), nullptr),
+                  "decode a weight");
+  return true;
 }
 
 Device::Event CudaDevice::record(Stream stream) {

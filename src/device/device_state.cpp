@@ -83,6 +83,8 @@ DeviceRows rows_of(const Piece& piece, std::int64_t first_row, std::int64_t end_
 
 void decode_rows(DeviceState& state, const Piece& piece, std::int64_t first_row, std::int64_t end_row,
                  std::uint64_t offset, DType dtype, ByteRange scratch) {
+  if (state.cache.decoder()->start_fused(piece.placed_at(piece.block.offset, first_row, end_row), offset, dtype))
+    return;
   const DeviceArray values = DeviceArray::dense(offset, dtype, {end_row - first_row, piece.columns});
   for (std::int64_t row = first_row, step = end_row - first_row; row < end_row;) {
     const std::int64_t count = std::min(step, end_row - row);

@@ -1,10 +1,13 @@
 // CudaDevice, on a driver whose work is that of a FakeDevice.
 #include "headrace/internal/cuda_device.h"
 
+#include <list>
 #include <map>
 
+#include "headrace/internal/formats.h"
 #include "support/device_rig.h"
 #include "support/errors.h"
+#include "support/ptx_machine.h"
 
 namespace headrace::testing {
 namespace {
@@ -24,7 +27,11 @@ struct DriverState {
   std::map<Handle, Device::Event> events;
   std::map<void*, std::size_t> pinned;
   std::vector<std::unique_ptr<char>> event_names;
+  std::list<PtxMachine> modules;
   int copy_result = 0;
+  int load_result = 0;
+  int loads = 0;
+  int step_launches = 0;
 } state;
 
 Stream stream_of(Handle stream) { return stream == &state.streams ? Stream::kCopy : Stream::kCompute; }
@@ -35,6 +42,18 @@ int in_context(const std::function<void()>& work) {
   if (state.context_depth == 0) return kInvalidContext;
   work();
   return 0;
+}
+
+int launch(Handle function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned, unsigned,
+           Handle stream, void** parameters, void**) {
+  EXPECT_EQ(stream_of(stream), Stream::kCompute);
+  auto* const machine = static_cast<PtxMachine*>(function);
+  const std::span<std::byte> memory = state.device->memory;
+  std::vector<std::uint64_t> addresses(machine->parameter_count());
+  for (std::size_t at = 0; at < addresses.size(); ++at) {
+    addresses[at] = *static_cast<std::uint64_t*>(parameters[at]) - kBlockAddress + PtxMachine::address_of(memory);
+  }
+  return in_context([&] { state.device->launch(0, [=] { machine->run(blocks, threads, addresses, {&memory, 1}); }); });
 }
 
 const CudaDriver kDriver{
@@ -81,6 +100,17 @@ const CudaDriver kDriver{
           const std::span source(static_cast<const std::byte*>(host), bytes);
           return in_context([&] { state.device->start_copy(source, address - kBlockAddress); });
         },
+    .cuModuleLoadData =
+        [](Handle* module, const void* text) {
+          if (++state.loads, state.load_result != 0) return state.load_result;
+          return in_context([&] { *module = &state.modules.emplace_back(static_cast<const char*>(text)); });
+        },
+    .cuModuleUnload =
+        [](Handle module) {
+          return in_context([&] { state.modules.remove_if([&](const PtxMachine& each) { return &each == module; }); });
+        },
+    .cuModuleGetFunction = [](Handle* function, Handle module, const char*) { return *function = module, 0; },
+    .cuLaunchKernel = launch,
 };
 
 class FrontEnd final : public internal::CudaDevice {
@@ -90,7 +120,7 @@ class FrontEnd final : public internal::CudaDevice {
   void start_widening(const DeviceRows& source, std::uint64_t offset, DType dtype) override {
     state.device->start_widening(source, offset, dtype);
   }
-  void start_steps(std::span<const DeviceStep> /*steps*/) override { FAIL() << "No weight here is quantized."; }
+  void start_steps(std::span<const DeviceStep> /*steps*/) override { ++state.step_launches; }
 
  private:
   std::uint64_t allocate_block(std::uint64_t bytes) override {
@@ -117,6 +147,29 @@ TEST(CudaDevice, StreamsRightAndGivesEverythingBack) {
     rig.reset();
     EXPECT_TRUE(state.events.empty() && state.device->pinned.empty());
     EXPECT_EQ(std::tuple(state.context_users, state.context_depth, state.streams), std::tuple(0, 0, 0));
+  }
+}
+
+// Here steps write nothing, so only a fused kernel gives the values.
+TEST(CudaDevice, AShapeThatComesOftenIsDecodedByOneKernelIfTheDriverTakesIt) {
+  for (const bool is_taken : {true, false}) {
+    auto rig = rig_on_the_driver(1);
+    state.load_result = is_taken ? 0 : 218;
+    rig->add(12, {}, WeightUse::kProduct, {8, 256});
+    for (TestWeight& each : rig->weights) {
+      WeightLayout layout = each.weight.layout();
+      layout.format = format_named("Q8_0");
+      each.weight = rig->host.add_converted(layout, each.weight, {}).weight;
+      std::vector<float> values(each.stored.values.size());
+      each.weight.read(0, std::ssize(values), values.data(), DType::kF32, {});
+      each.stored.values.assign(values.begin(), values.end());
+      rig->store.add(each.weight);
+    }
+    rig->passes(1);
+    EXPECT_EQ(std::tuple(state.loads, state.step_launches, rig->wrong_results()),
+              is_taken ? std::tuple(1, 7, 7) : std::tuple(1, 12, 12));
+    rig.reset();
+    EXPECT_TRUE(state.modules.empty());
   }
 }
 

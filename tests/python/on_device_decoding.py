@@ -12,8 +12,9 @@ import torch
 from headrace._native import buffer, engine, engine_dtype
 from headrace.origins import Origin, extent_in_memory
 from headrace.streaming.pipeline import Pipeline
+from headrace.streaming.torch_device import is_nvidia
 from support.accelerator import DEVICE, needs_accelerator
-from support.models import assert_agrees
+from support.models import assert_agrees, own_functions_called
 
 pytestmark = needs_accelerator
 
@@ -121,6 +122,18 @@ def test_a_format_crosses_packed_and_gives_the_hosts_bits(name, tmp_path):
     assert stored_bytes <= pipeline.store.stats().bytes_copied < 1.1 * stored_bytes
     assert_decodes(pipeline, weight, 37, 203, torch.bfloat16)
     assert_decodes(pipeline, weight, 255, 256, torch.float16)
+
+
+@pytest.mark.skipif(DEVICE is None or not is_nvidia(DEVICE), reason="only NVIDIA's devices have fused kernels")
+@pytest.mark.parametrize("name", NAMES)
+def test_rows_that_come_often_are_decoded_by_one_kernel_to_the_hosts_bits(name):
+    store = engine.WeightStore(1 << 20)
+    weight, _ = weight_of(store, [(name, 192)], 210 if name in GROUPED else 256)
+    pipeline, _filler = crowded(8_000_000, store)
+    for case in ((0, 192, torch.float32), (64, 128, torch.bfloat16), (37, 40, torch.float16)):
+        for _ in range(8):
+            _, entered = own_functions_called(lambda case=case: assert_decodes(pipeline, weight, *case))
+        assert "start_steps" not in entered or (case[2] is torch.bfloat16 and torch.cuda.get_device_capability() < (8,))
 
 
 @pytest.mark.parametrize("budget", [100_000, 400_000, 1_200_000])

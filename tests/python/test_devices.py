@@ -22,7 +22,8 @@ def test_operations_on_stand_in_devices():
 
 
 def test_decoding_on_stand_in_devices():
-    assert "skipped" not in run_tests("on_device_decoding.py", env=os.environ | {"HEADRACE_TEST_DEVICE": "toy"})
+    report = run_tests("on_device_decoding.py", env=os.environ | {"HEADRACE_TEST_DEVICE": "toy"})
+    assert report.count("SKIPPED") == report.count("only NVIDIA's devices have fused kernels") == 1
 
 
 def test_unedited_programs_on_stand_in_devices():

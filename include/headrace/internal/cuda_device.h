@@ -1,5 +1,5 @@
-// A Device's copies and events, straight on NVIDIA's driver. A token takes thousands of them, and through a front end
-// they would cost the host more time than the bus needs.
+// A Device's copies, events and fused decoding, straight on NVIDIA's driver. A token takes thousands of them, and
+// through a front end they would cost the host more time than the bus needs.
 #pragma once
 
 #include <cstddef>
@@ -36,10 +36,17 @@ struct CudaDriver {
   int (*cuMemHostRegister_v2)(void* host, std::size_t bytes, unsigned flags);
   int (*cuMemHostUnregister)(void* host);
   int (*cuMemcpyHtoDAsync_v2)(std::uint64_t address, const void* host, std::size_t bytes, Handle stream);
+  int (*cuModuleLoadData)(Handle* module, const void* image);
+  int (*cuModuleUnload)(Handle module);
+  int (*cuModuleGetFunction)(Handle* function, Handle module, const char* name);
+  int (*cuLaunchKernel)(Handle function, unsigned blocks_x, unsigned blocks_y, unsigned blocks_z, unsigned threads_x,
+                        unsigned threads_y, unsigned threads_z, unsigned shared_bytes, Handle stream, void** parameters,
+                        void** extra);
 };
 
 // It works in the device's primary context, which is the CUDA runtime's too, and leaves the calling thread's current
-// device as it is. The front end supplies the memory, its stream and the kernels. A failure throws HeadraceError.
+// device as it is. The front end supplies the memory, its stream and the other kernels. A failure throws
+// HeadraceError.
 class CudaDevice : public DecodingDevice {
  public:
   // The front end has started the driver already.
@@ -51,6 +58,8 @@ class CudaDevice : public DecodingDevice {
   bool pin(std::span<std::byte> host) override;
   void unpin(std::span<std::byte> host) final;
   void start_copy(std::span<const std::byte> host, std::uint64_t offset) final;
+  // Compiling takes as long as hundreds of steps, so a kernel is made only for a shape that has come several times.
+  bool start_fused(const PlacedRows& rows, std::uint64_t offset, DType dtype) final;
   Event record(Stream stream) final;
   void hold_back(Stream stream, const Event& until) final;
   bool is_done(const Event& event) final;
@@ -64,11 +73,13 @@ class CudaDevice : public DecodingDevice {
 
  private:
   class Context;
+  class Kernels;
 
   CudaDriver::Handle handle_of(Stream stream) { return stream == Stream::kCopy ? copy_stream_ : compute_stream(); }
 
   const CudaDriver& driver_;
   const std::shared_ptr<const Context> context_;  // Events share it, and may outlive the device.
+  const std::unique_ptr<Kernels> kernels_;
   CudaDriver::Handle copy_stream_ = nullptr;
   std::uint64_t block_address_ = 0;
 };

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "headrace/device.h"
-#include "headrace/internal/device_program.h"
+#include "headrace/internal/codec.h"
 
 namespace headrace::internal {
 
@@ -12,6 +12,9 @@ class DecodingDevice : public Device {
  public:
   // Queues them on kCompute, in order.
   virtual void start_steps(std::span<const DeviceStep> steps) = 0;
+  // Queues one kernel that does all the steps for these rows, and needs no scratch. It writes them as a dense matrix,
+  // a whole number of rows after an offset that is a multiple of 16. False if it has no such kernel for them.
+  virtual bool start_fused(const PlacedRows& /*rows*/, std::uint64_t /*offset*/, DType /*dtype*/) { return false; }
 };
 
 }  // namespace headrace::internal
