@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "device_calls.h"
 #include "handle_kernels.h"
-#include "resident_calls.h"
 
 namespace headrace::binding {
 namespace {
@@ -21,7 +21,7 @@ class Shortcuts {
   // The functions in `read_only` neither write to their arguments nor return views of them.
   Shortcuts(HandleKernels kernels, nb::handle torch, nb::set read_only, std::vector<Probe> probes)
       : kernels_(std::move(kernels)),
-        residents_(kernels_),
+        on_device_(kernels_),
         linear_(torch.attr("nn").attr("functional").attr("linear")),
         addmm_(torch.attr("addmm")),
         grouped_mm_(torch.attr("_grouped_mm")),
@@ -54,7 +54,7 @@ class Shortcuts {
   nb::object run(const Call& call) const {
     if (is_watched(call.arguments)) return nb::none();
     nb::object result = on_host(call);
-    return result.is_none() ? residents_.run(call) : result;
+    return result.is_none() ? on_device_.run(call) : result;
   }
 
   nb::object on_host(const Call& call) const {
@@ -104,7 +104,7 @@ class Shortcuts {
   }
 
   HandleKernels kernels_;
-  ResidentCalls residents_;
+  DeviceCalls on_device_;
   nb::object linear_;
   nb::object addmm_;
   nb::object grouped_mm_;

@@ -131,6 +131,28 @@ bool with_residents(DeviceStore& store, std::span<const WholeWeight> weights,
   return true;
 }
 
+bool with_whole_weights(DeviceStore& store, std::span<const WholeWeight> weights, const Execution& execution,
+                        const std::function<void(std::span<const std::uint64_t>)>& launch) {
+  DeviceState& state = DeviceState::of(store);
+  const std::lock_guard lock(state.mutex);
+  std::vector<LeaseRequest> requests;
+  for (const auto& [weight, dtype] : weights) {
+    DeviceWeight& placed = state.plan.adopt(detail::StoreAccess::state(weight));
+    if (placed.pieces.empty()) return false;
+    prepare(state, placed, dtype, execution);
+    if (placed.layout.use == WeightUse::kRouted) return with_residents(store, weights, launch);
+    const detail::Piece& piece = placed.pieces.front();
+    const std::uint64_t wide_bytes = placed.rows * placed.columns * element_bytes(dtype);
+    const bool is_usable =
+        piece.is_packed() ? wide_bytes <= state.split.scratch_bytes : piece.format == StorageFormat{dtype};
+    const bool is_one_launch = (placed.pieces.size() == 1 && is_usable) || is_in_place(placed, dtype, 0, placed.rows);
+    if (!is_one_launch || state.plan.router_after(placed)) return false;
+    requests.push_back({&weight, dtype});
+  }
+  detail::with_leases(state, requests, execution, [&](const std::vector<std::uint64_t>& offsets) { launch(offsets); });
+  return true;
+}
+
 void settle(DeviceStore& store, const Weight& weight, DType dtype, const Execution& execution) {
   DeviceState& state = DeviceState::of(store);
   const std::lock_guard lock(state.mutex);

@@ -6,10 +6,14 @@
 namespace headrace::detail {
 namespace {
 
-// Each piece is a launch of its own, so they are as large as a ring of a few leaves room for.
-constexpr std::uint64_t kLargestPiece = 128 * kMiB;
+// The first four are for pieces of the usual size. The ring has to outlast a run of weights that are copied for longer
+// than they are computed with, such as those that a denoiser multiplies by one row. But it takes room from the
+// residents, so once its pieces are ample it grows slowly.
 constexpr std::uint64_t kPiecesPerBudget = 48;
-constexpr std::uint64_t kPiecesInRing = 6;
+constexpr std::uint64_t kAmplePiece = 32 * kMiB;
+constexpr std::uint64_t kAmplePiecesPerBudget = 640;
+constexpr std::uint64_t kPiecesInRing = 10;
+constexpr std::uint64_t kLargestScratch = 256 * kMiB;
 constexpr std::size_t kMostPiecesAhead = 256;
 
 void tell_host(const Piece& piece, bool is_resident) {
@@ -49,8 +53,8 @@ BudgetSplit split_for_device(std::uint64_t budget_bytes) {
   if (budget_bytes < kLeastBudget) throw_budget_error(budget_bytes, "", kLeastBudget);
   BudgetSplit split(budget_bytes);
   split.slot_alignment = DeviceArena::kAlignment;
-  split.panel_bytes = std::min(budget_bytes / kPiecesPerBudget, kLargestPiece);
-  split.scratch_bytes = 2 * split.panel_bytes;
+  split.panel_bytes = std::min(budget_bytes / kPiecesPerBudget, kAmplePiece + budget_bytes / kAmplePiecesPerBudget);
+  split.scratch_bytes = std::min(2 * (budget_bytes / kPiecesPerBudget), kLargestScratch);
   split.ring_bytes = kPiecesInRing * split.cost(split.panel_bytes);
   split.resident_bytes = budget_bytes - split.ring_bytes;
   return split;
@@ -292,9 +296,15 @@ void DevicePlan::expect_after(const RowRange& use, std::deque<Piece*> upcoming) 
       if (std::ranges::find(chosen, *likely) == chosen.end()) add_unsettled(*likely, upcoming);
     }
   };
+  const auto host = static_cast<DeviceWeight*>(use.weight)->host.lock();
+  const std::uint64_t host_reach_bytes = host ? bytes_to_expect(*host->store) : 0;
+  std::uint64_t bytes = 0;
   model.lookahead.foresee(is_settled, [&](const RowRange& rows) {
     add_likely_before(distance(rows));
-    return rows != use && add_unsettled(rows, upcoming);
+    std::size_t added = upcoming.size();
+    if (rows == use || !add_unsettled(rows, upcoming)) return false;
+    for (; added < upcoming.size(); ++added) bytes += upcoming[added]->bytes;
+    return minus_or_zero(bytes, split_.ring_bytes) < host_reach_bytes;
   });
   add_likely_before(count);
   cache_.expect(std::move(upcoming), sure_to_be_used);

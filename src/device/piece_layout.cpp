@@ -79,9 +79,17 @@ std::int64_t end_of_piece(const BudgetSplit& split, const WeightState& weight, c
   const std::int64_t matrix_rows = has_experts ? weight.rows / layout.shape[0] : weight.rows;
   const std::int64_t rows_left = std::min(matrix_rows - row % matrix_rows, run.end_row - row);
   const std::uint64_t row_bytes = std::max<std::uint64_t>(stored_row_bytes(run.format, run.columns), 1);
-  const std::uint64_t room = std::max<std::uint64_t>(
-      (most_piece_bytes(split, run.format, run.columns) - margin_bytes(run.format, run.columns)) / row_bytes, 1);
-  if (std::cmp_less_equal(rows_left, room)) return row + rows_left;
+  // Each cut costs the host several calls and slows the product, so a matrix has few: its pieces are twice the usual
+  // size, or four times if that leaves it whole. But a lease of most of the budget has room only for the usual size.
+  const bool has_large_pieces =
+      layout.use != WeightUse::kWhole && stored_bytes({layout.compute_dtype}, layout.shape) <= split.budget_bytes / 2;
+  const auto rows_in = [&](std::uint64_t usual_pieces) {
+    const std::uint64_t bytes = std::max(most_piece_bytes(split, run.format, run.columns),
+                                         has_large_pieces ? usual_pieces * split.panel_bytes : 0);
+    return std::max<std::uint64_t>((bytes - margin_bytes(run.format, run.columns)) / row_bytes, 1);
+  };
+  const std::uint64_t room = rows_in(2);
+  if (std::cmp_less_equal(rows_left, row % matrix_rows == 0 ? rows_in(4) : room)) return row + rows_left;
   const std::uint64_t count = divide_up(rows_left, aligned_rows(room));
   return row + static_cast<std::int64_t>(round_up(divide_up(rows_left, count), row_alignment(room)));
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <limits>
 
 namespace headrace::detail {
 namespace {
@@ -104,6 +105,13 @@ void expect_rows(StoreState& store, std::span<const RowRange> upcoming) {
   Lock lock = store.budget().monitor.lock();
   store.budget().keep_plan_current(store.owner);
   store.prefetcher.expect(lock, upcoming);
+}
+
+std::uint64_t bytes_to_expect(StoreState& store) {
+  const Lock lock = store.budget().monitor.lock();
+  store.budget().keep_plan_current(store.owner);
+  const bool streams = store.owner.model.streamed_bytes() > 0;
+  return streams ? std::numeric_limits<std::uint64_t>::max() : store.budget().memory.split().ring_bytes;
 }
 
 void set_on_device(WeightState& weight, std::int64_t first_row, std::int64_t end_row, bool is_there) {

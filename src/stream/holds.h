@@ -26,6 +26,9 @@ void release_hold(WeightState& weight, Hold& hold);
 // Reads rows of the store's weights ahead, in place of its own guess.
 void expect_rows(StoreState& store, std::span<const RowRange> upcoming);
 
+// How far ahead it needs to be told of them, in bytes. There is no limit while it has to read some rows on every pass.
+std::uint64_t bytes_to_expect(StoreState& store);
+
 // Rows that stay on a device need not stay in the store.
 void set_on_device(WeightState& weight, std::int64_t first_row, std::int64_t end_row, bool is_there);
 

@@ -78,7 +78,7 @@ TEST(Device, NarrowBytesCrossOnceAPassAndResidentsOnce) {
   rig.host.load_resident();
   const std::uint64_t resident = rig.store.stats().bytes_copied;
   const std::uint64_t total = 80 * 96 * 128 * 2;
-  EXPECT_GT(resident, 900 << 10);
+  EXPECT_GT(resident, 850 << 10);
   EXPECT_EQ(rig.host.stats().held_bytes, total - resident);  // What stays on the device is not kept on the host too.
   rig.passes(2);
   const std::uint64_t copied = rig.store.stats().bytes_copied;

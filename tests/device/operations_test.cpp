@@ -72,17 +72,38 @@ TEST(DeviceOperations, TheNextLayersLikelyExpertIsFetchedBeforeItsRouterRuns) {
 }
 
 TEST(DeviceOperations, StreamedPartsAreAlignedAndAboutEqual) {
-  // A piece has room for 341 rows.
+  // A piece has room for 682 rows.
   Rig rig(1, 1 << 20, 8 << 20);
-  rig.add(60, {}, WeightUse::kProduct, {700, 16});
+  rig.add(30, {}, WeightUse::kProduct, {1400, 16});
   std::size_t most_parts = 0;
   for (const TestWeight& weight : rig.weights) {
     const std::vector<std::int64_t> rows = parts_of(rig, weight).first;
     for (std::size_t i = 0; i + 1 < rows.size(); ++i) EXPECT_EQ(rows[i] % 64, 0);
-    EXPECT_TRUE(rows.size() != 3 || rows == (std::vector<std::int64_t>{256, 256, 188}));
+    EXPECT_TRUE(rows.size() != 3 || rows == (std::vector<std::int64_t>{512, 448, 440}));
     most_parts = std::max(most_parts, rows.size());
   }
   EXPECT_EQ(most_parts, 3);
+}
+
+TEST(DeviceOperations, AWeightOfOnePieceIsLentWholeWhereverItRests) {
+  Rig rig(1, 1 << 20, 8 << 20);
+  rig.add(30, {}, WeightUse::kProduct, {1300, 16});
+  rig.add(30, {}, WeightUse::kProduct, {1400, 16});
+  rig.store.load_resident({});
+  for (const TestWeight& weight : rig.weights) {
+    const internal::WholeWeight whole{weight.weight, DType::kF32};
+    const bool is_resident = resident_offset(rig, weight).has_value();
+    const auto check = [&](auto offsets) { EXPECT_TRUE(holds(rig, offsets[0], weight)); };
+    EXPECT_EQ(internal::with_whole_weights(rig.store, {&whole, 1}, {}, check), is_resident || weight.rows == 1300);
+  }
+  EXPECT_GT(rig.store.stats().prefetch_hits, 15);
+}
+
+TEST(DeviceOperations, ALeaseMayTakeNearlyAllOfTheBudget) {
+  Rig rig(1, 8 << 20, 8 << 20);
+  rig.add(1, {}, WeightUse::kProduct, {126500, 16});
+  rig.lease(rig.weights[0], 0, 126500 * 16, true);
+  EXPECT_EQ(rig.wrong_results(), 0);
 }
 
 TEST(DeviceOperations, AResidentWeightOfSeveralPiecesIsOneBlock) {

@@ -53,6 +53,12 @@ struct WholeWeight {
 bool with_residents(DeviceStore& store, std::span<const WholeWeight> weights,
                     const std::function<void(std::span<const std::uint64_t>)>& launch);
 
+// As `with_residents`, but a weight may also be one piece that has yet to be copied, or decoded. It waits as a lease
+// does. It returns false for experts that are not resident, and for weights that a product would take in parts or
+// widen itself.
+bool with_whole_weights(DeviceStore& store, std::span<const WholeWeight> weights, const Execution& execution,
+                        const std::function<void(std::span<const std::uint64_t>)>& launch);
+
 // How many bytes of quantized weights can stay on the device while others stream.
 std::uint64_t resident_room(DeviceStore& store);
 

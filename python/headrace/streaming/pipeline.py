@@ -83,7 +83,7 @@ class Pipeline:
 
         return self.store.with_leases(requests, torch.get_num_threads(), launch)
 
-    def gather_resident(
+    def _gather_resident(
         self, weight: engine.Weight, shape: torch.Size, indices: torch.Tensor, dtype: torch.dtype
     ) -> torch.Tensor | None:
         """Entries of the first dimension, if all of the weight rests here. Nothing checks the indices."""
@@ -107,7 +107,7 @@ class Pipeline:
         # The host's gather refuses a bad index by name. On the device it would end all use of the device.
         if int(least) >= 0 and int(most) < shape[0]:
             self.store.settle(weight, engine_dtype(dtype), torch.get_num_threads())
-            if (rows := self.gather_resident(weight, shape, indices, dtype)) is not None:
+            if (rows := self._gather_resident(weight, shape, indices, dtype)) is not None:
                 return rows
             is_stack = layout.use is engine.WeightUse.routed and len(shape) > 2
             if is_stack and 4 * shape[1:].numel() * dtype.itemsize <= self.budget_bytes:

@@ -2,7 +2,7 @@
 
 A shortcut gives what the dispatcher would have given, or None. It applies only when no gradient is needed and nothing
 else in PyTorch wants to see the operators. `native_shortcut` has those that need no Python at all: products,
-arithmetic with small vectors, and calls whose weights all rest on a device. Those in `SHORTCUTS` run with
+arithmetic with small vectors, and calls whose weights a device holds whole. Those in `SHORTCUTS` run with
 `__torch_function__` turned off.
 """
 
@@ -44,7 +44,9 @@ _PROBES: list[tuple[Callable[[], Any], Any]] = [
 
 _shortcuts = engine.Shortcuts(fused.kernels, torch, _READ_ONLY, _PROBES)
 native_shortcut, _is_watched = _shortcuts.call, _shortcuts.is_watched
-_is_watched_but_for_autocast = engine.Shortcuts(fused.kernels, torch, set(), _PROBES[1:]).is_watched
+# Autocast does nothing to a look-up.
+_look_ups = engine.Shortcuts(fused.kernels, torch, {torch.index_select}, _PROBES[1:])
+_is_watched_but_for_autocast = _look_ups.is_watched
 
 
 def _has_own_weight(handle: CellView) -> bool:
@@ -83,17 +85,21 @@ def _chosen_experts(func: Any, args: Arguments, kwargs: Keywords | None) -> Any:
     stack, ids = args
     if not isinstance(stack, CellView) or not isinstance(ids, Tensor) or isinstance(ids, CellView):
         return None
-    cell, pipeline = stack._cell, stack._cell.on_device
+    pipeline = stack._cell.on_device
     if pipeline is None or calling_module(2) != "transformers.integrations.moe" or _is_watched_but_for_autocast(args):
         return None
-    if ids.dim() != 1 or ids.dtype is not torch.int64 or stack._dtype not in ACTIVATION_DTYPES or not stack._is_whole():
+    if ids.dim() != 1 or ids.dtype is not torch.int64 or stack._dtype not in ACTIVATION_DTYPES or not stack._sizes:
         return None
     # With room to spare, the copies cost less than waiting for the router's choice does.
     if len(stack._sizes) < 3 or 16 * len(ids) * stack._strides[0] * stack._dtype.itemsize <= pipeline.budget_bytes:
-        gathered = pipeline.gather_resident(cell.current_weight(), cell.shape, ids, stack._dtype)
+        gathered = _look_ups.call(torch.index_select, (stack, 0, ids.to(pipeline.device)), None)
         if gathered is not None:
             return gathered
-    return ChosenExperts(stack, ids, _is_watched_but_for_autocast) if len(stack._sizes) == 3 else None
+    return (
+        ChosenExperts(stack, ids, _is_watched_but_for_autocast)
+        if len(stack._sizes) == 3 and stack._is_whole()
+        else None
+    )
 
 
 def _cast(func: Any, args: Arguments, kwargs: Keywords | None) -> Any:

@@ -1,12 +1,13 @@
-#include "resident_calls.h"
+#include "device_calls.h"
 
 #include <vector>
 
+#include "convert.h"
 #include "headrace/internal/device_operations.h"
 
 namespace headrace::binding {
 
-nb::object ResidentCalls::run(const Call& call) const {
+nb::object DeviceCalls::run(const Call& call) const {
   nb::object pipeline;
   std::vector<internal::WholeWeight> weights;
   for (const nb::handle each : call.arguments) {
@@ -37,7 +38,16 @@ nb::object ResidentCalls::run(const Call& call) const {
     }
     result = call.with(plain);
   };
-  internal::with_residents(nb::cast<DeviceStore&>(pipeline.attr(store_)), weights, launch);
+  auto& store = nb::cast<DeviceStore&>(pipeline.attr(store_));
+  if (internal::with_residents(store, weights, launch)) return result;
+  const Execution execution = on(kernels_.tensors().threads());
+  {
+    const nb::gil_scoped_release released;
+    internal::with_whole_weights(store, weights, execution, [&](std::span<const std::uint64_t> offsets) {
+      const nb::gil_scoped_acquire gil;
+      launch(offsets);
+    });
+  }
   return result;
 }
 

@@ -1,5 +1,5 @@
-// Calls whose weights all rest on an accelerator. They run on tensors that view the device's block, so a model that
-// fits costs the host little more than plain PyTorch does.
+// Calls whose weights an accelerator holds whole. They run on tensors that view the device's block, so they cost the
+// host little more than plain PyTorch's do.
 #pragma once
 
 #include "call.h"
@@ -7,12 +7,12 @@
 
 namespace headrace::binding {
 
-class ResidentCalls {
+class DeviceCalls {
  public:
-  explicit ResidentCalls(HandleKernels kernels) : kernels_(std::move(kernels)) {}
+  explicit DeviceCalls(HandleKernels kernels) : kernels_(std::move(kernels)) {}
 
-  // The result, or None unless each handle's weight rests whole on one device and the other arguments are ordinary. The
-  // function must neither write to its arguments nor return views of them. It needs the GIL.
+  // The result, or None unless one device can hold each handle's weight whole and the other arguments are ordinary.
+  // The function must neither write to its arguments nor return views of them. It needs the GIL.
   nb::object run(const Call& call) const;
 
  private:
