@@ -6,6 +6,7 @@
 
 #include "headrace/internal/blas.h"
 #include "kernels/split.h"
+#include "kernels/tile_product.h"
 #include "stream/as_matrices.h"
 #include "stream/walk.h"
 
@@ -23,6 +24,16 @@ constexpr std::int64_t kLeastCost = 1 << 24;
 // A panel of fewer inputs does not pay for adding its result to the others'.
 constexpr std::int64_t kFewestInputs = 128;
 
+// Matrix instructions reorder nothing and cost no call, so they pay sooner.
+constexpr std::int64_t kFewestRowsInTiles = 8;
+// About as many multiplications as fit between two checks for an interrupt.
+constexpr std::uint64_t kMostCostOfRun = std::uint64_t{1} << 36;
+
+bool suits_tiles(std::int64_t x_rows, const Region& region) {
+  return region.orientation == Orientation::kOutIn && region.columns % internal::kTileSide == 0 &&
+         x_rows >= kFewestRowsInTiles;
+}
+
 bool is_worthwhile(WeightState& weight, std::int64_t x_rows, const Region& region) {
   const BudgetSplit& split = weight.store->budget().memory.split();
   const std::int64_t rows = std::min(region.rows, split.panel_rows(weight.row_bytes));
@@ -31,14 +42,16 @@ bool is_worthwhile(WeightState& weight, std::int64_t x_rows, const Region& regio
   return x_rows >= kFewestRowsInOut && rows >= std::min(region.rows, kFewestInputs);
 }
 
+bool needs_converting(const WeightState& weight, const Region& region) {
+  const auto differs = [](const auto& panel) { return panel->format != StorageFormat{DType::kBF16}; };
+  return std::ranges::any_of(weight.panels_of(region.first_row, region.first_row + region.rows), differs);
+}
+
 // Passes the region to `use` in parts, each with the number of its first row there. Other formats are converted.
 void for_each_part(WeightState& weight, const Region& region, const Execution& execution,
                    const std::function<void(const ConstBfloat16Matrix&, std::int64_t)>& use) {
-  const StorageFormat wanted{DType::kBF16};
   const std::int64_t end_row = region.first_row + region.rows;
-  const auto differs = [&](const auto& panel) { return panel->format != wanted; };
-  const WalkOptions options{.kind = UseKind::kProduct,
-                            .wants_scratch = std::ranges::any_of(weight.panels_of(region.first_row, end_row), differs)};
+  const WalkOptions options{.kind = UseKind::kProduct, .wants_scratch = needs_converting(weight, region)};
   walk(weight, region.first_row, end_row, options, execution, [&](const Rows& rows) {
     const EncodedRows part = rows.parts.front().with_columns(region.first_column, region.columns);
     const auto use_at = [&](const ConstBfloat16Matrix& matrix, std::int64_t row) {
@@ -48,6 +61,27 @@ void for_each_part(WeightState& weight, const Region& region, const Execution& e
     // While other threads' leases fill the budget, the rows go one at a time.
     std::vector<std::byte> one_row(part.columns * sizeof(std::uint16_t));
     as_matrices<std::uint16_t>(part, DType::kBF16, one_row, rows.threads, use_at);
+  });
+}
+
+void multiply_in_tiles(WeightState& weight, const TileProduct& product, const Region& region, const std::uint16_t* bias,
+                       const Bfloat16Matrix& y, const Execution& execution) {
+  const auto write = [&](std::span<const ConstBfloat16Matrix> parts, std::int64_t first) {
+    product.write(parts, bias != nullptr ? bias + first : nullptr,
+                  {y.data + first, y.rows, y.columns - first, y.row_stride}, execution.threads);
+  };
+  if (needs_converting(weight, region)) {
+    return for_each_part(weight, region, execution,
+                         [&](const ConstBfloat16Matrix& part, std::int64_t first) { write({&part, 1}, first); });
+  }
+  const WalkOptions options{.kind = UseKind::kProduct, .most_run_bytes = 2 * kMostCostOfRun / y.rows};
+  walk(weight, region.first_row, region.first_row + region.rows, options, execution, [&](const Rows& rows) {
+    std::vector<ConstBfloat16Matrix> parts;
+    for (const EncodedRows& part : rows.parts) {
+      as_matrices<std::uint16_t>(part.with_columns(region.first_column, region.columns), DType::kBF16, {}, 1,
+                                 [&](const ConstBfloat16Matrix& matrix, std::int64_t) { parts.push_back(matrix); });
+    }
+    write(parts, rows.first_row - region.first_row);
   });
 }
 
@@ -63,9 +97,12 @@ bool is_faster_in_bfloat16(WeightState& weight, const ConstActivations& x, const
                            const ConstActivations& bias, const Activations& y, const Execution& execution) {
   if (x.dtype != DType::kBF16 || y.dtype != DType::kBF16 || (bias.data != nullptr && bias.dtype != DType::kBF16))
     return false;
-  if (!is_worthwhile(weight, x.rows, region)) return false;
+  const bool is_for_blas = is_worthwhile(weight, x.rows, region);
+  if (!is_for_blas && !suits_tiles(x.rows, region)) return false;
   auto* const blas = dynamic_cast<internal::Blas*>(execution.gemm);
-  return blas != nullptr && blas->is_faster_in(DType::kBF16);
+  if (blas == nullptr) return false;
+  return (suits_tiles(x.rows, region) && blas->tile_kernel() != nullptr) ||
+         (is_for_blas && blas->is_faster_in(DType::kBF16));
 }
 
 void multiply_in_bfloat16(WeightState& weight, const ConstActivations& x, const Region& region,
@@ -74,6 +111,10 @@ void multiply_in_bfloat16(WeightState& weight, const ConstActivations& x, const 
   const auto* const inputs = static_cast<const std::uint16_t*>(x.data);
   const auto* const addends = static_cast<const std::uint16_t*>(bias.data);
   auto* const outputs = static_cast<std::uint16_t*>(y.data);
+  if (const internal::TileKernel kernel = suits_tiles(x.rows, region) ? blas.tile_kernel() : nullptr) {
+    const TileProduct product(kernel, {inputs, x.rows, x.columns, x.columns}, execution.threads);
+    return multiply_in_tiles(weight, product, region, addends, {outputs, y.rows, y.columns, y.columns}, execution);
+  }
   if (region.orientation == Orientation::kOutIn) {
     for_each_part(weight, region, execution, [&](const ConstBfloat16Matrix& part, std::int64_t first) {
       blas.multiply({inputs, x.rows, x.columns, x.columns}, part, region.orientation,

@@ -1,4 +1,5 @@
-// A product in bfloat16 with many rows, which the front end's BLAS does a panel at a time with nothing widened.
+// A product in bfloat16 with many rows, with nothing widened. The processor's matrix instructions do it where they can,
+// and otherwise the front end's BLAS does, a panel at a time.
 #pragma once
 
 #include "stream/region.h"

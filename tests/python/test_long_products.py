@@ -46,6 +46,14 @@ def test_bfloat16_is_about_as_accurate_as_plain_pytorch_in_both_passes(build, bu
         assert ("write_bfloat16" in called) == (budget != "1MB")
 
 
+@pytest.mark.parametrize("tokens", [8, 45, 700])
+@pytest.mark.parametrize("budget", ["3MB", "200MB"])
+def test_widths_that_fill_amx_tiles_give_the_exact_product_rounded_once(tokens, budget):
+    plain, x = nn.Linear(1024, 2500).bfloat16().requires_grad_(False), torch.randn(tokens, 1024).bfloat16()
+    ours = headrace.stream(copy.deepcopy(plain), budget=budget, dtype="bfloat16")
+    torch.testing.assert_close(ours(x).double(), plain.double()(x.double()), rtol=2**-7, atol=1e-4)
+
+
 def test_threads_that_multiply_at_once_get_their_own_results():
     plain = nn.Linear(1024, 3000).bfloat16().requires_grad_(False)
     ours = headrace.stream(copy.deepcopy(plain).float(), budget="40MB", dtype="bfloat16")
@@ -57,11 +65,12 @@ def test_threads_that_multiply_at_once_get_their_own_results():
 
 @pytest.mark.skipif(not HAS_BFLOAT16, reason="the processor has no AVX-512 bf16")
 def test_only_long_products_go_to_the_blas_and_only_while_onednn_is_on(monkeypatch):
-    layer = headrace.stream(nn.Linear(1024, 1024).bfloat16(), budget="200MB", dtype="bfloat16")
+    # On AMX the engine itself would take a multiple of 32 inputs.
+    layer = headrace.stream(nn.Linear(1000, 1024).bfloat16(), budget="200MB", dtype="bfloat16")
 
     def uses_blas(rows):
         with torch.no_grad():
-            return "write_bfloat16" in own_functions_called(lambda: layer(torch.ones(rows, 1024).bfloat16()))[1]
+            return "write_bfloat16" in own_functions_called(lambda: layer(torch.ones(rows, 1000).bfloat16()))[1]
 
     assert uses_blas(64)
     assert not uses_blas(4)

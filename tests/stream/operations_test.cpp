@@ -1,5 +1,7 @@
 // What a store's operations compute, and what they refuse.
 #include "headrace/internal/blas.h"
+#include "headrace/internal/records.h"
+#include "kernels/grouped_reference.h"
 #include "support/errors.h"
 #include "support/scratch_folder.h"
 #include "support/test_weight.h"
@@ -80,12 +82,14 @@ struct NarrowBlas final : internal::Blas {
       cast(&sums[row * y.columns], DType::kF32, y.data + row * y.row_stride, DType::kBF16, y.columns, 1);
     }
   }
+  internal::TileKernel tile_kernel() override { return kernel; }
+  internal::TileKernel kernel = nullptr;
   bool is_fast = true;
   int calls = 0;
 };
 
 // Relative to the size of `expected`. The product is in bfloat16.
-double error_of_last_row(const std::vector<std::uint16_t>& product, const std::vector<double>& expected) {
+double error_of_last_rows(const std::vector<std::uint16_t>& product, const std::vector<double>& expected) {
   const std::int64_t first = std::ssize(product) - std::ssize(expected);
   double error = 0;
   double size = 0;
@@ -117,8 +121,54 @@ TEST(Store, HandsManyRowsOfBfloat16ToABlasThatIsFasterInIt) {
                           {bias.bytes.data(), DType::kBF16, 1, outputs}, {y.data(), DType::kBF16, kRows, outputs},
                           {2, &blas});
         EXPECT_EQ(blas.calls > 0, is_fast);
-        EXPECT_LT(error_of_last_row(y, expected), 0x1p-8);
+        EXPECT_LT(error_of_last_rows(y, expected), 0x1p-8);
       }
+    }
+  }
+}
+
+// What a TileKernel is defined to do, for processors that have none.
+void multiply_tile_by_hand(const internal::ConstBfloat16Matrix& weight, const std::uint32_t* x, float* sums) {
+  const auto wide = [](std::uint32_t bits) { return std::bit_cast<float>(bits << 16); };
+  for (std::int64_t at = 0; at < weight.rows * 32; ++at) {
+    const std::int64_t token = at % 32;
+    sums[at] = 0;
+    for (std::int64_t input = 0; input < weight.columns; ++input) {
+      const std::uint32_t pair = x[((input / 32 * 2 + token / 16) * 16 + input % 32 / 2) * 16 + token % 16];
+      sums[at] += wide(weight.data[at / 32 * weight.row_stride + input]) * wide(pair >> input % 2 * 16);
+    }
+  }
+}
+
+TEST(Store, MultipliesBfloat16InTilesWhereTheProcessorHasThem) {
+  struct Case {
+    std::uint64_t budget;
+    DType stored;
+    std::int64_t tokens, outputs, inputs;
+  };
+  // Runs of resident panels, panels that stream, rows that are converted, and more tokens than are taken at once.
+  for (const auto& [budget, stored, tokens, outputs, inputs] :
+       {Case{1 << 20, DType::kBF16, 9, 330, 160}, Case{1 << 16, DType::kBF16, 33, 270, 96},
+        Case{1 << 20, DType::kF32, 48, 103, 64}, Case{1 << 24, DType::kBF16, 70, 3, 8192}}) {
+    WeightStore store({budget});
+    const TestWeight w(store, {"w", {outputs + 5, inputs + 8}, {stored}});
+    store.load_resident();
+    const View view{{inputs, outputs}, {1, inputs + 8}, 2 * (inputs + 8) + 3};
+    const RandomRows x({DType::kBF16}, tokens, inputs, 1);
+    const RandomRows bias({DType::kBF16}, 1, outputs, 2);
+    auto expected = reference_product({x.values.begin(), x.values.end()}, w.stored.values, inputs, outputs,
+                                      view.strides, view.offset);
+    for (std::size_t i = 0; i < expected.size(); ++i) expected[i] += bias.values[i % outputs];
+    for (const internal::TileKernel kernel : {&multiply_tile_by_hand, internal::processors_tile_kernel()}) {
+      if (kernel == nullptr) continue;
+      std::vector<std::uint16_t> y(tokens * outputs);
+      NarrowBlas blas;
+      blas.kernel = kernel;
+      w.weight.multiply({x.bytes.data(), DType::kBF16, tokens, inputs}, view,
+                        {bias.bytes.data(), DType::kBF16, 1, outputs}, {y.data(), DType::kBF16, tokens, outputs},
+                        {2, &blas});
+      EXPECT_EQ(blas.calls, 0);
+      EXPECT_LT(error_of_last_rows(y, expected), 0x1p-8);
     }
   }
 }
@@ -137,7 +187,7 @@ TEST(Store, ConvertsARowAtATimeForTheBlasWhileALeaseFillsTheBudget) {
                     {2, &blas});
   EXPECT_EQ(blas.calls, 64);
   const auto expected = reference_product({x.values.end() - 512, x.values.end()}, w.stored.values, 512, 64, {1, 512});
-  EXPECT_LT(error_of_last_row(y, expected), 0x1p-8);
+  EXPECT_LT(error_of_last_rows(y, expected), 0x1p-8);
 }
 
 TEST(Store, AGemmThatFailsInMidProductLeavesNothingHeld) {
@@ -200,6 +250,45 @@ TEST(Store, GathersRowsWithoutReadingTheTable) {
   const std::int64_t beyond = 5000;
   EXPECT_TRUE(
       throws<RangeError>([&] { table.weight.gather({&beyond, 1}, rows.data(), DType::kF32, {}); }, {"'table'"}));
+}
+
+TEST(Store, GathersManyRowsOnSeveralThreadsFromMemoryThePageCacheOrTheDisk) {
+  for (const int place : {0, 1, 2}) {
+    WeightStore store({(place == 0 ? 65536 : 256) * kKiB});
+    const TestWeight table(store, {"table", {3000, 1024}, {}, place == 0 ? WeightUse::kProduct : WeightUse::kLookup});
+    table.source->cached = place == 1;
+    store.load_resident();
+    const std::uint64_t loaded = store.stats().bytes_read;
+    std::vector<std::int64_t> indices(600);
+    for (std::size_t i = 0; i < indices.size(); ++i) indices[i] = static_cast<std::int64_t>(i * 77 % 300 * 10);
+    std::vector<float> rows(indices.size() * 1024);
+    table.weight.gather(indices, rows.data(), DType::kF32, {4});
+    for (std::size_t i = 0; i < indices.size(); ++i) {
+      EXPECT_TRUE(table.holds(std::as_bytes(std::span(rows).subspan(i * 1024, 1024)), indices[i] * 1024));
+    }
+    EXPECT_EQ(store.stats().bytes_read - loaded, place == 0 ? 0 : 300 * 1024 * 4);
+  }
+}
+
+TEST(Store, RowsOfAPanelThatFindsNoGapAreReadByThemselves) {
+  WeightStore store({100 * kKiB});
+  // GPTQ's rows come in bands of 128, so this is one panel of 66 KiB.
+  const RandomPlanes stored({Packing::kGptq, 8, DType::kF16, 128}, 128, 512, Contents::kUsual);
+  StoredRows record{stored.format, 128, {}};
+  for (const auto& plane : stored.planes)
+    record.planes.push_back({std::make_shared<TestSource>(plane, 0), 0, plane.size()});
+  const Weight weight = add_record(store, {"w", {128, 512}, stored.format}, {record});
+  const TestWeight other(store, {"other", {90, 128}});
+  const auto lease = [&](std::int64_t count) {
+    const LeaseRequest request{&other.weight, DType::kF32, 0, count, true};
+    return store.lease({&request, 1}, {});
+  };
+  std::vector<Lease> below = lease(90 * 128);
+  const std::vector<Lease> in_the_middle = lease(128);
+  below.clear();
+  std::vector<float> rows(2 * 512);
+  weight.read(70 * 512, std::ssize(rows), rows.data(), DType::kF32, {});
+  EXPECT_LT(largest_difference(rows, {&stored.values[70 * 512], &stored.values[72 * 512]}), 1e-6);
 }
 
 TEST(Store, LeasesCountUntilTheyEndAndDisplaceResidents) {

@@ -11,10 +11,20 @@ namespace headrace::internal {
 using Bfloat16Matrix = BasicMatrix<std::uint16_t>;
 using ConstBfloat16Matrix = BasicMatrix<const std::uint16_t>;
 
+inline constexpr std::int64_t kTileSide = 32;
+// Multiplies up to kTileSide rows of an [outputs, inputs] weight with kTileSide tokens, and writes the float32 sums as
+// [kTileSide rows, kTileSide tokens]. The inputs are a multiple of kTileSide. Each element of `x` is two neighbouring
+// inputs of one token, in the order [inputs / 32, 2 halves of the tokens, 16 pairs, 16 tokens].
+using TileKernel = void (*)(const ConstBfloat16Matrix& weight, const std::uint32_t* x, float* sums);
+// Null unless this processor has such instructions, and the system lets the process use them.
+TileKernel processors_tile_kernel();
+
 class Blas : public Gemm {
  public:
   // Whether products with many rows should come here in that dtype, which is float32 or bfloat16.
   virtual bool is_faster_in(DType dtype) = 0;
+  // If there is one, it takes the products in bfloat16 that it can, in place of `multiply`.
+  virtual TileKernel tile_kernel() { return processors_tile_kernel(); }
   // Writes the product plus `bias` to `y`, summing in float32. `bias` is null, or has a value for each output.
   virtual void multiply(const ConstBfloat16Matrix& x, const ConstBfloat16Matrix& weight, Orientation orientation,
                         const std::uint16_t* bias, const Bfloat16Matrix& y) = 0;
