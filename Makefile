@@ -150,7 +150,7 @@ bench: package
 	$(BIN)/python -m benchmarks --runs $(or $(RUNS),1) $(SUITES)
 
 bench-gpu:
-	HEADRACE_TEST_DEVICE=$(DEVICE) $(GPU_BIN)/python -m benchmarks gpu gpu_training
+	HEADRACE_TEST_DEVICE=$(DEVICE) $(GPU_BIN)/python -m benchmarks --runs $(or $(RUNS),1) gpu gpu_training
 
 clean:
 	rm -rf build python/headrace/_engine.*

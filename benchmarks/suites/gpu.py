@@ -11,7 +11,6 @@ from benchmarks.on_accelerator import IS_REHEARSAL, accelerator, bus_bandwidth, 
 PROMPTS, PROMPT_TOKENS = (2, 16) if IS_REHEARSAL else (4, 2048)
 IMAGES, IMAGE_TOKENS, TEXT_TOKENS = (1, 16, 8) if IS_REHEARSAL else (4, 4096, 512)
 TINY = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4}
-NARROW = ("fp8", "int4", "int4 half")
 VOCABULARY = 300 if IS_REHEARSAL else 32000
 
 
@@ -21,6 +20,14 @@ def llama():
     return LlamaForCausalLM(
         LlamaConfig(num_hidden_layers=4, vocab_size=VOCABULARY, **TINY) if IS_REHEARSAL else llama_config()
     )
+
+
+def wide_llama():
+    """Llama 3 8B's layers, 8 of its 32: 2B weights. The host has as few calls to make for each byte as in all 32."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = TINY if IS_REHEARSAL else {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
+    return LlamaForCausalLM(LlamaConfig(num_hidden_layers=8, vocab_size=VOCABULARY, **sizes))
 
 
 def mixture():
@@ -83,60 +90,81 @@ def offloaded_by_accelerate(folder, budget):
     return shipped, accelerate.dispatch_model(pinned, shipped.hf_device_map, skip_keys="past_key_values")
 
 
-def next_token(folder, resident, device, bus):
+def next_token(label, folder, device, bus):
     import headrace
     from headrace.compat import accelerate as compatible
 
+    resident = plain(folder).to(device)
     budget = weight_bytes(resident) // 2
     models = {"resident": resident, "half": headrace.load(folder, budget=budget), "fits": headrace.load(folder)}
-    models["fp8"] = headrace.load(folder, budget=3 * budget, storage_dtype="fp8")
-    models["int4"] = headrace.load(folder, budget=budget, storage_dtype="int4")
-    models["int4 half"] = headrace.load(folder, budget="50%", storage_dtype="int4")
     if not IS_REHEARSAL:  # accelerate knows only real kinds of device.
         models["accelerate"], models["pinned"] = offloaded_by_accelerate(folder, budget)
         places = models["accelerate"].hf_device_map
         models["hooks"] = compatible.dispatch_model(plain(folder), places, skip_keys="past_key_values")
     steps = {name: NextToken(model, device) for name, model in models.items()}
     for name, step in steps.items():
-        reference = NextToken(with_values_of(models[name], folder), device) if name in NARROW else steps["resident"]
-        check_agreement(name, step(), reference(), 0.05)
+        check_agreement(name, step(), steps["resident"](), 0.05)
     slow = {name: steps.pop(name) for name in ("accelerate", "pinned", "hooks") if name in steps}
     copied, calls = headrace.stats(models["half"]).bytes_copied, steps["half"].calls
     ms = {name: 1e3 * each for name, each in (in_turns(steps, 5, 12) | in_turns(slow, 2, 4)).items()}
     copied = (headrace.stats(models["half"]).bytes_copied - copied) / (steps["half"].calls - calls)
 
-    figure("1.1B Llama: next token at a 50% budget", f"{ms['half']:.1f} ms, with {copied / 1e6:.0f} MB copied")
+    figure(f"{label}: next token at a 50% budget", f"{ms['half']:.1f} ms, with {copied / 1e6:.0f} MB copied")
     target("  of the bus's limit", 100 * copied / (ms["half"] / 1e3) / bus, at_least=85, unit="%")
     if slow:
         figure("  accelerate", f"{ms['accelerate']:.1f} ms; with its weights pinned by hand {ms['pinned']:.1f} ms")
         target("  speed against the faster", min(ms["accelerate"], ms["pinned"]) / ms["half"], at_least=2)
         figure("  the compatible hooks, with accelerate's device map", f"{ms['hooks']:.1f} ms")
-    figure("Next token when it fits", f"{ms['fits']:.1f} ms; plain PyTorch {ms['resident']:.1f} ms")
+    figure(f"{label}: next token when it fits", f"{ms['fits']:.1f} ms; plain PyTorch {ms['resident']:.1f} ms")
     target("  time against plain PyTorch", ms["fits"] / ms["resident"], at_most=1.1)
-    figure("  stored as fp8", f"{ms['fp8']:.1f} ms")
-    figure("Next token in 4 bits, decoded on the device", f"{ms['int4']:.1f} ms; at 50% {ms['int4 half']:.1f} ms")
 
 
-def against_resident(label, call, model, resident):
+def narrow_formats(folder, device):
+    """The 4-bit model fits its budget as it is stored, but not once it is decoded."""
+    import headrace
+
+    half_bytes = weight_bytes(plain(folder)) // 2
+    models = {
+        "fp8": headrace.load(folder, budget=3 * half_bytes, storage_dtype="fp8"),
+        "int4": headrace.load(folder, budget=half_bytes, storage_dtype="int4"),
+        "int4 half": headrace.load(folder, budget="50%", storage_dtype="int4"),
+    }
+    steps = {name: NextToken(model, device) for name, model in models.items()}
+    for name, step in steps.items():
+        check_agreement(name, step(), NextToken(with_values_of(models[name], folder), device)(), 0.05)
+    ms = {name: 1e3 * each for name, each in in_turns(steps, 5, 12).items()}
+    figure("1.1B Llama: next token from fp8, with room to keep it widened", f"{ms['fp8']:.1f} ms")
+    figure("  from 4 bits, decoded for each product", f"{ms['int4']:.1f} ms; at a 50% budget {ms['int4 half']:.1f} ms")
+
+
+def against_resident(label, call, model, resident, bus):
+    import headrace
+
     check_agreement(label, call(model), call(resident), 0.05)
     seconds = in_turns({"ours": lambda: call(model), "resident": lambda: call(resident)}, 2, 4)
+    before = headrace.stats(model).bytes_copied
+    call(model)
     figure(label, f"{seconds['ours'] * 1e3:.1f} ms; resident {seconds['resident'] * 1e3:.1f} ms")
+    figure(
+        "  its copies alone, at the bus's limit", f"{(headrace.stats(model).bytes_copied - before) / bus * 1e3:.1f} ms"
+    )
     target("  time against resident", seconds["ours"] / seconds["resident"], at_most=1.1)
 
 
-def long_prompt(folder, resident, device):
+def long_prompt(label, folder, device, bus):
     import headrace
 
     prompt = tokens(PROMPTS * PROMPT_TOKENS, VOCABULARY).view(PROMPTS, -1).to(device)
     against_resident(
-        f"{PROMPTS} prompts of {PROMPT_TOKENS} tokens at a 25% budget",
+        f"{label}: {PROMPTS} prompts of {PROMPT_TOKENS} tokens at a 25% budget",
         lambda model: model(prompt, use_cache=False, logits_to_keep=1).logits,
         headrace.load(folder, budget="25%"),
-        resident,
+        plain(folder).to(device),
+        bus,
     )
 
 
-def diffusion_step(device):
+def diffusion_step(device, bus):
     import torch
     from diffusers import FluxTransformer2DModel
 
@@ -151,7 +179,7 @@ def diffusion_step(device):
     for images in sorted({IMAGES, 1}, reverse=True):
         inputs = {name: torch.rand(images, *shape).to(device, torch.bfloat16) for name, shape in shapes.items()} | ids
         label = f"2.6B FLUX: a step for {images} of 1024 x 1024 at a 25% budget"
-        against_resident(label, lambda each, inputs=inputs: each(**inputs).sample, model, resident)
+        against_resident(label, lambda each, inputs=inputs: each(**inputs).sample, model, resident, bus)
 
 
 def experts(device):
@@ -183,11 +211,11 @@ def run():
     transformers.logging.disable_progress_bar()
     bus = bus_bandwidth(device)
     figure("Host-to-device bandwidth", f"{bus / 1e9:.1f} GB/s")
-    folder = saved("llama", llama, device)
-    resident = plain(folder).to(device)
-    parts = [(next_token, folder, resident, device, bus), (long_prompt, folder, resident, device)]
+    llamas = {"1.1B Llama": saved("llama", llama, device), "2B wide Llama": saved("wide-llama", wide_llama, device)}
+    parts = [(part, *each, device, bus) for part in (next_token, long_prompt) for each in llamas.items()]
+    parts += [(narrow_formats, llamas["1.1B Llama"], device), (diffusion_step, device, bus), (experts, device)]
     failed = []
-    for part, *arguments in (*parts, (diffusion_step, device), (experts, device)):
+    for part, *arguments in parts:
         try:
             with torch.no_grad():
                 part(*arguments)
