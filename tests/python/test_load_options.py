@@ -151,6 +151,13 @@ def test_a_diffusers_model_takes_overrides_too(tmp_path):
         headrace.load(tmp_path, in_chanels=5)
 
 
+def test_resized_heads_in_a_list_join_the_budget():
+    sizes = {"hidden_size": 64, "num_layers": 1, "num_heads": 2, "input_vocab_size": 300, "output_vocab_size": 300}
+    model = tf.BarkFineModel(tf.BarkFineConfig(n_codes_total=3, tie_word_embeddings=False, **sizes))
+    headrace.stream(model, budget="2MB").resize_token_embeddings(320, mean_resizing=False)
+    assert {(type(head.weight).__name__, len(head.weight)) for head in model.lm_heads} == {("Handle", 320)}
+
+
 def test_a_resized_head_joins_the_budget_and_the_programs_own_does_not(llama):
     ours, plain = headrace.load(llama, budget="200KB"), tf.AutoModelForCausalLM.from_pretrained(llama, dtype="float32")
     for model in (ours, plain):

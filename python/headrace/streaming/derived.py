@@ -27,7 +27,7 @@ def _is_deriving() -> bool:
 
 def _join_budget(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
     # A forward pass that slices its list of blocks comes here for each, and must not pay for a look at the stack.
-    if child is None or not child._parameters or not _is_deriving():
+    if child is None or (isinstance(parent, torch.nn.ModuleList) and not child._parameters) or not _is_deriving():
         return
     cells = [(path, x._cell) for path, x in parent.named_parameters() if isinstance(x, CellView)]
     if not (streamed := [(path, cell) for path, cell in cells if not cell.is_bound_to_source]):
