@@ -100,9 +100,7 @@ bool is_faster_in_bfloat16(WeightState& weight, const ConstActivations& x, const
   const bool is_for_blas = is_worthwhile(weight, x.rows, region);
   if (!is_for_blas && !suits_tiles(x.rows, region)) return false;
   auto* const blas = dynamic_cast<internal::Blas*>(execution.gemm);
-  if (blas == nullptr) return false;
-  return (suits_tiles(x.rows, region) && blas->tile_kernel() != nullptr) ||
-         (is_for_blas && blas->is_faster_in(DType::kBF16));
+  return blas != nullptr && (is_for_blas || blas->tile_kernel() != nullptr) && blas->is_faster_in(DType::kBF16);
 }
 
 void multiply_in_bfloat16(WeightState& weight, const ConstActivations& x, const Region& region,

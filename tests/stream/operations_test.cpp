@@ -127,8 +127,11 @@ TEST(Store, HandsManyRowsOfBfloat16ToABlasThatIsFasterInIt) {
   }
 }
 
+std::atomic<int> tiles_by_hand = 0;
+
 // What a TileKernel is defined to do, for processors that have none.
 void multiply_tile_by_hand(const internal::ConstBfloat16Matrix& weight, const std::uint32_t* x, float* sums) {
+  ++tiles_by_hand;
   const auto wide = [](std::uint32_t bits) { return std::bit_cast<float>(bits << 16); };
   for (std::int64_t at = 0; at < weight.rows * 32; ++at) {
     const std::int64_t token = at % 32;
@@ -167,7 +170,7 @@ TEST(Store, MultipliesBfloat16InTilesWhereTheProcessorHasThem) {
       w.weight.multiply({x.bytes.data(), DType::kBF16, tokens, inputs}, view,
                         {bias.bytes.data(), DType::kBF16, 1, outputs}, {y.data(), DType::kBF16, tokens, outputs},
                         {2, &blas});
-      EXPECT_EQ(blas.calls, 0);
+      EXPECT_EQ(tiles_by_hand.exchange(0) > 0, kernel == multiply_tile_by_hand);
       EXPECT_LT(error_of_last_rows(y, expected), 0x1p-8);
     }
   }

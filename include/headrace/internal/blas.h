@@ -23,7 +23,7 @@ class Blas : public Gemm {
  public:
   // Whether products with many rows should come here in that dtype, which is float32 or bfloat16.
   virtual bool is_faster_in(DType dtype) = 0;
-  // If there is one, it takes the products in bfloat16 that it can, in place of `multiply`.
+  // If there is one, it takes those of the products for `multiply` that it can, and some shorter ones.
   virtual TileKernel tile_kernel() { return processors_tile_kernel(); }
   // Writes the product plus `bias` to `y`, summing in float32. `bias` is null, or has a value for each output.
   virtual void multiply(const ConstBfloat16Matrix& x, const ConstBfloat16Matrix& weight, Orientation orientation,
