@@ -40,6 +40,9 @@ nb::object DeviceCalls::run(const Call& call) const {
   };
   auto& store = nb::cast<DeviceStore&>(pipeline.attr(store_));
   if (internal::with_residents(store, weights, launch)) return result;
+  // A product with no rows needs no weight, and the general route fetches none for it.
+  const nb::handle first = call.arguments[0];
+  if (kernels_.tensors().is_ordinary(first) && nb::cast<std::int64_t>(first.attr(numel_)()) == 0) return result;
   const Execution execution = on(kernels_.tensors().threads());
   {
     const nb::gil_scoped_release released;

@@ -18,6 +18,7 @@ class DeviceCalls {
  private:
   HandleKernels kernels_;
   HandleAttributes attributes_;
+  nb::object numel_ = interned("numel");
   // The attributes of a cell, and of its pipeline.
   nb::object on_device_ = interned("on_device");
   nb::object native_ = interned("native");

@@ -146,6 +146,7 @@ void DeviceCache::drop(Piece& piece, Device::Event fence) {
 void DeviceCache::drop(DeviceWeight& weight) {
   for (Piece& piece : weight.pieces) drop(piece);
   drop(weight.widened);
+  drop(weight.passing);
 }
 
 void DeviceCache::drop_all() {

@@ -20,12 +20,17 @@ struct Leased {
   std::int64_t end_row;
   std::int64_t skipped;  // Values of the first row.
   bool is_writable;
+  std::uint64_t usual_piece_bytes;
 
   std::span<Piece> pieces() const { return weight->pieces_of(first_row, end_row); }
   bool is_in_place() const { return !is_writable && detail::is_in_place(*weight, dtype, first_row, end_row); }
-  // Whether it can be used in the one piece that has it, once that has been copied.
+  // Whether it can be used in the one piece that has it, once that has been copied. A part of a large piece is not,
+  // since the rest would count against the operation's room.
   bool is_lent() const {
-    return !is_writable && pieces().size() == 1 && pieces().front().format == StorageFormat{dtype};
+    const Piece& piece = pieces().front();
+    const bool is_all_of_it = first_row == piece.first_row && end_row == piece.end_row;
+    return !is_writable && pieces().size() == 1 && piece.format == StorageFormat{dtype} &&
+           (is_all_of_it || piece.bytes <= usual_piece_bytes);
   }
   std::uint64_t bytes() const {
     return is_lent() ? pieces().front().bytes : (end_row - first_row) * weight->columns * element_bytes(dtype);
@@ -40,8 +45,8 @@ Leased leased(DeviceState& state, const LeaseRequest& request) {
   if (count == 0)
     throw ArgumentError(fmt::format("A lease of {} is empty. Leave it out.", in_quotes(host->layout.name)));
   const std::int64_t columns = host->columns;
-  return {&state.plan.adopt(host), request.dtype,   request.first / columns, (request.first + count - 1) / columns + 1,
-          request.first % columns, request.writable};
+  return {&state.plan.adopt(host), request.dtype,    request.first / columns, (request.first + count - 1) / columns + 1,
+          request.first % columns, request.writable, state.split.panel_bytes};
 }
 
 // Gives a lease that is not in place its values, and returns their offset. `scratch` is for one that is not lent.
@@ -146,7 +151,10 @@ bool with_whole_weights(DeviceStore& store, std::span<const WholeWeight> weights
     const bool is_usable =
         piece.is_packed() ? wide_bytes <= state.split.scratch_bytes : piece.format == StorageFormat{dtype};
     const bool is_one_launch = (placed.pieces.size() == 1 && is_usable) || is_in_place(placed, dtype, 0, placed.rows);
-    if (!is_one_launch || state.plan.router_after(placed)) return false;
+    const auto is_the_same = [&](const LeaseRequest& each) {
+      return detail::StoreAccess::state(*each.weight) == detail::StoreAccess::state(weight);
+    };
+    if (!is_one_launch || state.plan.router_after(placed) || std::ranges::any_of(requests, is_the_same)) return false;
     requests.push_back({&weight, dtype});
   }
   detail::with_leases(state, requests, execution, [&](const std::vector<std::uint64_t>& offsets) { launch(offsets); });

@@ -6,9 +6,9 @@
 namespace headrace::detail {
 namespace {
 
-// The first four are for pieces of the usual size. The ring has to outlast a run of weights that are copied for longer
-// than they are computed with, such as those that a denoiser multiplies by one row. But it takes room from the
-// residents, so once its pieces are ample it grows slowly.
+// The ring is measured in pieces of the usual size. It has to outlast a run of weights that are copied for longer than
+// they are computed with, such as those that a denoiser multiplies by one row. But it takes room from the residents, so
+// once its pieces are ample it grows slowly.
 constexpr std::uint64_t kPiecesPerBudget = 48;
 constexpr std::uint64_t kAmplePiece = 32 * kMiB;
 constexpr std::uint64_t kAmplePiecesPerBudget = 640;

@@ -113,12 +113,10 @@ void with_room(DeviceState& state, const WeightLayout& layout, std::uint64_t lea
 bool widen_rows(DeviceState& state, DeviceWeight& weight, std::int64_t first_row, std::int64_t end_row,
                 std::uint64_t offset, DType dtype, const Execution& execution) {
   const std::uint64_t wide_row_bytes = weight.columns * element_bytes(dtype);
-  for (Piece& piece : weight.pieces_of(first_row, end_row)) {
+  const auto widen = [&](Piece& piece, std::int64_t row, std::int64_t stop) {
     Claims claims(state, execution);
-    const std::int64_t row = std::max(first_row, piece.first_row);
-    const std::int64_t stop = std::min(end_row, piece.end_row);
     const std::optional<ByteRange> scratch = claims.decoding_scratch(piece, row, stop);
-    if (!scratch || !claims.piece(piece)) return false;
+    if (!scratch || !claims.pin(piece)) return false;
     const std::uint64_t target = offset + (row - first_row) * wide_row_bytes;
     if (piece.is_packed()) {
       decode_rows(state, piece, row, stop, target, dtype, *scratch);
@@ -126,6 +124,21 @@ bool widen_rows(DeviceState& state, DeviceWeight& weight, std::int64_t first_row
       state.cache.device()->start_widening(rows_of(piece, row, stop), target, dtype);
     }
     claims.release();
+    return true;
+  };
+  for (Piece& piece : weight.pieces_of(first_row, end_row)) {
+    const std::int64_t begin = std::max(first_row, piece.first_row);
+    const std::int64_t stop = std::min(end_row, piece.end_row);
+    state.plan.note_use(piece);
+    if (!widen(piece, begin, stop)) {
+      // Leases of nearly all the budget leave room only for the usual size, so a larger piece passes in parts.
+      const auto step = static_cast<std::int64_t>(rows_in_piece(state.split, piece));
+      for (std::int64_t row = begin; row < stop; row += step) {
+        state.cache.drop(weight.passing);  // A copy that failed has left it in place.
+        weight.passing = piece.part(row, std::min(stop, row + step));
+        if (!widen(weight.passing, row, weight.passing.end_row)) return false;
+      }
+    }
     state.cache.prefetch(execution);
   }
   return true;

@@ -32,6 +32,7 @@ class Claims {
 
   // False or nothing if there is no room.
   bool piece(Piece& piece);
+  bool pin(Piece& piece);  // Unlike `piece`, it tells the plan of no use.
   std::optional<std::uint64_t> scratch(std::uint64_t bytes);
   // The same for decoding these rows of a piece: the scratch for all at once, or for fewer if room is short. It is
   // empty for a piece that is not packed.
@@ -43,8 +44,6 @@ class Claims {
   void release();
 
  private:
-  bool pin(Piece& piece);
-
   DeviceState& state_;
   const Execution& execution_;
   std::vector<Piece*> pieces_;

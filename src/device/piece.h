@@ -22,6 +22,8 @@ struct Piece : ResidentSet::Item, PieceLayout {
   bool stays() const;
   // Whether a use of its rows needs no copy now, and will need none later.
   bool is_settled() const;
+  // Some of its rows as a piece that is in no plan, and so never stays.
+  Piece part(std::int64_t first, std::int64_t end) const;
 
   DeviceWeight* weight = nullptr;
   DeviceBlock block;
@@ -63,10 +65,21 @@ struct DeviceWeight : CatalogEntry {
   bool stays_widened = false;
   bool is_used_in_other_dtypes = false;
   Piece widened;
+  Piece passing;  // A part of one of its pieces, for a lease that has no room for all of that.
 };
 
 inline bool Piece::stays() const {
   return this == &weight->widened || (is_resident() && !is_displaced && !weight->stays_widened);
+}
+
+inline Piece Piece::part(std::int64_t first, std::int64_t end) const {
+  Piece rows;
+  const std::uint64_t share = divide_up(decoding_bytes * (end - first), end_row - first_row);
+  static_cast<PieceLayout&>(rows) = {
+      format, columns, first, end, first_in_grid + first - first_row, share, least_decoding_bytes};
+  rows.weight = weight;
+  rows.bytes = rows.stored_bytes();
+  return rows;
 }
 
 inline bool Piece::is_settled() const { return weight->widened.is_copied() || (stays() && is_copied()); }

@@ -78,18 +78,13 @@ std::int64_t end_of_piece(const BudgetSplit& split, const WeightState& weight, c
   const bool has_experts = layout.use == WeightUse::kRouted && is_stack(layout);
   const std::int64_t matrix_rows = has_experts ? weight.rows / layout.shape[0] : weight.rows;
   const std::int64_t rows_left = std::min(matrix_rows - row % matrix_rows, run.end_row - row);
-  const std::uint64_t row_bytes = std::max<std::uint64_t>(stored_row_bytes(run.format, run.columns), 1);
-  // Each cut costs the host several calls and slows the product, so a matrix has few: its pieces are twice the usual
-  // size, or four times if that leaves it whole. But a lease of most of the budget has room only for the usual size.
-  const bool has_large_pieces =
-      layout.use != WeightUse::kWhole && stored_bytes({layout.compute_dtype}, layout.shape) <= split.budget_bytes / 2;
-  const auto rows_in = [&](std::uint64_t usual_pieces) {
-    const std::uint64_t bytes = std::max(most_piece_bytes(split, run.format, run.columns),
-                                         has_large_pieces ? usual_pieces * split.panel_bytes : 0);
-    return std::max<std::uint64_t>((bytes - margin_bytes(run.format, run.columns)) / row_bytes, 1);
+  // Each cut costs the host several calls and slows a product, so a matrix has few: its pieces are twice the usual
+  // size, or four times if that leaves it whole.
+  const auto rows_of_matrix = [&](std::uint64_t times) {
+    return rows_in_piece(split, run, layout.use == WeightUse::kWhole ? 1 : times);
   };
-  const std::uint64_t room = rows_in(2);
-  if (std::cmp_less_equal(rows_left, row % matrix_rows == 0 ? rows_in(4) : room)) return row + rows_left;
+  const std::uint64_t room = rows_of_matrix(2);
+  if (std::cmp_less_equal(rows_left, row % matrix_rows == 0 ? rows_of_matrix(4) : room)) return row + rows_left;
   const std::uint64_t count = divide_up(rows_left, aligned_rows(room));
   return row + static_cast<std::int64_t>(round_up(divide_up(rows_left, count), row_alignment(room)));
 }
@@ -119,6 +114,12 @@ PlacedRows PieceLayout::placed_at(std::uint64_t offset, std::int64_t first, std:
     rows.planes[plane] = offset + range_of(plane, first, end).offset;
   }
   return rows;
+}
+
+std::uint64_t rows_in_piece(const BudgetSplit& split, const PieceLayout& like, std::uint64_t times) {
+  const std::uint64_t bytes = std::max(most_piece_bytes(split, like.format, like.columns), times * split.panel_bytes);
+  const std::uint64_t row_bytes = std::max<std::uint64_t>(stored_row_bytes(like.format, like.columns), 1);
+  return std::max<std::uint64_t>((bytes - margin_bytes(like.format, like.columns)) / row_bytes, 1);
 }
 
 std::int64_t aligned_rows(std::uint64_t most_rows) {

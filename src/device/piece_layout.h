@@ -29,6 +29,9 @@ struct PieceLayout {
   std::uint64_t least_decoding_bytes = 0;
 };
 
+// How many such rows fit in a piece of so many times the usual size. It is at least one.
+std::uint64_t rows_in_piece(const BudgetSplit& split, const PieceLayout& like, std::uint64_t times = 1);
+
 // The most rows, up to `most_rows` and at least one, that make a fast product. Tensor cores need a matrix's sizes to be
 // multiples of 8, and work in tiles of up to 256 rows.
 std::int64_t aligned_rows(std::uint64_t most_rows);

@@ -100,9 +100,24 @@ TEST(DeviceOperations, AWeightOfOnePieceIsLentWholeWhereverItRests) {
 }
 
 TEST(DeviceOperations, ALeaseMayTakeNearlyAllOfTheBudget) {
-  Rig rig(1, 8 << 20, 8 << 20);
-  rig.add(1, {}, WeightUse::kProduct, {126500, 16});
-  rig.lease(rig.weights[0], 0, 126500 * 16, true);
+  for (const DType stored : {DType::kF32, DType::kBF16}) {
+    Rig rig(1, 8 << 20, 8 << 20);
+    rig.add(1, {stored}, WeightUse::kProduct, {126500, 16});
+    rig.lease(rig.weights[0], 0, 126500 * 16, true);
+    EXPECT_EQ(rig.wrong_results(), 0);
+  }
+}
+
+TEST(DeviceOperations, AHostThatIsStillEmptyReadsAheadOfTheCopies) {
+  Rig rig(1, 1 << 20, 16 << 20);
+  rig.add(120);
+  rig.multiply(rig.weights[0]);
+  const auto was_read = [](const TestWeight& weight) { return weight.source->reads() > 0; };
+  // The device's ring holds four of these weights.
+  for (int tries = 0; tries < 5000 && !was_read(rig.weights[20]); ++tries) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+  EXPECT_TRUE(was_read(rig.weights[20]));
   EXPECT_EQ(rig.wrong_results(), 0);
 }
 

@@ -146,6 +146,13 @@ def test_small_budgets_decode_in_steps_or_on_the_host(name, budget):
         assert_decodes(pipeline, weight, first, first + 64, torch.float32)
 
 
+@pytest.mark.parametrize("name", ["Q8_0", "8-bit GPTQ 64 F16"])
+def test_a_lease_of_nearly_all_the_budget_takes_its_pieces_in_parts(name):
+    store = engine.WeightStore(1 << 20)
+    weight, _ = weight_of(store, [(name, 7296)], 256)
+    assert_decodes(Pipeline(DEVICE, 7_740_000), weight, 0, 7296, torch.float32)
+
+
 @pytest.mark.parametrize("out_in", [True, False])
 def test_products_decode_inside_the_budget(out_in):
     store, values = engine.WeightStore(1 << 20), torch.randn(1024, 1024)

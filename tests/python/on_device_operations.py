@@ -44,6 +44,25 @@ def test_a_model_that_fits_runs_without_the_dispatcher_or_the_bus(tmp_path):
     assert headrace.stats(model).bytes_copied == loaded.bytes_copied
 
 
+def test_a_streamed_weight_of_one_piece_needs_no_dispatcher_and_crosses_only_if_it_is_used():
+    plain, x = mlp(depth=40), torch.randn(3, 128)
+    model, there = headrace.stream(copy.deepcopy(plain), budget="1MB"), x.to(DEVICE)
+
+    def copied_by(work):
+        for _ in range(3):
+            before = headrace.stats(model).bytes_copied
+            work()
+        return headrace.stats(model).bytes_copied - before
+
+    with torch.no_grad():
+        y, entered = own_functions_called(lambda: model(there))
+        assert_agrees(y.cpu(), plain(x), 2e-3)
+        assert not {"dispatch", "multiply", "with_leases"} & set(entered)
+        once = copied_by(lambda: model(there))
+        assert 0 < copied_by(lambda: [block[0].weight * block[0].weight for block in model]) < 1.2 * once
+        assert copied_by(lambda: [nn.functional.linear(there[:0], block[0].weight) for block in model]) == 0
+
+
 def test_a_resident_weight_shows_its_edits_and_survives_its_block_growing():
     shared, plain, x = headrace.Budget("8MB"), mlp(), torch.randn(3, 128)
     model = headrace.stream(mlp(), budget=shared)

@@ -54,8 +54,8 @@ bool with_residents(DeviceStore& store, std::span<const WholeWeight> weights,
                     const std::function<void(std::span<const std::uint64_t>)>& launch);
 
 // As `with_residents`, but a weight may also be one piece that has yet to be copied, or decoded. It waits as a lease
-// does. It returns false for experts that are not resident, and for weights that a product would take in parts or
-// widen itself.
+// does. It returns false for a Router, for experts that are not resident, for a weight that comes twice, and for one
+// that a product would take in parts or widen itself.
 bool with_whole_weights(DeviceStore& store, std::span<const WholeWeight> weights, const Execution& execution,
                         const std::function<void(std::span<const std::uint64_t>)>& launch);
 

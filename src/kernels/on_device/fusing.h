@@ -23,6 +23,7 @@ struct FusedKernel {
 struct DecodingShape {
   DecodingShape(const PlacedRows& placed, DType wide);
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 takes the comparison's zero for a pointer.
   friend auto operator<=>(const DecodingShape&, const DecodingShape&) = default;
 
   const Codec* codec;
