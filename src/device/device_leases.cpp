@@ -151,10 +151,10 @@ bool with_whole_weights(DeviceStore& store, std::span<const WholeWeight> weights
     const bool is_usable =
         piece.is_packed() ? wide_bytes <= state.split.scratch_bytes : piece.format == StorageFormat{dtype};
     const bool is_one_launch = (placed.pieces.size() == 1 && is_usable) || is_in_place(placed, dtype, 0, placed.rows);
-    const auto is_the_same = [&](const LeaseRequest& each) {
-      return detail::StoreAccess::state(*each.weight) == detail::StoreAccess::state(weight);
-    };
-    if (!is_one_launch || state.plan.router_after(placed) || std::ranges::any_of(requests, is_the_same)) return false;
+    const bool comes_twice = std::ranges::any_of(requests, [&placed](const LeaseRequest& each) {
+      return detail::StoreAccess::state(*each.weight) == placed.host.lock();
+    });
+    if (!is_one_launch || comes_twice || state.plan.router_after(placed)) return false;
     requests.push_back({&weight, dtype});
   }
   detail::with_leases(state, requests, execution, [&](const std::vector<std::uint64_t>& offsets) { launch(offsets); });
