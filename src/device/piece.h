@@ -74,9 +74,9 @@ inline bool Piece::stays() const {
 
 inline Piece Piece::part(std::int64_t first, std::int64_t end) const {
   Piece rows;
-  const std::uint64_t share = divide_up(decoding_bytes * (end - first), end_row - first_row);
-  static_cast<PieceLayout&>(rows) = {
-      format, columns, first, end, first_in_grid + first - first_row, share, least_decoding_bytes};
+  static_cast<PieceLayout&>(rows) = with_rows(first, end);
+  rows.decoding_bytes = divide_up(decoding_bytes * (end - first), end_row - first_row);
+  rows.least_decoding_bytes = least_decoding_bytes;
   rows.weight = weight;
   rows.bytes = rows.stored_bytes();
   return rows;

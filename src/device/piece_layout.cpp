@@ -131,8 +131,7 @@ std::vector<PieceLayout> cut_into_pieces(const WeightState& weight, const Budget
   for (const PieceLayout& run : runs_of(weight, split, can_decode)) {
     const std::uint64_t least = run.is_packed() ? scratch_for(fewest_rows(run.format, run.columns)).value_or(0) : 0;
     for (std::int64_t row = run.first_row; row < run.end_row; row = pieces.back().end_row) {
-      PieceLayout piece{run.format, run.columns, row, end_of_piece(split, weight, run, row),
-                        run.first_in_grid + row - run.first_row};
+      PieceLayout piece = run.with_rows(row, end_of_piece(split, weight, run, row));
       if (piece.is_packed()) {
         piece.decoding_bytes = scratch_for(piece.placed_at(0, row, piece.end_row)).value_or(0);
         piece.least_decoding_bytes = least;

@@ -14,6 +14,10 @@ struct PieceLayout {
   // Whether the rows cross as they are stored in a format with a codec, and the device decodes them.
   bool is_packed() const { return format.codec != nullptr; }
   std::uint64_t stored_bytes() const;
+  // Some of its rows, with no sizes for decoding yet.
+  PieceLayout with_rows(std::int64_t first, std::int64_t end) const {
+    return {format, columns, first, end, first_in_grid + first - first_row};
+  }
   // Where a plane's bytes for the weight's rows [first, end) lie, from the start of the piece.
   ByteRange range_of(std::size_t plane, std::int64_t first, std::int64_t end) const;
   // Those rows of a packed piece that lies at `offset`.

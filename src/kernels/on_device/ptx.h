@@ -37,7 +37,7 @@ class Ptx {
 // instruction, so a value's place can be followed through any number of views.
 class Index {
  public:
-  Index(std::int64_t constant = 0) : constant_(constant) {}  // NOLINT(google-explicit-constructor)
+  Index(std::int64_t constant = 0) : constant_(constant) {}
   // The register holds a number from 0 to `most`.
   Index(const std::string& name, std::int64_t most);
 
