@@ -33,7 +33,7 @@ class StoreState {
 
   PanelOwner owner;
   Prefetcher prefetcher;
-  CoreSharing cores;
+  CoreSharingByRows cores;
 
  private:
   void fill(Panel& panel, std::int64_t columns, const RowWriter& write_rows);

@@ -24,7 +24,6 @@ using detail::WeightState;
 
 // With more rows of x, computing takes so much longer than copying that the processor's cache makes no difference.
 constexpr std::int64_t kMostRowsInChunks = 16;
-constexpr std::int64_t kMostLightRows = 4;
 // One row of x is multiplied with this much in about the time between two checks for an interrupt.
 constexpr std::uint64_t kMostRunBytes = 512 * kMiB;
 
@@ -112,7 +111,7 @@ void add_product(WeightState& weight, const ConstMatrix& x, const Region& region
       .kind = UseKind::kProduct,
       .in_chunks = !by_gemm && region.orientation == Orientation::kOutIn && x.rows <= kMostRowsInChunks,
       .wants_scratch = by_gemm && std::ranges::any_of(weight.panels_of(region.first_row, end_row), needs_widening),
-      .is_light = x.rows <= kMostLightRows,
+      .cores = execution.threads > 1 ? weight.store->cores.of(x.rows) : nullptr,
       .is_counted = is_counted,
       .most_run_bytes = by_gemm ? 0 : kMostRunBytes / x.rows};
   std::optional<RoundedMatrix> rounded;

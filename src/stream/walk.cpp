@@ -61,7 +61,7 @@ Walk::Walk(WeightState& weight, std::int64_t first_row, std::int64_t end_row, co
   is_claimed_ = !std::ranges::all_of(claim_.panels, &Panel::is_settled);
   if (is_claimed_) store_.prefetcher.add(claim_);
   store_.prefetcher.observe(lock_, {&weight, first_row, end_row}, options.kind, is_claimed_ ? &claim_ : nullptr);
-  computes_alone_ = options.is_light && threads_ > 1 && store_.cores.computes_alone();
+  computes_alone_ = options.cores != nullptr && options.cores->computes_alone();
   lock_.unlock();
 }
 
@@ -84,14 +84,15 @@ void Walk::take_steps(std::int64_t end_row, int threads, const RowVisitor& visit
     const Block block = arrange_read(panel, end_row);
     task_.set_role(Role::kStep);
     claim_.is_using_first = true;
+    const bool was_read = block.empty() && !panel.is_settled();
     const auto start = Interrupts::Clock::now();
     const std::int64_t row =
         block.empty() ? visit_in_memory(end_row, threads, visit) : read_and_visit(block, end_row, threads, visit);
     const double seconds = seconds_since(start);
 
     lock_.lock();
-    if (options_.is_light && threads_ > 1) {
-      store_.cores.note_step((row - row_) * weight_.row_bytes, stall_seconds_, seconds - stall_seconds_);
+    if (options_.cores != nullptr) {
+      options_.cores->note_step((row - row_) * weight_.row_bytes, was_read, stall_seconds_, seconds - stall_seconds_);
     }
     release_step();
     advance_to(row);

@@ -24,7 +24,8 @@ struct WalkOptions {
   // used while they are still in the processor's cache.
   bool in_chunks = false;
   bool wants_scratch = false;
-  bool is_light = false;   // The visitor takes little longer than reading the rows from memory.
+  // It may have the visitor run on one thread, and is told how long each step took.
+  CoreSharing* cores = nullptr;
   bool is_counted = true;  // Whether the plan counts it as a use. One that comes ahead of its turn is not a new pass.
   // Resident panels that follow each other are passed in one call, up to this size.
   std::uint64_t most_run_bytes = 0;
