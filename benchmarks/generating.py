@@ -116,6 +116,8 @@ def accelerate_with_draft(folder, draft, budget, dtype, texts, settings):
     room = budget - assistant.num_parameters()
     with tempfile.TemporaryDirectory(dir=DATA) as offload_folder:
         model = decoding.accelerate_model(folder, room, dtype, offload_folder)
+        # With its first weight on the disk, the model names "meta" as its device, and `generate` sends guesses there.
+        type(model).device = torch.device("cpu")
         for kind, text in texts.items():
             clock, ids = Clock(), torch.tensor([ids_of(tokenizer, text)])
 
