@@ -106,7 +106,7 @@ def llama_cpp_with_drafts(path, budget, text):
     return max((time_llama_cpp(path, budget, text, NEW_TOKENS, each) for each in (10, 24)), key=lambda run: run["rate"])
 
 
-def accelerate_with_draft(folder, draft, budget, dtype, texts, settings):
+def accelerate_with_draft(folder, draft, budget, dtype, texts, settings, count=NEW_TOKENS):
     """With transformers' `assistant_model`. The budget is charged a byte for each weight of that model, since ours
     rests in int8. The files leave the page cache before each pass, untimed."""
     import torch
@@ -128,7 +128,7 @@ def accelerate_with_draft(folder, draft, budget, dtype, texts, settings):
                 clock.untimed += time.perf_counter() - start
 
             with torch.inference_mode(), model.register_forward_pre_hook(drop):
-                model.generate(ids, max_new_tokens=NEW_TOKENS, assistant_model=assistant, streamer=clock)
+                model.generate(ids, max_new_tokens=count, assistant_model=assistant, streamer=clock)
             runs[kind] = clock.result(text)
     return runs
 

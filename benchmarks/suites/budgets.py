@@ -1,5 +1,8 @@
 """Tokens a second against the budget, cold, for SmolLM2-1.7B-Instruct. It draws the chart in docs/."""
 
+import functools
+import statistics
+
 from benchmarks.generating import accelerate_with_draft, check_answers, cold_model, llama_cpp_with_drafts, time_answers
 from benchmarks.harness import ROOT, disk_bandwidth, figure, in_new_process
 from benchmarks.llama_cpp_files import MODEL, q4_k_m_file
@@ -31,48 +34,57 @@ def draw(path, panels):
         chart.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def answer_all(path, budget, draft):
-    model = cold_model(path, budget)
-    return {kind: time_answers(model, [text], draft=draft) for kind, text in KINDS.items()}
+def answer(path, budget, draft, text):
+    return time_answers(cold_model(path, budget), [text], draft=draft)
 
 
 def measure(path, budgets, draft, peer, time_peer, tolerance):
-    """The model's table of embeddings is its output layer too, so a pass needs all of its file."""
+    """The budgets and the two sides take turns at each prompt, since a machine's speed drifts over the suite's run.
+    The model's table of embeddings is its output layer too, so a pass needs all of its file."""
     folder = path if path.is_dir() else path.parent
     file_bytes = max(each.stat().st_size for each in folder.iterdir())
-    series, answers, their_answers = {}, [], []
-    for budget in (megabytes * 10**6 for megabytes in budgets):
-        runs = in_new_process(answer_all, path, budget, draft)
-        theirs = time_peer(budget)
-        answers += answers_in(runs)
-        their_answers += answers_in(theirs)
-        rates = {
-            "headrace": overall(runs),
-            peer: overall(theirs),
-            LIMIT: disk_bandwidth(folder) / (file_bytes - budget),
-        }
-        for label, rate in rates.items():
-            series.setdefault(label, []).append(rate)
-            figure(f"{budget // 10**6} MB: {label}", f"{rate:.2f} tokens/s")
-    in_new_process(check_answers, path, answers, tolerance)
-    in_new_process(check_answers, path, their_answers, PEERS_ROUNDING)
+    ours, theirs = ({megabytes * 10**6: {} for megabytes in budgets} for _ in range(2))
+    bandwidths = []
+    for kind, text in KINDS.items():
+        bandwidths.append(disk_bandwidth(folder))
+        for budget in ours:
+            ours[budget][kind] = in_new_process(answer, path, budget, draft, text)
+            theirs[budget][kind] = time_peer(budget, text)
+    for side, most in ((ours, tolerance), (theirs, PEERS_ROUNDING)):
+        in_new_process(check_answers, path, [each for runs in side.values() for each in answers_in(runs)], most)
+    bandwidth = statistics.median(bandwidths)
+    series = {
+        "headrace": list(map(overall, ours.values())),
+        peer: list(map(overall, theirs.values())),
+        LIMIT: [bandwidth / (file_bytes - budget) for budget in ours],
+    }
+    figure("Disk bandwidth", f"{bandwidth / 1e9:.2f} GB/s")
+    for label, rates in series.items():
+        for megabytes, rate in zip(budgets, rates, strict=True):
+            figure(f"{megabytes} MB: {label}", f"{rate:.2f} tokens/s")
     return budgets, series
 
 
 def run():
     folder, path = published(MODEL), q4_k_m_file()
 
-    def accelerate(budget):
-        """In the faster dtype, which depends on whether the processor has bf16 instructions."""
-        draft, settings = published(DRAFT), ASSISTANT_SETTINGS["bolder"]
-        runs = (
-            in_new_process(accelerate_with_draft, folder, draft, budget, dtype, KINDS, settings)
-            for dtype in ("bfloat16", "float32")
-        )
-        return max(runs, key=overall)
+    def accelerate_in(dtype, budget, text, *count):
+        arguments = (folder, published(DRAFT), budget, dtype, {"only": text}, ASSISTANT_SETTINGS["bolder"], *count)
+        return in_new_process(accelerate_with_draft, *arguments)["only"]
 
-    def llama_cpp(budget):
-        return {kind: in_new_process(llama_cpp_with_drafts, path, budget, text) for kind, text in KINDS.items()}
+    @functools.cache
+    def faster_dtype(budget):
+        """It depends on the processor. Prose decides, since it takes the most passes."""
+        rates = {each: accelerate_in(each, budget, KINDS["prose"], 16)["rate"] for each in ("bfloat16", "float32")}
+        listed = ", ".join(f"{dtype} {rate:.2f} tokens/s" for dtype, rate in rates.items())
+        figure(f"{budget // 10**6} MB: accelerate on a short answer", listed)
+        return max(rates, key=rates.get)
+
+    def accelerate(budget, text):
+        return accelerate_in(faster_dtype(budget), budget, text)
+
+    def llama_cpp(budget, text):
+        return in_new_process(llama_cpp_with_drafts, path, budget, text)
 
     panels = {
         "bf16 (3.4 GB), each with the 135M as its draft": measure(
