@@ -106,31 +106,29 @@ def llama_cpp_with_drafts(path, budget, text):
     return max((time_llama_cpp(path, budget, text, NEW_TOKENS, each) for each in (10, 24)), key=lambda run: run["rate"])
 
 
-def accelerate_with_draft(folder, draft, budget, dtype, texts, settings, count=NEW_TOKENS):
+def accelerate_with_draft(folder, draft, budget, dtype, settings, text, count=NEW_TOKENS):
     """With transformers' `assistant_model`. The budget is charged a byte for each weight of that model, since ours
     rests in int8. The files leave the page cache before each pass, untimed."""
     import torch
 
-    assistant, tokenizer, runs = decoding.plain_model(draft, dtype), tokenizer_beside(folder), {}
+    assistant = decoding.plain_model(draft, dtype)
     assistant.generation_config.update(**settings)
     room = budget - assistant.num_parameters()
+    clock, ids = Clock(), torch.tensor([ids_of(tokenizer_beside(folder), text)])
     with tempfile.TemporaryDirectory(dir=DATA) as offload_folder:
         model = decoding.accelerate_model(folder, room, dtype, offload_folder)
         # With its first weight on the disk, the model names "meta" as its device, and `generate` sends guesses there.
         type(model).device = torch.device("cpu")
-        for kind, text in texts.items():
-            clock, ids = Clock(), torch.tensor([ids_of(tokenizer, text)])
 
-            def drop(*_, clock=clock):
-                start = time.perf_counter()
-                for each in (folder, offload_folder):
-                    drop_from_page_cache(each)
-                clock.untimed += time.perf_counter() - start
+        def drop(*_):
+            start = time.perf_counter()
+            for each in (folder, offload_folder):
+                drop_from_page_cache(each)
+            clock.untimed += time.perf_counter() - start
 
-            with torch.inference_mode(), model.register_forward_pre_hook(drop):
-                model.generate(ids, max_new_tokens=count, assistant_model=assistant, streamer=clock)
-            runs[kind] = clock.result(text)
-    return runs
+        with torch.inference_mode(), model.register_forward_pre_hook(drop):
+            model.generate(ids, max_new_tokens=count, assistant_model=assistant, streamer=clock)
+    return clock.result(text)
 
 
 def check_answers(path, answers, tolerance):

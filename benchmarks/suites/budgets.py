@@ -69,8 +69,8 @@ def run():
     folder, path = published(MODEL), q4_k_m_file()
 
     def accelerate_in(dtype, budget, text, *count):
-        arguments = (folder, published(DRAFT), budget, dtype, {"only": text}, ASSISTANT_SETTINGS["bolder"], *count)
-        return in_new_process(accelerate_with_draft, *arguments)["only"]
+        draft, settings = published(DRAFT), ASSISTANT_SETTINGS["bolder"]
+        return in_new_process(accelerate_with_draft, folder, draft, budget, dtype, settings, text, *count)
 
     @functools.cache
     def faster_dtype(budget):
