@@ -46,12 +46,17 @@ def layout_called(name):
     return LAYOUTS[WRITERS[name]]
 
 
+def folder_name(name):
+    return f"smollm2-1.7b-{name}"
+
+
 def original_folder():
     return published(MODEL)
 
 
-def write_reference(name, values_of):
-    """Saves the logits of the model with `values_of(name, tensor)` as its weights. It holds one block at a time."""
+def write_reference(folder, values_of):
+    """Saves the logits that the model in `folder` must give, whose weights are `values_of(name, tensor)` of the
+    original's. It holds one block at a time."""
     import torch
     from safetensors import safe_open
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -77,11 +82,11 @@ def write_reference(name, values_of):
         block.register_forward_hook(empty)
     with torch.no_grad():
         logits = model(decoding.text_for(model)).logits
-    torch.save({"next": logits[0, -1].clone()}, decoding.reference_file(f"smollm2-1.7b-{name}"))
+    torch.save({"next": logits[0, -1].clone()}, decoding.reference_file(folder))
 
 
 def write_original_reference():
-    write_reference("bf16", lambda _, tensor: tensor.float())
+    write_reference(original_folder(), lambda _, tensor: tensor.float())
 
 
 def save(folder, tensors, config, layout):
@@ -102,7 +107,7 @@ def write_makers_layout(folder, name):
         stored.update({key.removesuffix("weight") + part: data for part, data in parts.items()})
         return values.float()
 
-    write_reference(name, values_of)
+    write_reference(folder_name(name), values_of)
     save(folder, stored, json.loads((original_folder() / "config.json").read_text()), layout)
 
 
@@ -123,7 +128,7 @@ def write_own_layout(folder, name):
                 return stored.float()
             return torch.from_numpy(gguf.dequantize(stored.numpy(), gguf.GGMLQuantizationType[described.split()[0]]))
 
-        write_reference(name, values_of)
+        write_reference(folder_name(name), values_of)
 
 
 def written(name, write, *arguments):
@@ -137,7 +142,7 @@ def layout_folder(name):
     """About 1 GB for 4 bits, 1.8 GB for 8, and 3.4 GB for "bf16"."""
     original = original_folder()
     if name != "bf16":
-        return written(f"smollm2-1.7b-{name}", write_makers_layout if WRITERS[name] else write_own_layout, name)
+        return written(folder_name(name), write_makers_layout if WRITERS[name] else write_own_layout, name)
     if not decoding.reference_file(original).exists():
         in_new_process(write_original_reference)
     return original
