@@ -55,7 +55,7 @@ HWY_INLINE Ints widened(Shorts sums, std::int16_t factor = 1) {
 }
 
 // Each way is a class that holds the sum of one run. `add` takes the run's words in order, and `total` gives the sum of
-// `(code - kSubtracted) * x`.
+// `(code - kSubtracted) * x`. A run can be put aside as one vector with `partial`, and taken up again with `resume`.
 //
 // This one adds in 16 bits for as long as those cannot overflow.
 template <typename Codes>
@@ -71,7 +71,6 @@ class PairwiseDot {
       accumulate(word == 0, pair_sums(byte_fields(codes, 4, 4), x), high_);
       if (word == Codes::kRunWords - 1) total_ = hn::Add(widened(low_), widened(high_, 16));
     } else {
-      constexpr int kSafeWords = std::min(Codes::kRunWords, 128 >> Codes::kBits);
       accumulate(word % kSafeWords == 0, pair_sums(codes, x), low_);
       if ((word + 1) % kSafeWords == 0) total_ = word < kSafeWords ? widened(low_) : hn::Add(total_, widened(low_));
     }
@@ -79,7 +78,15 @@ class PairwiseDot {
 
   HWY_INLINE Ints total() const { return total_; }
 
+  HWY_INLINE Ints partial() const {
+    static_assert(kSafeWords == Codes::kRunWords, "The whole run must be summed in one vector.");
+    return hn::BitCast(kInts, low_);
+  }
+  HWY_INLINE void resume(Ints partial) { low_ = hn::BitCast(kShorts, partial); }
+
  private:
+  static constexpr int kSafeWords = std::min(Codes::kRunWords, 128 >> Codes::kBits);
+
   static HWY_INLINE void accumulate(bool is_first, Shorts terms, Shorts& sums) {
     sums = is_first ? terms : hn::Add(sums, terms);
     // Otherwise GCC makes all of a run's products before it adds any, and runs out of registers.
@@ -116,6 +123,9 @@ class InstructionDot {
   }
 
   HWY_INLINE Ints total() const { return total_; }
+
+  HWY_INLINE Ints partial() const { return total_; }
+  HWY_INLINE void resume(Ints partial) { total_ = partial; }
 
  private:
   Ints total_;

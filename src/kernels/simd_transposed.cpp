@@ -144,7 +144,7 @@ class Sweep {
         const Window lines = lines_[block];
         Dot dots[kBlockTiles];
         HEADRACE_UNROLLED
-        for (int tile = 0; tile < (first == 0 ? 0 : kBlockTiles); ++tile) dots[tile] = dots_[block][tile];
+        for (int tile = 0; tile < (first == 0 ? 0 : kBlockTiles); ++tile) dots[tile].resume(partials_[block][tile]);
         HEADRACE_UNROLLED
         for (int word = first; word < first + kWords; ++word) {
           ahead.advance();
@@ -157,7 +157,7 @@ class Sweep {
           continue;
         }
         HEADRACE_UNROLLED
-        for (int tile = 0; tile < kBlockTiles; ++tile) dots_[block][tile] = dots[tile];
+        for (int tile = 0; tile < kBlockTiles; ++tile) partials_[block][tile] = dots[tile].partial();
       }
     }
   }
@@ -179,7 +179,8 @@ class Sweep {
     const BlockFactors& factors;
   };
 
-  Dot dots_[kMostBlocks][kBlockTiles];
+  // Not whole Dots: GCC copies those in 16-byte pieces, which stalls the loads that follow.
+  Ints partials_[kMostBlocks][kBlockTiles];
   Window lines_[kMostBlocks];
   const BlockFactors* factors_[kMostBlocks];
   int count_ = 0;
