@@ -28,6 +28,9 @@ struct Block {
   static constexpr std::int64_t kOutputs = kVectors * kLanes;
   static constexpr std::int64_t kBytes = 4 * kOutputs;
   static constexpr std::int64_t kLinesAhead = 64 / kVectors;
+  // Short runs also go to the first-level cache, where all lines may share one set of eight places.
+  static constexpr bool kIsShort = kBytes <= 2 * kCacheLine;
+  static constexpr std::int64_t kNearLines = 4;
 
   // Also prefetches those that come some lines later, which after the last line are the next block's.
   HWY_INLINE void load_words(std::int64_t line, Ints (&words)[kVectors]) const {
@@ -35,7 +38,9 @@ struct Block {
     const std::int64_t offset = later < lines ? later * line_bytes : (later - lines) * line_bytes + kBytes;
     HEADRACE_UNROLLED
     for (std::int64_t at = 0; at <= kBytes; at += kCacheLine) {
-      prefetch<Cache::kSecondLevel>(first, offset + std::min(at, kBytes - 1));
+      const std::int64_t byte = std::min(at, kBytes - 1);
+      prefetch<Cache::kSecondLevel>(first, offset + byte);
+      if constexpr (kIsShort) prefetch<Cache::kFirstLevel>(first, (line + kNearLines) * line_bytes + byte);
     }
     HEADRACE_UNROLLED
     for (int at = 0; at < kVectors; ++at) words[at] = load_bytes(kInts, first + line * line_bytes + at * kLanes * 4);
