@@ -143,8 +143,10 @@ class Sweep {
       for (int block = 0; block < count; ++block) {
         const Window lines = lines_[block];
         Dot dots[kBlockTiles];
-        HEADRACE_UNROLLED
-        for (int tile = 0; tile < (first == 0 ? 0 : kBlockTiles); ++tile) dots[tile].resume(partials_[block][tile]);
+        if (first > 0) {
+          HEADRACE_UNROLLED
+          for (int tile = 0; tile < kBlockTiles; ++tile) dots[tile].resume(partials_[block][tile]);
+        }
         HEADRACE_UNROLLED
         for (int word = first; word < first + kWords; ++word) {
           ahead.advance();
