@@ -111,6 +111,35 @@ class PaddedRows {
   std::vector<std::byte> tail_;
 };
 
+// Rows that lie a multiple of 4 KiB apart share a set of the first-level cache. A set holds 8 to 12 lines, so a tile of
+// 16 rows loses each line before it is done with it. This copies a run of each row to where they do not collide.
+class SpreadRows {
+ public:
+  // Such a row is whole runs. Fewer rows lose more by the copy than they gain.
+  static constexpr bool would_collide(std::int64_t row_bytes) { return kLanes >= 16 && row_bytes % 4096 == 0; }
+
+  HWY_INLINE SpreadRows() {}
+
+  // Stands in for `stored` up to the end of its run. Each run must be asked for from its beginning first.
+  HWY_INLINE TileBlock copy_of(const TileBlock& stored) {
+    const std::int64_t offset = stored.offset % kRunBytes;
+    for (int row = 0; offset == 0 && row < kLanes; ++row) {
+      const std::byte* const run = stored.rows[row] + stored.offset;
+      HEADRACE_UNROLLED
+      for (int at = 0; at < kRunVectors; ++at) copies_[row][at] = load_bytes(kInts, run + at * sizeof(Ints));
+      rows_[row] = reinterpret_cast<const std::byte*>(copies_[row]);
+    }
+    return {rows_, offset};
+  }
+
+ private:
+  static constexpr int kRunBytes = 512;
+  static constexpr int kRunVectors = kRunBytes / sizeof(Ints);
+
+  Ints copies_[kLanes][kRunVectors + 1];  // The spare vector moves each row on to other sets.
+  const std::byte* rows_[kLanes];
+};
+
 // A weight's scales and zeros.
 class Source {
  public:
@@ -121,7 +150,8 @@ class Source {
         count_(pieces(weight.row_length, layout.group_columns)),
         scale_rows_(weight, kScalesPlane),
         groups_a_scale(std::max<std::int64_t>(1, layout.group_columns / kGroupValues)),
-        flipped_bits(layout.codes == Codes::kInt8 ? 0x80 : 0) {
+        flipped_bits(layout.codes == Codes::kInt8 ? 0x80 : 0),
+        rows_collide(SpreadRows::would_collide(weight.row_length * layout.bits / 8)) {
     const ScaleFactor factor = scale_factor(layout, weight);
     factor_ = factor.multiplier / factor.divisor / unit;
     if (layout.zeros != Zeros::kNone) zero_rows_.emplace(weight, kZerosPlane);
@@ -161,6 +191,7 @@ class Source {
  public:
   const std::int64_t groups_a_scale;
   const std::uint8_t flipped_bits;  // They make signed codes unsigned.
+  const bool rows_collide;
 };
 
 // Goes through the groups of one tile's rows, in order.
@@ -203,8 +234,9 @@ class Reader {
       left = left == 0 ? source_->groups_a_scale : left;
     };
     TileBlock block{rows, column / kGroupValues * kGroupBytes};
+    if (source_->rows_collide) block = spread_.copy_of(block);
     std::int64_t index = 0;
-    // Rows that lie a multiple of 4 KiB apart evict each other, so a cache line's worth of each is taken at once.
+    // Rows may evict each other, so a cache line's worth of each is taken at once.
     for (; index + kLineGroups <= groups; index += kLineGroups, block.offset += kCacheLine) {
       Words<4> pieces[kLinePieces];
       block.load_pieces(pieces);
@@ -233,6 +265,7 @@ class Reader {
   }
 
   Factors factors_;
+  SpreadRows spread_;
   const Source* source_ = nullptr;
   std::int64_t first_ = 0;
   std::int64_t next_scale_ = 0;

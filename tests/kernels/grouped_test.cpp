@@ -40,6 +40,9 @@ std::deque<Case>& cases() {
   grouped(true, {kPacked, 4, kF16, 1, 32, Zeros::kPacked}, 1120);
   grouped(true, {kPacked, 8, kF32, 1, 64, Zeros::kPacked});
   grouped(true, {kPacked, 8, kF16, 1, kAll});
+  // Rows of 4 KiB are copied on their way to the product.
+  grouped(true, {kInt8, 8, kBF16}, 4096);
+  grouped(true, {kPacked, 4, kF16, 1, 128, Zeros::kPacked}, 8192);
   grouped(false, {kPacked, 2, kF16, 1, 16, Zeros::kPacked}, 1100);
   grouped(false, {kPacked, 3, kF32, 1, 32});
   grouped(false, {kPacked, 4, kF32, 1, 20}, 75);
