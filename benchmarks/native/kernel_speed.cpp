@@ -164,6 +164,7 @@ const bool kHasLayouts = [] {
     add_for(name, [format](std::int64_t /*inputs*/) { return format; }, orientation);
   };
   add("layout/Q4_K", block_format(BlockType::kQ4K));
+  add("layout/Q8_0", block_format(BlockType::kQ80));
   add("layout/block_fp8", grouped_format({kFloat8E4M3, 8, kF32, 128, 128}));
   add("layout/row_fp8", grouped_format({kFloat8E4M3, 8, kBF16}));
   add("layout/int8", grouped_format({kInt8, 8, kBF16}));

@@ -9,6 +9,8 @@
 #define HEADRACE_KERNELS_INTEGER_TILES_INL_H
 #endif
 
+#include <unistd.h>
+
 #include "kernels/dots-inl.h"
 #include "kernels/rounded_matrix.h"
 #include "kernels/simd.h"
@@ -84,11 +86,18 @@ HWY_INLINE void add_outputs(Floats sums, const CodeRows& weight, std::int64_t fi
 
 // A tile reads a little of each of its rows in turn, which no processor foresees well. So while it is used, the bytes
 // that follow it are prefetched in the order in which they lie. This does one group's share.
-template <int kShareBytes, Cache kCache = Cache::kFirstLevel>
+template <int kShareBytes, Cache kCache = Cache::kSecondLevel>
 HWY_INLINE void prefetch_share(const std::byte* base, std::int64_t& offset) {
   HEADRACE_UNROLLED
   for (int line = 0; line < kShareBytes; line += kCacheLine) prefetch<kCache>(base, offset + line);
   offset += kShareBytes;
+}
+
+// Whether a tile and the next fit in the first-level cache, with an eighth of it left for x. If they do not, to
+// prefetch into that cache evicts the tile that is in use, and can halve the speed. Some systems report a size of 0.
+HWY_INLINE bool two_tiles_fit(std::int64_t row_bytes) {
+  static const std::int64_t cache_bytes = std::max<std::int64_t>(32 << 10, sysconf(_SC_LEVEL1_DCACHE_SIZE));
+  return 2 * kLanes * row_bytes <= cache_bytes / 8 * 7;
 }
 
 template <typename Codes>

@@ -219,7 +219,7 @@ class Reader {
     std::int64_t left = left_;
     const Ints flipped = hn::BitCast(kInts, hn::Set(kBytes, source_->flipped_bits));
     const auto use = [&](std::int64_t index, const Words<4>* pieces) {
-      prefetch_share<kLanes * kGroupBytes, Cache::kSecondLevel>(rows[0], ahead);
+      prefetch_share<kLanes * kGroupBytes>(rows[0], ahead);
       WeightGroup group;
       HEADRACE_UNROLLED
       for (int word = 0; word < kGroupWords; ++word) {

@@ -29,6 +29,7 @@ template <BlockType kType, typename Dot>
 HWY_FLATTEN HWY_NOINLINE void multiply_one_row(const RoundedMatrix& x, const CodeRows& weight, float* y) {
   constexpr BlockLayout kLayout = layout_of(kType);
   const std::int64_t row_bytes = x.columns() / kLayout.values * kLayout.bytes;
+  const bool is_short = two_tiles_fit(weight.stride);
   const std::byte* rows[kLanes];
   for (std::int64_t first = 0; first < weight.rows; first += kLanes) {
     find_rows(weight, first, kLanes, rows);
@@ -37,7 +38,11 @@ HWY_FLATTEN HWY_NOINLINE void multiply_one_row(const RoundedMatrix& x, const Cod
     Floats sums[1][1] = {{hn::Zero(kFloats)}};
     for (std::int64_t offset = 0; offset < row_bytes; offset += kLayout.bytes) {
       Unpacker<kType>::unpack({rows, offset}, [&](int index, const WeightGroup& group) {
-        prefetch_share<kShareBytes<kType>>(weight.data, ahead);
+        if (is_short) {
+          prefetch_share<kShareBytes<kType>, Cache::kFirstLevel>(weight.data, ahead);
+        } else {
+          prefetch_share<kShareBytes<kType>>(weight.data, ahead);
+        }
         add_group<typename Unpacker<kType>::Codes, Dot>(groups + index, &group, sums);
         // Otherwise GCC puts a whole block's prefetches first, and memory idles during the arithmetic.
         asm volatile("" : "+r"(ahead), "+" HEADRACE_VECTOR(sums[0][0].raw));

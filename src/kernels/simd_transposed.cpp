@@ -60,7 +60,7 @@ class LinesAhead {
         stride_(stride) {}
 
   HWY_INLINE void advance() {
-    prefetch_share<kBytes, Cache::kSecondLevel>(base_, offset_);
+    prefetch_share<kBytes>(base_, offset_);
     if (HWY_LIKELY(offset_ < end_)) return;
     end_ += stride_;
     offset_ = end_ - run_bytes_;
