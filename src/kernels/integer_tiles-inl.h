@@ -93,8 +93,8 @@ HWY_INLINE void prefetch_share(const std::byte* base, std::int64_t& offset) {
   offset += kShareBytes;
 }
 
-// Whether a tile and the next fit in the first-level cache, with an eighth of it left for x. If they do not, to
-// prefetch into that cache evicts the tile that is in use, and can halve the speed. Some systems report a size of 0.
+// Whether a tile and the next fit in the first-level cache, with an eighth of it left for x. If they do not,
+// prefetching into that cache evicts the tile that is in use, and can halve the speed. Some systems report a size of 0.
 HWY_INLINE bool two_tiles_fit(std::int64_t row_bytes) {
   static const std::int64_t cache_bytes = std::max<std::int64_t>(32 << 10, sysconf(_SC_LEVEL1_DCACHE_SIZE));
   return 2 * kLanes * row_bytes <= cache_bytes / 8 * 7;
