@@ -115,7 +115,7 @@ class PaddedRows {
 // 16 rows loses each line before it is done with it. This copies a run of each row to where they do not collide.
 class SpreadRows {
  public:
-  // Such a row is whole runs. Fewer rows lose more by the copy than they gain.
+  // These rows divide into whole runs, so no copy reads past one. A tile of 8 rows is faster without the copy.
   static constexpr bool would_collide(std::int64_t row_bytes) { return kLanes >= 16 && row_bytes % 4096 == 0; }
 
   HWY_INLINE SpreadRows() {}
