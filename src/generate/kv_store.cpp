@@ -1,7 +1,6 @@
 #include "headrace/internal/kv_store.h"
 
 #include <fmt/format.h>
-#include <malloc.h>
 
 #include <algorithm>
 #include <bit>
@@ -10,6 +9,7 @@
 #include <utility>
 
 #include "base/arithmetic.h"
+#include "base/heap.h"
 #include "generate/cached_text.h"
 #include "generate/layer_attention.h"
 #include "headrace/error.h"
@@ -295,12 +295,12 @@ void KvStore::attend(const Heads& queries, const Heads& keys, const Heads& value
   const LayerShape& shape = state_->next_layer({keys, values, options.window});
   const TimelineSpan span("compute", "attention");
   state_->append(shape, keys, values);
-  detail::LayerAttention attention(queries, keys, values, shape, state_->pass->segments, options);
+  detail::LayerAttention attention(queries, keys, values, shape, state_->pass->segments, options, execution.threads);
   state_->visit_pages([&](std::span<const SeenPage> pages) { attention.add(pages, execution); });
   attention.write(output, queries.dtype, execution.threads);
   ++state_->pass->layer;
   // Each layer of a long prompt would leave freed tensors in glibc's heap, between small blocks that stay.
-  if (queries.rows * queries.count * queries.size >= kLeastValuesToTrim) ::malloc_trim(0);
+  if (queries.rows * queries.count * queries.size >= kLeastValuesToTrim) trim_heap();
 }
 
 std::int64_t KvStore::end_pass() {

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "kernels/split.h"
+#include "kernels/zeroing.h"
 #include "stream/interrupts.h"
 
 namespace headrace::detail {
@@ -62,7 +63,8 @@ struct LayerAttention::Task {
 };
 
 LayerAttention::LayerAttention(const Heads& queries, const Heads& keys, const Heads& values, const LayerShape& shape,
-                               std::span<const internal::Segment> segments, const internal::AttentionOptions& options)
+                               std::span<const internal::Segment> segments, const internal::AttentionOptions& options,
+                               int threads)
     : keys_(keys),
       values_(values),
       shape_(shape),
@@ -70,9 +72,11 @@ LayerAttention::LayerAttention(const Heads& queries, const Heads& keys, const He
       format_{shape.dtype, padded(shape.key_size), padded(shape.value_size), options.softcap},
       row_count_(queries.rows),
       group_(queries.count / shape.heads),
-      queries_(queries.rows * queries.count * format_.key_size),
-      sums_(queries.rows * queries.count * format_.value_size),
       rows_(queries.rows * queries.count) {
+  const std::size_t count = rows_.size() * (format_.key_size + format_.value_size);
+  floats_ = std::make_unique_for_overwrite<float[]>(count);
+  zero_new_memory({floats_.get(), count}, threads);
+  float* const sums = floats_.get() + rows_.size() * format_.key_size;
   std::int64_t row = 0;
   for (const internal::Segment& segment : segments) {
     first_rows_.push_back(row);
@@ -80,10 +84,10 @@ LayerAttention::LayerAttention(const Heads& queries, const Heads& keys, const He
       const std::int64_t position = i < tokens ? segment.start + i : segment.alternatives[i - tokens].position;
       for (std::int64_t head = 0; head < queries.count; ++head) {
         const std::int64_t index = (head / group_ * row_count_ + row) * group_ + head % group_;
-        const std::span<float> query(queries_.data() + index * format_.key_size, queries.size);
+        const std::span<float> query(floats_.get() + index * format_.key_size, queries.size);
         cast(head_of(queries, row, head), queries.dtype, query.data(), DType::kF32, query.size(), 1);
         for (float& element : query) element *= options.scale;
-        AttentionRow& made = rows_[index] = {query.data(), sums_.data() + index * format_.value_size,
+        AttentionRow& made = rows_[index] = {query.data(), sums + index * format_.value_size,
                                              static_cast<std::int32_t>(shape.window.first_seen_from(position)),
                                              static_cast<std::int32_t>(position + 1)};
         if (options.sinks.empty()) continue;

@@ -45,7 +45,7 @@ class LayerAttention {
   // The keys, values, shape and segments must outlive it.
   LayerAttention(const internal::Heads& queries, const internal::Heads& keys, const internal::Heads& values,
                  const LayerShape& shape, std::span<const internal::Segment> segments,
-                 const internal::AttentionOptions& options);
+                 const internal::AttentionOptions& options, int threads);
 
   // Each page is passed once, in the order of segments and positions.
   void add(std::span<const SeenPage> pages, const Execution& execution);
@@ -66,9 +66,8 @@ class LayerAttention {
   const std::int64_t row_count_;
   const std::int64_t group_;  // Query heads for each head of keys.
   std::vector<std::int64_t> first_rows_;
-  std::vector<float> queries_;
-  std::vector<float> sums_;
-  std::vector<AttentionRow> rows_;  // By head of keys, row, and place in the group.
+  std::unique_ptr<float[]> floats_;  // The rows' queries, and then their sums.
+  std::vector<AttentionRow> rows_;   // By head of keys, row, and place in the group.
 };
 
 }  // namespace headrace::detail

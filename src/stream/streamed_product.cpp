@@ -2,7 +2,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstring>
 #include <memory>
 
 #include "headrace/error.h"
@@ -10,6 +9,7 @@
 #include "headrace/text.h"
 #include "kernels/rounded_matrix.h"
 #include "kernels/stored_matrix.h"
+#include "kernels/zeroing.h"
 #include "stream/as_matrices.h"
 #include "stream/bfloat16_product.h"
 #include "stream/region.h"
@@ -192,7 +192,7 @@ void Weight::multiply(const ConstActivations& x, const View& view, const ConstAc
   if (wide_x) cast(x.data, x.dtype, wide_x.get(), DType::kF32, x_count, execution.threads);
   float* const sums = wide_y ? wide_y.get() : static_cast<float*>(y.data);
   if (bias.data == nullptr) {
-    std::memset(sums, 0, y_count * sizeof(float));
+    zero_new_memory({sums, y_count}, execution.threads);
   } else {
     convert_rows({bias.data, bias.dtype, y.rows, y.columns, 0}, sums, {DType::kF32}, execution.threads);
   }
