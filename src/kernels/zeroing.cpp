@@ -9,7 +9,7 @@
 namespace headrace {
 
 void zero_new_memory(std::span<float> values, int threads) {
-  // Smaller blocks gain little, and would leave the advice on parts of the heap that hold small allocations later.
+  // Smaller blocks gain little. Most lie in the heap, where the advice would pass to whatever takes their place.
   const bool is_large = values.size_bytes() >= 4 * kHugePageBytes;
   if (is_large) prefer_huge_pages(std::as_writable_bytes(values));
   const std::int64_t count = std::ssize(values);
