@@ -159,7 +159,8 @@ class Weight {
   // one, in a dtype that the kernels compute on.
   bool can_multiply(const View& view) const;
   // y = x @ view, plus `bias` (one row) if it has data. The weight passes through in panels, so it may exceed the
-  // budget. Sums are kept in float32. It may ask the system to back a large `y` with huge pages.
+  // budget. Sums are kept in float32, though a long product in bfloat16 may round each panel's share of one to that
+  // dtype first. It may ask the system to back a large `y` with huge pages.
   void multiply(const ConstActivations& x, const View& view, const ConstActivations& bias, const Activations& y,
                 const Execution& execution) const;
 
