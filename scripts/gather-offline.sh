@@ -18,7 +18,7 @@ dpkg-query -L "${packages[@]}" "${runtimes[@]}" | grep -E '^/usr/(include|lib|sh
 # What the tests and diffusers import, beyond PyTorch, transformers, accelerate, peft, pytest and what those bring.
 .venv/bin/python -m pip download --quiet --no-deps --only-binary :all: --dest offline.partial/wheels \
   --python-version "$python_version" --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-  --constraint requirements/test.txt \
+  --constraint requirements/build.txt --constraint requirements/test.txt \
   pytest-timeout hjson gguf diffusers importlib_metadata zipp pillow requests urllib3 charset_normalizer
 
 megabytes=$(($(du --summarize --bytes offline.partial | cut -f1) / 1000000 + 1))
